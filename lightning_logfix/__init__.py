@@ -1,0 +1,35 @@
+"""Makes every `self.log` number right: `Trainer(callbacks=[LogFix()])`.
+
+A value travels `_capture` -> `_reduce` -> `_sync` -> `_publish`, driven by `_run`. `_audit` only watches.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_logfix._audit.finding import Finding
+    from lightning_logfix._callback import LogFix
+    from lightning_logfix._errors import LogFixError, LogFixWarning
+    from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
+
+__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning"]
+
+# Loaded on first use, because Lightning imports this package for every Trainer through the entry point.
+_HOMES = {
+    "Finding": "_audit.finding",
+    "LogFix": "_callback",
+    "LogFixError": "_errors",
+    "LogFixProgressBar": "_progress",
+    "LogFixRichProgressBar": "_progress",
+    "LogFixWarning": "_errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,250 @@
+"""Rules about plain logged values."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from lightning_logfix._audit.metric_watch import Origin
+from lightning_logfix._audit.rule import Rule, differs, log_line, words
+from lightning_logfix._compat.metric_state import updates
+from lightning_logfix._keys import AXIS, Key
+from lightning_logfix._reduce.records import Layout, Record
+from lightning_logfix._reduce.reductions import REDUCTIONS, Number
+from lightning_logfix._reduce.steps import Step
+
+if TYPE_CHECKING:
+    from lightning_logfix._audit.compare import Difference
+    from lightning_logfix._run.nonfinite import Tally
+    from lightning_logfix._run.stage import Stage
+
+_NOT_MEANS = {
+    **dict.fromkeys(("auroc", "auc", "rocauc", "aucroc", "auprc", "prauc"), "an area under a curve"),
+    **dict.fromkeys(("f1", "f1score", "fbeta", "fscore"), "an F-score"),
+    **dict.fromkeys(("rmse", "nrmse", "rmsle"), "an RMSE"),
+    **dict.fromkeys(("perplexity", "ppl"), "a perplexity"),
+    **dict.fromkeys(("r2", "r2score", "rsquared"), "an R2"),
+    **dict.fromkeys(("mcc", "pearson", "spearman"), "a correlation"),
+}
+_SOMETHING_ELSE = {"loss", "best", "threshold", "weight", "lr", "penalty", "reg", "lambda", "coef", "time", "batch"}
+_BESIDE_MAP = {
+    "train",
+    "val",
+    "valid",
+    "validation",
+    "test",
+    "eval",
+    "metric",
+    "metrics",
+    "bbox",
+    "box",
+    "segm",
+    "coco",
+}
+_EXACT_REDUCTIONS = {"an RMSE": "rms", "a perplexity": "geomean"}
+
+
+def _named_like(name: str) -> str | None:
+    parts = words(name)
+    if _SOMETHING_ELSE & set(parts):
+        return None
+    # "map" is an everyday word, as in `attention_map`.
+    others = [part for part in parts if part not in _BESIDE_MAP and not part.isdigit()]
+    if ("mAP" in name and "map" in parts) or (len(others) == 1 and others[0].rstrip("0123456789") == "map"):
+        return "a mean average precision"
+    return next((_NOT_MEANS[part] for part in parts if part in _NOT_MEANS), None)
+
+
+class BatchAveragedMetric(Rule):
+    """A score such as F1, AUROC or RMSE is averaged over batches.
+
+    The mean of per-batch scores is not the score of the data set. It depends on the batch size and on
+    the order of the rows, and can be far off when rows are sorted by label. The mean of a running
+    `compute()` is wrong too. If the value comes from a Metric of the module, LogFix measures the true
+    score. If not, it goes by the name, and says "likely".
+    """
+
+    name = "batch-averaged-metric"
+    bad = 'self.log("f1", self.f1(preds, y))'
+    good = 'self.f1.update(preds, y)\nself.log("f1", self.f1)'
+    _TRIES = 3  # epochs in which to measure; `compute` can be costly
+
+    def start(self) -> None:
+        self._suspects: dict[Key, Origin | None] = {}
+        self._tries: Counter[Key] = Counter()
+        self._layouts: Counter[Layout] = Counter()
+        self._measured: dict[Key, float] = {}
+
+    def value_logged(self, key: Key, value: Any) -> None:
+        if not (key.per_batch and key.on_epoch and key.reduction == "mean" and self.is_open(key)):
+            return
+        origin = self.audit.metrics.origin(value)
+        if origin and not origin.computed and type(origin.metric).__module__ == "torchmetrics.aggregation":
+            origin = None  # it only passes a batch's value through
+        if origin or _named_like(key.name):
+            self._suspects[key] = origin
+            self.audit.watch_batches(self, True)
+
+    def batch(self, stage: "Stage", records: list[Record]) -> None:
+        if len(self._layouts) < 1024:
+            self._layouts.update(record.layout for record in records)
+
+    def _calls(self, key: Key) -> int:
+        return sum(n for layout, n in self._layouts.items() if any(call.source.key is key for call in layout.calls))
+
+    def batches_ended(self, stage: "Stage") -> None:
+        watch = self.audit.metrics
+        for key, origin in self._suspects.items() if not self.in_sanity_check(stage) else ():
+            if origin is None or key.training != stage.training or key.loader != stage.loader:
+                continue
+            span = watch.spans[stage.training].get(id(origin.metric))
+            added = updates(origin.metric) - (span.start if span and span.carries else 0)
+            if (
+                span
+                and added == self._calls(key)
+                and (result := watch.result_over(origin.metric, span, origin.part)) is not None
+            ):
+                self._measured[key] = result
+
+    def epoch_ended(self, stage: "Stage") -> None:
+        keys = [key for key in self._suspects if key.training == stage.training]
+        published = self.audit.published(stage) if keys and not self.in_sanity_check(stage) else {}
+        for key in keys:
+            if key in published and self._calls(key) > 1:
+                self._judge(stage, key, published[key])
+        self._measured = {key: number for key, number in self._measured.items() if key.training != stage.training}
+        self._layouts = Counter(
+            {k: n for k, n in self._layouts.items() if k.calls[0].source.key.training != stage.training}
+        )
+        self.audit.watch_batches(self, bool(self._suspects))
+
+    def _judge(self, stage: "Stage", key: Key, logged: Number) -> None:
+        origin = self._suspects[key]
+        self._tries[key] += 1
+        fix = log_line(key, f"self.{origin.path}" if origin else "self.metric", "on_epoch=True")
+        if origin and key in self._measured:
+            own = REDUCTIONS["mean"].result(stage.own_total(key.id))
+            if differs(own, self._measured[key], tolerance=1e-3):
+                what = "running results" if origin.computed else "per-batch results"
+                message = f"{key.tag!r} is the mean of {type(origin.metric).__name__}'s {what}, not its result over all the data."
+                self.report(
+                    key, message, f"{fix}  # log the object", logged, self.audit.metrics.if_alone(self._measured[key])
+                )
+        elif kind := _named_like(key.name) or (origin and _named_like(type(origin.metric).__name__)):
+            exact = _EXACT_REDUCTIONS.get(kind)
+            fix = log_line(key, arguments=f"reduce_fx={exact!r}") if exact else f"{fix}  # a torchmetrics object"
+            message = f"{key.tag!r} is likely {kind}, going by its name, and its mean over batches is not that of the data set."
+            self.report(key, message, fix, logged)
+        if not self.is_open(key) or self._tries[key] >= self._TRIES:
+            del self._suspects[key]
+
+
+class KeyCollision(Rule):
+    """Two hooks or stages log under one name.
+
+    Their values land on one curve, and a monitor gets whichever was logged last: at the end of an
+    epoch that is the training value, not the validation value.
+    """
+
+    name = "key-collision"
+    bad = 'self.log("loss", loss, on_epoch=True)  # in training_step and in validation_step'
+    good = 'self.log("train_loss", loss, on_epoch=True)\nself.log("val_loss", loss)'
+
+    def start(self) -> None:
+        self._evaluated: dict[Key, Number] = {}
+        self._checked = 0
+
+    def epoch_ended(self, stage: "Stage") -> None:
+        table = self.run.table
+        keys = list({**table.agreed, **table.local}.values())
+        if len(keys) == self._checked or self.in_sanity_check(stage):
+            return
+        published = self.audit.published(stage)
+        if self.view.fitting and not stage.training:
+            self._evaluated = published
+            return
+        self._checked = len(keys)
+        monitored = {monitor.name: monitor for monitor in self.audit.monitors()}
+        claims: dict[str, list[Key]] = {}
+        for key in keys:
+            written = {
+                tag for tag, on in ((key.step_tag, key.on_step), (key.epoch_tag, key.on_epoch)) if on and key.logger
+            }
+            for tag in sorted(written | (key.tags & monitored.keys())) if key.name not in (AXIS, "epoch") else ():
+                claims.setdefault(tag, []).append(key)
+        for tag, same in sorted(claims.items(), key=lambda claim: claim[0] not in monitored):
+            if len(same) < 2:
+                continue
+            first, *others = sorted(same, key=lambda key: not key.training)
+            places = " and ".join(f"`{key.hook}`" for key in (first, *others))
+            effect = (
+                f"{monitored[tag].label} gets whichever came last"
+                if tag in monitored
+                else "their values share one curve"
+            )
+            measured = tag in monitored and first in published and others[-1] in self._evaluated
+            numbers = (published[first], self._evaluated[others[-1]]) if measured else ()
+            fix = f"self.log({('train_' if first.training else f'{first.hook}_') + first.name!r}, value)"
+            self.report(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
+
+
+class NonFiniteValue(Rule):
+    """A logged value is NaN or inf.
+
+    One such batch makes the whole epoch's mean NaN, and a checkpoint or early stopping cannot rank it.
+    The finding names the first epoch and batch, and counts them. Batches with `batch_size=0` are exempt.
+    """
+
+    name = "nonfinite-value"
+    bad = 'self.log("error", errors[mask].mean())'
+    good = 'self.log("error", errors[mask].mean(), batch_size=mask.sum())'
+
+    def nonfinite(self, key: Key, tally: "Tally") -> None:
+        if self.run.options.nonfinite != "skip":
+            times = "1 time" if tally.values == 1 else f"{tally.values} times"
+            fix = f"{log_line(key, arguments='batch_size=mask.sum()')}  # if the batch was empty; or LogFix(nonfinite='skip')"
+            self.report(key, f"{key.tag!r} was NaN or inf {times}, first in {tally.place(key)}.", fix, update=True)
+
+
+class LastMicroBatch(Rule):
+    """A step's value is that of its last micro-batch only.
+
+    With gradient accumulation stock logs the last micro-batch, which is noisier than the step. LogFix
+    averages floating tensors, but keeps the last Python number, because most are counters and learning
+    rates. So in fix mode this rule finds Python floats that rise and fall inside steps.
+    """
+
+    name = "last-micro-batch"
+    bad = 'self.log("loss", loss.item())'
+    good = 'self.log("loss", loss)'
+    _STEPS = 200  # a loss shows itself within a few
+
+    def start(self) -> None:
+        self._directions: dict[Key, set[bool]] = {}
+        self._steps = 0
+
+    def step(self, step: Step) -> None:
+        self._steps += 1
+        if self._steps > self._STEPS:
+            return
+        series: dict[Key, dict[int, tuple[Number, Number]]] = {}
+        for record in step.records:
+            for key, call in record.layout.steps.items() if record.numbers else ():
+                if not (call.source.on_device or call.source.integer) and key.reduction == "mean" and key.name != AXIS:
+                    series.setdefault(key, {})[record.order] = record.value(call), record.step_weight(call)
+        for key, by_batch in series.items():
+            values, weights = zip(*by_batch.values(), strict=True)
+            directions = self._directions.setdefault(key, set())
+            directions.update(after > before for before, after in pairwise(values) if differs(before, after))
+            mean = REDUCTIONS["mean"]
+            right = mean.result(mean.add(values, weights, list(by_batch), skip=False))
+            if len(directions) == 2 and differs(values[-1], right):
+                message = f"{key.tag!r} is a Python float that rises and falls inside a step, and only the last micro-batch's is kept."
+                self.report(key, message, f"{log_line(key, 'tensor')}  # without .item()", values[-1], right)
+
+    def difference(self, difference: "Difference") -> bool:
+        if not difference.per_step or difference.rounded or self.view.trainer.accumulate_grad_batches == 1:
+            return False
+        key = difference.key
+        message = f"The step value of {key.tag!r} is its last micro-batch's, not the whole step's."
+        self.report(key, message, self.FIX_MODE, difference.stock, difference.right)
+        return True

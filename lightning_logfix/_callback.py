@@ -1,0 +1,145 @@
+"""The callback that users add."""
+
+import os
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning_logfix._audit.finding import Finding
+from lightning_logfix._audit.rules import checked_ignores
+from lightning_logfix._compat import namespace, spawn
+from lightning_logfix._compat.patches import run_of
+from lightning_logfix._options import Options, plain_overrides
+from lightning_logfix._publish.history import History
+from lightning_logfix._run import state
+from lightning_logfix._run.memory import Memory
+from lightning_logfix._run.run import Run
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = namespace.callback_base()
+
+_STATE_KEY = "LogFix"
+_instances: "weakref.WeakValueDictionary[str, LogFix]" = weakref.WeakValueDictionary()
+
+
+class LogFix(Callback):
+    """Reduces everything passed to `self.log`, and reports the mistakes that only the user can mend.
+
+    Args:
+        mode: "fix" replaces stock's numbers. "audit" changes nothing, and also reports what "fix" would change.
+        epoch_axis: The x axis of epoch values. "auto" is the epoch in TensorBoard, MLflow and W&B, "epoch" is
+            the epoch in every logger, and "step" is the global step, as in stock.
+        step_values: What a write holds: each key's "latest" step, the "mean" of the steps since the last write,
+            or "all" of them.
+        nonfinite: NaN and inf: "keep" them in reductions, "skip" them, or "raise" at the next write.
+        keys: `self.log` arguments to override, by glob on the name: `{"*RMSE": {"reduce_fx": "rms"}}`.
+        sync: With "auto", epoch means, minima and maxima from batch-level hooks cover all ranks. With
+            "explicit", only keys with `sync_dist=True` do.
+        drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once.
+        ignore: Findings to leave out, as "rule" or "rule:key-glob".
+        strict: Raise `LogFixError` when a run ends with findings.
+    """
+
+    def __init__(
+        self,
+        *,
+        mode: Literal["fix", "audit"] = "fix",
+        epoch_axis: Literal["auto", "epoch", "step"] = "auto",
+        step_values: Literal["latest", "mean", "all"] = "latest",
+        nonfinite: Literal["keep", "skip", "raise"] = "keep",
+        keys: Mapping[str, Mapping[str, Any]] | None = None,
+        sync: Literal["auto", "explicit"] = "auto",
+        drop_padding: bool = False,
+        ignore: Sequence[str] | None = None,
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        overrides, ignores = plain_overrides(keys), checked_ignores(ignore)
+        self._options = Options(
+            mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores
+        )
+        self._memory = Memory()
+        self._runs: list[Run] = []
+        self._register(copied_from="")
+
+    @property
+    def history(self) -> History:
+        """Each key's epoch values, as points with `.epoch`, `.step` and `.value`."""
+        return self._memory.history
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the audit has found, one per rule and key."""
+        return list(self._memory.findings.values())
+
+    @property
+    def state_key(self) -> str:
+        return _STATE_KEY
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if (leftover := run_of(trainer)) is not None:  # an earlier callback's `on_exception` raised
+            leftover.detach()
+        self._memory = self._memory.for_run(trainer, fitting=stage == "fit")
+        self._runs.append(Run(trainer, self, self._options, self._memory, self._end_run))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. No collective runs, so any rank may ask."""
+        return self._runs[-1].saved_state() if self._runs else state.pack(self._memory, self._memory.progress)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        run, callbacks = run_of(trainer), checkpoint.get("callbacks", {})
+        if run in self._runs and run.view.fitting and run.resume.pending is None and self.state_key in callbacks:
+            callbacks[self.state_key] = run.resume.with_all_ranks(callbacks[self.state_key])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._runs:
+            self._memory.loaded = state.verified(state_dict)
+        elif self._runs[-1].view.fitting:
+            self._runs[-1].resume.load(state.verified(state_dict))
+
+    def _end_run(self, run: Run) -> None:
+        self._runs.remove(run)
+        # A spawned worker holds a copy of the parent's callback, and a forked one the callback itself.
+        home = self._copied_from if self._pid == os.getpid() else self._token
+        spawn.send_home(run.view.trainer, _deliver, home, run.view.fitting, self.history, self._memory.findings)
+
+    def _register(self, copied_from: str) -> None:
+        self._token, self._pid, self._copied_from = uuid.uuid4().hex, os.getpid(), copied_from
+        _instances[self._token] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning's `log` and `log_dict` attributes would drag the whole module along.
+        return {**{name: v for name, v in vars(self).items() if name not in ("log", "log_dict")}, "_runs": []}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._memory = self._memory.copy()
+        self._register(copied_from=self._token)
+
+
+def _deliver(token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding]) -> None:
+    if (callback := _instances.get(token)) is not None:
+        memory = callback._memory
+        memory.history, memory.findings = history, findings if fitted else {**memory.findings, **findings}
+
+
+class LogFixFromEnvironment(LogFix):
+    """Added by the `LOGFIX` variable. It leaves the Trainer if another LogFix is there."""
+
+    _in_charge = False
+
+    @property
+    def state_key(self) -> str:
+        # The Trainer refuses two callbacks with one key, before this one has a chance to leave.
+        return _STATE_KEY if self._in_charge else f"{_STATE_KEY}[{self._token}]"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
+        self._in_charge = self is min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment))
+        if self._in_charge:
+            super().setup(trainer, pl_module, stage)
+        else:
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]

@@ -1,0 +1,1 @@
+"""Every private name of Lightning, torch and torchmetrics, and every version difference."""

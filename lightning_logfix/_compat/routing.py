@@ -1,0 +1,129 @@
+"""The `log` and `log_dict` that stand in for LightningModule's while a LogFix run is under way.
+
+They sit below any override in a subclass, and choose by the module's Trainer, so that other Trainers keep stock's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._compat.dynamo import is_tracing, never_compiled
+
+Function = Callable[..., Any]
+
+
+def routed_log(stock: Function) -> Function:
+    @never_compiled
+    def log(
+        self: Any,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: Any = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        trainer = self._trainer
+        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        if capture is None or not capture.fixes:
+            # fmt: off
+            stock(
+                self, name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+                sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only,
+            )
+            # fmt: on
+            if capture is None:
+                return
+        # fmt: off
+        call = (
+            self._current_fx_name, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+            sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
+        )
+        # fmt: on
+        if is_tracing():
+            # Only copies and one assignment enter the graph. `Capture.drain` does the rest, outside it.
+            step_value = _copy(value._forward_cache) if isinstance(value, Metric) else None
+            capture.traced = ((call, _copy(value), _copy(batch_size), step_value), capture.traced)
+        else:
+            capture.log(call, value, batch_size)
+
+    return log
+
+
+def routed_log_dict(stock: Function, log: Function) -> Function:
+    @never_compiled
+    def log_dict(
+        self: Any,
+        dictionary: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: Any = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        # An override of `log` must see every entry, which stock's loop over the entries ensures.
+        if not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
+            trainer = self._trainer
+            capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+            if capture is not None and capture.fixes:
+                # fmt: off
+                options = (
+                    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
+                    add_dataloader_idx, None, rank_zero_only,
+                )
+                # fmt: on
+                capture.log_dict(self._current_fx_name, options, dictionary, batch_size)
+                return
+        # fmt: off
+        stock(
+            self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+            sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
+        )
+        # fmt: on
+
+    return log_dict
+
+
+def results_log(capture: Any) -> Function:
+    """Catches calls through a reference to stock's `log` that was bound before the run began."""
+
+    def log(fx: str, name: str, value: Any, batch_size: Any = None, **given: Any) -> None:
+        defaults = {
+            "prog_bar": False,
+            "logger": True,
+            "on_step": False,
+            "on_epoch": True,
+            "reduce_fx": "mean",
+            "enable_graph": False,
+            "sync_dist": False,
+            "sync_dist_group": None,
+            "add_dataloader_idx": True,
+            "metric_attribute": None,
+            "rank_zero_only": False,
+        }
+        given["logger"] = None if given.get("logger", True) else False  # stock has warned of a missing logger
+        capture.log(
+            (fx, name, *(given.get(option, default) for option, default in defaults.items())), value, batch_size
+        )
+
+    return log
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value

@@ -1,0 +1,29 @@
+"""LogFix's own exception and warning."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+
+
+class LogFixError(RuntimeError):
+    """LogFix stopped a run: it cannot vouch for the numbers, or an option asked it to stop."""
+
+
+class LogFixWarning(UserWarning):
+    """Something about the logged numbers needs the user's attention."""
+
+
+def warn(message: str, never_raise: bool = False) -> None:
+    """With `never_raise`, a filter that turns warnings into errors cannot end the run or hide another error."""
+    try:
+        warnings.warn(message, LogFixWarning, stacklevel=2)
+    except LogFixWarning:
+        if not never_raise:
+            raise
+        print(message, file=sys.stderr)
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
+    """The choices most like `word`, quoted for a message."""
+    return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), n=count, cutoff=0)))

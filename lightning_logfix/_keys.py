@@ -1,0 +1,84 @@
+"""What a `self.log` call site means, worked out once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+AXIS = "step"  # Lightning plots a row against the value logged under this name
+
+
+class Location(str):
+    """A line of the user's code, as "file:line"."""
+
+    @property
+    def file(self) -> str:
+        return self.rpartition(":")[0]
+
+    @property
+    def line(self) -> int:
+        return int(self.rpartition(":")[2])
+
+
+@dataclass(eq=False)
+class Key:
+    """One name, logged from one hook and, if it carries the suffix, for one dataloader."""
+
+    name: str
+    hook: str
+    training: bool
+    loader: int | None
+    reduction: str
+    on_step: bool
+    on_epoch: bool
+    prog_bar: bool
+    logger: bool
+    sync_dist: bool
+    rank_zero_only: bool
+    pools: bool  # the epoch value crosses ranks
+    group: list[int] | None  # the ranks of `sync_dist_group`
+    metric: str | None  # where the module keeps the Metric object, if one was logged
+    location: Location | None
+    step_dtype: str = "float32"
+    epoch_dtype: str = "float32"
+    _children: dict[str, Key] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.id = f"{'train' if self.training else 'eval'}:{self.hook}:{self.loader}:{self.name}"
+        self.root = self.id  # of an expanded entry: the id of the Metric's own key
+        suffix = "" if self.loader is None else f"/dataloader_idx_{self.loader}"
+        forked = self.on_step and self.on_epoch
+        self.tag = self.name + suffix
+        self.step_tag = f"{self.name}_step{suffix}" if forked else self.tag
+        self.epoch_tag = f"{self.name}_epoch{suffix}" if forked else self.tag
+        self.per_batch = is_batch_hook(self.hook)
+        self.shares_steps = self.on_step and self.sync_dist and not self.rank_zero_only and self.metric is None
+        self.is_axis = self.on_step and self.logger and self.step_tag == AXIS
+
+    @property
+    def tags(self) -> set[str]:
+        """The names under which `callback_metrics` holds this key."""
+        if self.training:
+            return {self.tag, self.step_tag, self.epoch_tag}
+        return {self.tag, self.epoch_tag} if self.on_epoch else set()
+
+    def child(self, part: str) -> Key:
+        """The key of one entry of a Metric's vector or dict result."""
+        if not part:
+            return self
+        if part not in self._children:
+            self._children[part] = replace(self, name=f"{self.name}/{part}")
+            self._children[part].root = self.root
+        return self._children[part]
+
+    def to_plain(self) -> dict[str, Any]:
+        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+        return {**plain, "location": self.location and str(self.location)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Key:
+        return cls(**{**plain, "location": plain["location"] and Location(plain["location"])})
+
+
+def is_batch_hook(hook: str) -> bool:
+    return "batch" in hook or not hook.endswith(("_start", "_end"))

@@ -1,0 +1,36 @@
+"""Chooses each tag's x. TensorBoard hides a tag's earlier points when its x repeats or goes back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Axes:
+    """Outlives a run: it is kept for the Trainer, and in checkpoints."""
+
+    steps: dict[str, int] = field(default_factory=dict)  # each tag's last x on the step axis
+    epochs: dict[str, int] = field(default_factory=dict)  # and on the epoch axis
+    owners: dict[str, str] = field(default_factory=dict)  # which kind of loop wrote that last epoch
+    counters: dict[str, int] = field(default_factory=dict)  # evaluation batches so far, by stage and dataloader
+    step_axis_only: bool = False  # the run began without LogFix
+
+    def on_steps(self, tags: Iterable[str], x: int, gap: int = 0) -> dict[int, list[str]]:
+        """Place tags at `x`. One that another stage has moved further goes `gap` past that."""
+        placed: dict[int, list[str]] = {}
+        for tag in tags:
+            at = self.steps[tag] = max(x, self.steps[tag] + gap) if tag in self.steps else x
+            placed.setdefault(at, []).append(tag)
+        return placed
+
+    def on_epochs(self, tag: str, epoch: int, owner: str, in_fit: bool) -> int | None:
+        """Place a tag at this epoch, or return None if it has to use the step axis."""
+        if self.step_axis_only or tag in self.steps:
+            return None
+        last = self.epochs.get(tag)
+        if last is not None and not in_fit:
+            epoch = max(epoch, last + 1)
+        # A resume may make the same loop write the same epoch again.
+        elif last is not None and (epoch < last or (epoch == last and self.owners[tag] != owner)):
+            return None
+        self.epochs[tag], self.owners[tag] = epoch, owner
+        return epoch

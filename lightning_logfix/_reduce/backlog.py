@@ -1,0 +1,67 @@
+"""The step values that no write has taken yet."""
+
+from collections.abc import Callable, Iterable
+
+from lightning_logfix._keys import Key
+from lightning_logfix._reduce.device import Readable
+from lightning_logfix._reduce.points import Point, window
+from lightning_logfix._reduce.steps import Step, Steps, newest, to_points
+
+MAX_STEPS = 1024  # on the device; beyond that they move to the host
+
+
+class Backlog:
+    """Keeps, by `mode`, each key's "latest" value, its "mean" over the steps, or "all" of them."""
+
+    def __init__(self, steps: Steps, mode: str, skip: bool, lookup: Callable[[str], Key]) -> None:
+        self._steps = steps
+        self._mode = mode
+        self._skip = skip
+        self._lookup = lookup
+        self._sealed: list[Step] = []
+        self._since = -1
+        self.points: list[Point] = []
+
+    def add(self, step: Step, wanted: Callable[[Key], bool] | None) -> None:
+        if self._mode != "latest" and step.records and wanted is not None:
+            self._sealed.append(step)
+            if len(self._sealed) >= MAX_STEPS:
+                self.read(wanted)
+        # A key that was logged only before the resume still has a value for this step.
+        if step.earlier:
+            logged = {key.id for key in step.samples()}
+            self.points += [point for point in step.earlier.values() if point.key not in logged]
+
+    def read(self, wanted: Callable[[Key], bool] | None, also: Iterable[Readable] = ()) -> None:
+        """Move the finished steps' values into `points`. With None, nobody wants them."""
+        finished = self._steps.recent
+        if finished and finished[-1] is self._steps.open:
+            finished = finished[:-1]
+        sealed, self._sealed = self._sealed, []
+        since, self._since = self._since, max(self._since, finished[-1].records[-1].serial if finished else -1)
+        if wanted is None:
+            return
+        if self._mode == "latest":
+            selections = [newest(finished, wanted, since)]
+        else:
+            selections = [newest([step], wanted) for step in sealed]
+        self.points = self.condensed(self.points + to_points(selections, self._skip, also))
+
+    def take(self, wanted: Callable[[Key], bool] | None = None) -> list[Point]:
+        points = self.points
+        if wanted is None:
+            self.points = []
+            return points
+        self.points = [point for point in points if not wanted(self._lookup(point.key))]
+        return [point for point in points if wanted(self._lookup(point.key))]
+
+    def condensed(self, points: list[Point]) -> list[Point]:
+        """One point a key, unless all are kept. The points come oldest first."""
+        if self._mode == "all":
+            return points
+        if self._mode == "latest":
+            return list({point.key: point for point in points}.values())
+        by_key: dict[str, list[Point]] = {}
+        for point in points:
+            by_key.setdefault(point.key, []).append(point)
+        return [window(self._lookup(key), same, self._skip) for key, same in by_key.items()]

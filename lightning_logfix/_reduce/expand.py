@@ -1,0 +1,58 @@
+"""Splits a Metric's vector or dict result into named entries."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._keys import Key
+
+MAX_ENTRIES = 25_000  # ImageNet-21k has 21,843 classes
+
+
+class Block(NamedTuple):
+    """Entries that share one tensor. `whole` marks a tensor that is published unsplit."""
+
+    keys: list[Key]
+    tensor: Tensor
+    whole: bool = False
+
+
+def expand(key: Key, result: Any) -> list[Block]:
+    # Stock puts any tensor into `callback_metrics`, as long as no logger or bar must show it.
+    unseen = isinstance(result, Tensor) and result.numel() != 1 and not (key.logger or key.prog_bar)
+    if unseen and (result.ndim > 1 or result.numel() > MAX_ENTRIES):
+        return [Block([key], result.detach(), whole=True)]
+    leaves = _leaves(key, "", result)
+    count = sum(tensor.numel() for _, tensor in leaves)
+    if count > MAX_ENTRIES:
+        raise _refusal(key, f"has {count:,} entries, and at most {MAX_ENTRIES:,} become keys")
+    blocks = [Block([key], result.detach(), whole=True)] if unseen else []
+    for part, tensor in leaves:
+        parent = key.child(part)
+        keys = [parent] if tensor.numel() == 1 else [parent.child(str(i)) for i in range(tensor.numel())]
+        blocks.append(Block(keys, tensor.detach().reshape(-1)))
+    return blocks
+
+
+def _leaves(key: Key, part: str, result: Any) -> list[tuple[str, Tensor]]:
+    if isinstance(result, Mapping):
+        prefix = f"{part}/" if part else ""
+        return [leaf for name, entry in result.items() for leaf in _leaves(key, f"{prefix}{name}", entry)]
+    if part and isinstance(result, int | float):
+        result = torch.tensor(result)
+    entry = f" at {part!r}" if part else ""
+    if not isinstance(result, Tensor):
+        raise _refusal(key, f"is a {type(result).__name__}{entry}, but must be a tensor or a dict of tensors")
+    if result.squeeze().ndim > 1:
+        raise _refusal(key, f"is a matrix of shape {tuple(result.shape)}{entry}; only scalars and vectors become keys")
+    return [(part, result)]
+
+
+def _refusal(key: Key, cause: str) -> ValueError:
+    place = f" ({key.location})" if key.location else ""
+    return ValueError(
+        f"The result of the Metric logged as {key.name!r} in `{key.hook}`{place} {cause}."
+        " Log a summary of it, or call `compute()` yourself and hand the result to `self.logger.experiment`."
+    )

@@ -1,0 +1,47 @@
+"""Step values on the host, and how they merge over micro-batches, steps and ranks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_logfix._keys import Key
+from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Number, reduce_numbers
+
+
+class Point(NamedTuple):
+    """One key's value at one step."""
+
+    key: str
+    step: int
+    epoch: int
+    loader: int
+    value: Number
+    weight: Number
+    sized: bool = True  # the weight is a sum of explicit batch sizes, not a count of micro-batches
+    counter: bool = False  # not to be averaged over steps
+    x: int | None = None  # the user's `step` key at that step
+
+
+def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number], skip: bool) -> tuple[Number, Number]:
+    """The result and its weight, which is 0 if nothing counted."""
+    reduction = REDUCTIONS[key.reduction]
+    total = reduce_numbers(reduction, values, weights, skip)
+    weight = total.weight if isinstance(reduction, Mean) else min(total.weight, 1)
+    # A lone value is passed on untouched: x * w / w can differ from x.
+    alone = len(values) == 1 and (weight or not skip or values[0] - values[0] == 0)
+    return values[0] if alone else reduction.result(total), weight
+
+
+def merge_points(key: Key, points: Sequence[Point], skip: bool) -> Point:
+    """One point from the parts of a step, or from several steps; it stands at the newest."""
+    if len(points) == 1:
+        return points[0]
+    value, weight = reduce_values(key, [p.value for p in points], [p.weight for p in points], skip)
+    return max(points, key=lambda p: p.step)._replace(value=value, weight=weight)
+
+
+def window(key: Key, points: Sequence[Point], skip: bool) -> Point:
+    """One point for the steps between two writes. Steps count equally unless they have a `batch_size`."""
+    if points[-1].counter:
+        return points[-1]
+    steps = [p if p.sized else p._replace(weight=min(p.weight, 1), sized=True) for p in points]
+    return merge_points(key, steps, skip)

@@ -1,0 +1,220 @@
+"""The reductions. Each keeps a (total, weight) pair and divides last; weight 0 means empty.
+
+Each has a host form for Python numbers, which stay exact, and a device form that reduces
+the rows of a matrix with one column per key.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from operator import mul
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Number = int | float
+
+
+class Total(NamedTuple):
+    total: Number = 0
+    weight: Number = 0
+
+
+class Reduction:
+    """A sum, and the base of the others."""
+
+    additive = True
+
+    def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
+        """Reduce values, given the batch size and the order of each."""
+        if not math.isfinite(sum(values)):
+            # An empty batch has no value, whatever 0/0 gave.
+            kept = [i for i, value in enumerate(values) if math.isfinite(value) or not (skip or sizes[i] == 0)]
+            values, sizes, stamps = [values[i] for i in kept], [sizes[i] for i in kept], [stamps[i] for i in kept]
+        return self._add(values, sizes, stamps) if values else Total()
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        return Total(sum(values), len(values))
+
+    def merge(self, totals: Iterable[Total]) -> Total:
+        filled = [total for total in totals if total.weight]
+        return self._merge(filled) if filled else Total()
+
+    def _merge(self, totals: list[Total]) -> Total:
+        return Total(sum(t.total for t in totals), sum(t.weight for t in totals))
+
+    def result(self, total: Total) -> Number:
+        return self._result(total) if total.weight else math.nan
+
+    def _result(self, total: Total) -> Number:
+        return total.total
+
+    def terms(self, values: Tensor, sizes: Tensor, stamps: Tensor, skip: bool) -> tuple[Tensor, Tensor]:
+        """The (total, weight) pair of each single value."""
+        kept = values.isfinite() if skip else values.isfinite() | (sizes != 0)
+        terms, weights = self._terms(values, sizes, stamps)
+        weights = weights * kept
+        return terms.masked_fill(weights == 0, 0), weights
+
+    def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
+        return values, torch.ones_like(values)
+
+    def combine(self, totals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """`merge`, down each column."""
+        return totals.sum(0), weights.sum(0)
+
+    def finish(self, total: Tensor, weight: Tensor) -> Tensor:
+        """`result`, for each column."""
+        return self._finish(total, weight).masked_fill(weight == 0, math.nan)
+
+    def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
+        return total
+
+
+class Mean(Reduction):
+    """sum(w * x) / sum(w)"""
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        return Total(sum(map(mul, values, sizes)), sum(sizes))
+
+    def _result(self, total: Total) -> Number:
+        if isinstance(total.total, int) and isinstance(total.weight, int) and total.total % total.weight == 0:
+            return total.total // total.weight
+        return total.total / total.weight
+
+    def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
+        return values * sizes, sizes
+
+    def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
+        return total / weight
+
+
+class RootMeanSquare(Mean):
+    """sqrt(sum(w * x**2) / sum(w))"""
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        return super()._add([value * value for value in values], sizes, stamps)
+
+    def _result(self, total: Total) -> Number:
+        return math.sqrt(total.total / total.weight)
+
+    def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
+        return super()._terms(values.square(), sizes, stamps)
+
+    def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
+        return (total / weight).sqrt()
+
+
+class GeometricMean(Mean):
+    """exp(sum(w * log(x)) / sum(w))"""
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        logs = [_log(value) if size else 0 for value, size in zip(values, sizes, strict=True)]
+        return super()._add(logs, sizes, stamps)
+
+    def _result(self, total: Total) -> Number:
+        return math.exp(total.total / total.weight)
+
+    def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
+        return super()._terms(values.log(), sizes, stamps)
+
+    def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
+        return (total / weight).exp()
+
+
+class Extreme(Reduction):
+    """min(x) or max(x); NaN if any x is."""
+
+    additive = False
+
+    def __init__(self, largest: bool) -> None:
+        self._largest = largest
+
+    def _pick(self, values: Sequence[Number]) -> Number:
+        if any(value != value for value in values):
+            return math.nan
+        return max(values) if self._largest else min(values)
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        return Total(self._pick(values), len(values))
+
+    def _merge(self, totals: list[Total]) -> Total:
+        return Total(self._pick([t.total for t in totals]), sum(t.weight for t in totals))
+
+    def combine(self, totals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        totals = totals.masked_fill(weights == 0, -math.inf if self._largest else math.inf)
+        return totals.amax(0) if self._largest else totals.amin(0), weights.sum(0)
+
+
+class Last(Reduction):
+    """The newest x. The weight is its place in the order of batches; of equals, the later one wins."""
+
+    additive = False
+
+    def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
+        return self._merge(list(map(Total, values, stamps)))
+
+    def _merge(self, totals: list[Total]) -> Total:
+        return max(reversed(totals), key=lambda total: total.weight)
+
+    def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
+        return values, stamps
+
+    def combine(self, totals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        newest = weights.amax(0)
+        rows = torch.arange(len(totals), device=totals.device).unsqueeze(1)
+        row = (rows * (weights == newest)).amax(0, keepdim=True)
+        return totals.gather(0, row)[0], newest
+
+
+class FirstNonFinite(Extreme):
+    """The stamp of the first NaN or inf; the weight counts them. Empty batches are exempt."""
+
+    def __init__(self) -> None:
+        super().__init__(largest=False)
+
+    def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
+        if math.isfinite(sum(values)):
+            return Total()
+        bad = [
+            stamp for value, size, stamp in zip(values, sizes, stamps, strict=True) if size and not math.isfinite(value)
+        ]
+        return Total(min(bad, default=0), len(bad))
+
+    def terms(self, values: Tensor, sizes: Tensor, stamps: Tensor, skip: bool) -> tuple[Tensor, Tensor]:
+        return stamps.expand_as(values), (~values.isfinite() & (sizes != 0)).to(values.dtype)
+
+
+def _log(value: Number) -> float:
+    if value > 0:
+        return math.log(value)
+    return -math.inf if value == 0 else math.nan
+
+
+REDUCTIONS: dict[str, Reduction] = {
+    "mean": Mean(),
+    "sum": Reduction(),
+    "min": Extreme(largest=False),
+    "max": Extreme(largest=True),
+    "last": Last(),
+    "rms": RootMeanSquare(),
+    "geomean": GeometricMean(),
+}
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "mean": (torch.mean,),
+    "sum": (torch.sum, sum),
+    "min": (torch.min, min),
+    "max": (torch.max, max),
+}
+
+
+def reduction_name(reduce_fx: Any) -> str | None:
+    """The name for a `reduce_fx` argument, or None if it is not supported."""
+    if isinstance(reduce_fx, str):
+        name = "mean" if reduce_fx.lower() == "avg" else reduce_fx.lower()
+        return name if name in REDUCTIONS else None
+    return next((name for name, functions in _FUNCTIONS.items() if any(reduce_fx is f for f in functions)), None)
+
+
+def reduce_numbers(reduction: Reduction, values: Sequence[Number], sizes: Sequence[Number], skip: bool) -> Total:
+    return reduction.add(values, sizes, [1] * len(values), skip)

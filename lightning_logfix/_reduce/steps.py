@@ -1,0 +1,204 @@
+"""Step values. They stay in their records, unreduced, until someone wants one."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._keys import AXIS, Key
+from lightning_logfix._reduce.device import Device, Readable, fetch
+from lightning_logfix._reduce.points import Point, reduce_values
+from lightning_logfix._reduce.records import Call, Layout, Record
+from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Number, Reduction
+
+Sample = tuple[Record, Call]
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One optimizer step with its micro-batches, or one evaluation batch."""
+
+    x: int
+    epoch: int
+    loader: int = 0
+    records: list[Record] = field(default_factory=list)
+    anchor: Sample | None = None  # the newest call that logged the `step` key
+    earlier: dict[str, Point] = field(default_factory=dict)  # micro-batches from before a resume
+
+    def samples(self) -> dict[Key, list[Sample]]:
+        """For each key, the calls that make up its value."""
+        if len(self.records) == 1:
+            record = self.records[0]
+            return {key: [(record, call)] for key, call in record.layout.steps.items()}
+        samples: dict[Key, list[Sample]] = {}
+        for record in self.records:
+            for key, call in record.layout.steps.items():
+                calls = samples.setdefault(key, [])
+                if _keeps_last(call):
+                    calls.clear()
+                elif calls and calls[-1][0].order == record.order:
+                    calls.pop()
+                calls.append((record, call))
+        return samples
+
+    def seed(self, samples: list[Sample]) -> Point | None:
+        call = samples[-1][1]
+        return None if not self.earlier or _keeps_last(call) else self.earlier.get(call.source.key.id)
+
+
+Selection = dict[Key, tuple[Step, list[Sample]]]
+
+
+def _keeps_last(call: Call) -> bool:
+    """Python numbers and integers are mostly counters and learning rates, which a mean would blur."""
+    source = call.source
+    return source.key.name == AXIS or (source.key.reduction == "mean" and (source.python or source.integer))
+
+
+def newest(steps: list[Step], wanted: Callable[[Key], bool] | None = None, since: int = -1) -> Selection:
+    """Each key's newest step, oldest first, among the steps with a record newer than `since`."""
+    seen: set[Layout] = set()
+    found: set[Key] = set()
+    selections = []
+    for step in reversed(steps):
+        if step.records[-1].serial <= since:
+            break
+        layouts = {record.layout for record in step.records}
+        if layouts <= seen:
+            continue
+        seen |= layouts
+        fresh = {k: (step, s) for k, s in step.samples().items() if k not in found and (wanted is None or wanted(k))}
+        found.update(fresh)
+        selections.append(fresh)
+    return {key: entry for selection in reversed(selections) for key, entry in selection.items()}
+
+
+class Steps:
+    """The recent steps. One is dropped once all its keys have newer values."""
+
+    def __init__(self) -> None:
+        self.recent: list[Step] = []
+        self.open: Step | None = None
+        self._anchor: Sample | None = None
+        self._limit = 16
+
+    def add(self, record: Record) -> None:
+        step = self.open
+        if step is None or not record.layout.steps:
+            return
+        if not step.records:
+            if len(self.recent) >= self._limit:
+                self.recent = list(dict.fromkeys(step for step, _ in newest(self.recent).values()))
+                self._limit = 2 * len(self.recent) + 128
+            self.recent.append(step)
+        step.records.append(record)
+        if record.layout.axis is not None:
+            self._anchor = (record, record.layout.axis)
+        step.anchor = self._anchor
+
+    def seal(self) -> Step | None:
+        step, self.open = self.open, None
+        return step
+
+    def end_epoch(self) -> None:
+        self._anchor = None
+
+
+def to_points(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[Point]:
+    """Step values on the host. `also` rides along in the one transfer, if there is one."""
+    entries = [entry for selection in selections for entry in selection.items()]
+    steps = dict.fromkeys(step for _, (step, _) in entries)
+    anchors = [step.anchor[0] for step in steps if step.anchor]
+    records = [record for step in steps for record in step.records] + anchors
+    if any(record.unread() is not None for record in records):
+        fetch([*records, *also])
+    xs = {step: _user_x(step) for step in steps}
+    points = []
+    for key, (step, samples) in entries:
+        record, call = samples[-1]
+        source = call.source
+        value, weight = record.value(call), record.step_weight(call)
+        if len(samples) > 1 or step.earlier or not math.isfinite(value):
+            values, weights = [r.value(c) for r, c in samples], [r.step_weight(c) for r, c in samples]
+            if seed := step.seed(samples):
+                values, weights = [seed.value, *values], [seed.weight, *weights]
+            value, weight = reduce_values(key, values, weights, skip)
+        counter = key.name == AXIS or (key.reduction == "mean" and source.integer)
+        sized = source.sizing != "implicit"
+        points.append(Point(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step]))
+    return points
+
+
+def _user_x(step: Step) -> int | None:
+    if step.anchor is None:
+        return None
+    value = step.anchor[0].value(step.anchor[1])
+    return int(value) if math.isfinite(value) else None
+
+
+class _Pool:
+    """Device rows and host numbers, laid end to end so that one index reaches them all."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._starts: dict[Record, int] = {}
+        self._rows: list[Tensor] = []
+        self._numbers: list[Number] = [1]
+        self._size = 0
+        for record in records:
+            if record.row is not None and record not in self._starts:
+                self._starts[record] = self._size
+                self._rows.append(record.row)
+                self._size += record.row.numel()
+
+    def number(self, value: Number) -> int:
+        self._numbers.append(value)
+        return self._size + len(self._numbers) - 1
+
+    def places(self, record: Record, call: Call) -> tuple[int, int]:
+        """Where the call's value and weight are."""
+        source = call.source
+        value = self._starts[record] + call.at if source.on_device else self.number(record.value(call))
+        if source.sizing == "implicit":
+            return value, self._size
+        if source.sizing == "number":
+            return value, self.number(record.step_weight(call))
+        return value, self._starts[record] + call.size_at
+
+    def tensor(self, device: Device) -> Tensor:
+        return torch.cat([*self._rows, device.upload(self._numbers)])
+
+
+def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[Key], Tensor]:
+    """Step values and their weights as [2, key], with no host read; and the keys in that order."""
+    pool = _Pool(record for step in dict.fromkeys(step for step, _ in selection.values()) for record in step.records)
+    alike: dict[tuple[str, int], dict[Key, list[tuple[int, int]]]] = {}
+    for key, (step, samples) in selection.items():
+        places = [pool.places(record, call) for record, call in samples]
+        if seed := step.seed(samples):
+            places.insert(0, (pool.number(seed.value), pool.number(seed.weight)))
+        alike.setdefault((key.reduction if len(places) > 1 else "", len(places)), {})[key] = places
+    packed = pool.tensor(device)
+    parts = []
+    for (name, count), members in alike.items():
+        part = packed[device.index([place for places in members.values() for pair in places for place in pair])]
+        part = part.view(-1, count, 2).permute(2, 1, 0)
+        if count > 1:
+            parts.append(reduce_rows(REDUCTIONS[name], part[0], part[1], skip))
+        else:
+            parts.append(_without_nonfinite(part[:, 0]) if skip else part[:, 0])
+    return [key for members in alike.values() for key in members], parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def reduce_rows(reduction: Reduction, values: Tensor, weights: Tensor, skip: bool) -> Tensor:
+    """`reduce_values` down each column, as [2, key]."""
+    total, weight = reduction.combine(*reduction.terms(values, weights, torch.ones_like(values), skip))
+    return torch.stack(
+        (reduction.finish(total, weight), weight if isinstance(reduction, Mean) else weight.clamp(max=1))
+    )
+
+
+def _without_nonfinite(part: Tensor) -> Tensor:
+    bad = ~part[0].isfinite()
+    return torch.stack((part[0].masked_fill(bad, math.nan), part[1].masked_fill(bad, 0)))

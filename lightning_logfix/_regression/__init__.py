@@ -1,0 +1,1 @@
+"""Lightning's logging faults as small programs with known answers, runnable with and without LogFix."""

@@ -1,0 +1,112 @@
+"""What a case's program is written with: a Lightning namespace, a folder, and LogFix or not."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_logfix
+
+
+class Lab:
+    def __init__(self, namespace: str, folder: Path, fix: bool = True, rank: int = 0, ranks: int = 1) -> None:
+        self.lightning: Any = import_module(namespace)
+        self.callbacks: Any = import_module(f"{namespace}.callbacks")
+        self.loggers: Any = import_module(f"{namespace}.loggers")
+        self.folder, self.fix, self.rank, self.ranks = folder, fix, rank, ranks
+        self.rows: list[tuple[int, dict[str, float]]] = []  # what the latest Trainer has written
+        self.logfix: Any = None  # its LogFix
+
+    def module(self, **hooks: Any) -> Any:
+        """A module with one weight and these hooks. `training_step` returns a loss unless the hook does."""
+        step = hooks.pop("training_step", lambda *_: None)
+
+        class Model(self.lightning.LightningModule):  # type: ignore[name-defined, misc]
+            def __init__(self) -> None:
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(()))
+
+            def training_step(self, batch: Any, batch_idx: int) -> Any:
+                loss = step(self, batch, batch_idx)
+                return loss if isinstance(loss, torch.Tensor) or not self.automatic_optimization else self.weight * 1
+
+            def configure_optimizers(self) -> Any:
+                return torch.optim.SGD(self.parameters(), lr=1.0)
+
+        model = type("Model", (Model,), {name: hook for name, hook in hooks.items() if _is_function(hook)})()
+        for name, attribute in hooks.items():
+            if not _is_function(attribute):
+                setattr(model, name, attribute)
+        return model
+
+    def trainer(self, *callbacks: Any, logfix: dict[str, Any] | None = None, **arguments: Any) -> Any:
+        """A quiet one-epoch Trainer on the CPU that writes every step to `rows`."""
+        self.logfix = lightning_logfix.LogFix(**(logfix or {})) if self.fix else None
+        defaults = {
+            "accelerator": "cpu",
+            "callbacks": [*callbacks, *([self.logfix] if self.fix else [])],
+            "default_root_dir": str(self.folder),
+            "enable_checkpointing": any(isinstance(callback, self.callbacks.Checkpoint) for callback in callbacks),
+            "enable_model_summary": False,
+            "enable_progress_bar": any(isinstance(callback, self.callbacks.ProgressBar) for callback in callbacks),
+            "log_every_n_steps": 1,
+            "logger": self.recorder(),
+            "max_epochs": 1,
+            "num_sanity_val_steps": 0,
+        }
+        if self.ranks > 1:
+            defaults.update(strategy="ddp", devices=self.ranks, use_distributed_sampler=False)
+        return self.lightning.Trainer(**{**defaults, **arguments})
+
+    def recorder(self) -> Any:
+        rows = self.rows = []
+
+        class Recorder(self.loggers.Logger):  # type: ignore[name-defined, misc]
+            name, version = "recorder", 0
+
+            def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+                rows.append((step, dict(metrics)))
+
+            def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+                pass
+
+        return Recorder()
+
+    def points(self, tag: str) -> list[tuple[int, float]]:
+        return [(x, row[tag]) for x, row in self.rows if tag in row]
+
+    def values(self, tag: str) -> list[float]:
+        return [value for _, value in self.points(tag)]
+
+    def checkpoint(self, **arguments: Any) -> Any:
+        """A `ModelCheckpoint` that keeps every file, as `<step>.ckpt`."""
+        defaults = {"dirpath": self.folder, "filename": "{step}", "auto_insert_metric_name": False, "save_top_k": -1}
+        return self.callbacks.ModelCheckpoint(**{**defaults, **arguments})
+
+    def tensorboard(self) -> Any:
+        return self.loggers.TensorBoardLogger(self.folder, name="tensorboard", version=0, default_hp_metric=False)
+
+    def tensorboard_points(self, tag: str, hidden_too: bool = False) -> list[tuple[int, float]]:
+        """A tag's points in the event files. TensorBoard hides those that a later x does not exceed."""
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        points: list[tuple[int, float]] = []
+        for path in sorted((self.folder / "tensorboard").rglob("events.*"), key=lambda path: path.stat().st_mtime_ns):
+            for event in LegacyEventFileLoader(str(path)).Load():
+                for value in (value for value in event.summary.value if value.tag == tag):
+                    points = [point for point in points if hidden_too or point[0] < event.step]
+                    points.append((event.step, value.simple_value))
+        return points
+
+
+def _is_function(hook: Any) -> bool:
+    return isinstance(hook, Callable) and not isinstance(hook, torch.nn.Module)  # type: ignore[arg-type]
+
+
+def data(values: int | Iterable[float], batch_size: int = 1, **arguments: Any) -> DataLoader[Any]:
+    """Batches of these numbers, or of 0, 1, 2 ... up to a count."""
+    numbers = torch.tensor(list(range(values) if isinstance(values, int) else values), dtype=torch.float32)
+    return DataLoader(numbers, batch_size=batch_size, **arguments)  # type: ignore[arg-type]

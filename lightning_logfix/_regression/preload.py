@@ -1,0 +1,10 @@
+"""Imported once by the process that all isolated programs fork from."""
+
+import gc
+from contextlib import suppress
+from importlib import import_module
+
+for _name in ("lightning_logfix._callback", "lightning_logfix._regression.runner", "torch.utils.tensorboard"):
+    with suppress(ImportError):
+        import_module(_name)
+gc.freeze()  # or each fork's first collection copies the whole heap

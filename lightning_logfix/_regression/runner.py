@@ -1,0 +1,118 @@
+"""`check`: runs the cases with and without LogFix."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_logfix._errors import nearest
+from lightning_logfix._regression import isolate
+from lightning_logfix._regression.case import CASES, Case, matches
+
+for _module in ("founding", "one_process", "distributed"):
+    import_module(f"{__package__}.{_module}")
+
+VERSION = 1
+
+
+def select(patterns: Sequence[str]) -> list[Case]:
+    """The cases that match any name or glob; "A2" includes "A2-rich"."""
+
+    def fits(name: str, pattern: str) -> bool:
+        return any(fnmatchcase(part.lower(), pattern.lower()) for part in (name, name.partition("-")[0]))
+
+    for pattern in patterns:
+        if not any(fits(name, pattern) for name in CASES):
+            raise ValueError(f"no case {pattern!r}. Did you mean {nearest(pattern, CASES)}? Cases: {', '.join(CASES)}")
+    return [case for name, case in CASES.items() if not patterns or any(fits(name, p) for p in patterns)]
+
+
+def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[Any, str]:
+    """The program's answer on rank 0 or how it failed, and any traceback."""
+    folder = Path(tempfile.mkdtemp(prefix=f"{case.name}-", dir=root))
+    results = isolate.run(isolate.Job(case.program, namespace, folder, fix, case.ranks, 60 if fix else case.patience))
+    failures = [result for result in results if isinstance(result, isolate.Failure)]
+    if not failures:
+        return _plain(results[0]), ""
+    # Collectives that do not match time out or abort, by chance.
+    stuck = any(failure.kind in ("hangs", "crashes") or "gloo" in failure.details for failure in failures)
+    return "hangs or crashes" if stuck else failures[0].kind, failures[0].details
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    def one(case: Case) -> dict[str, Any]:
+        row = {"name": case.name, "description": case.description, "right": case.right}
+        if reason := case.obstacle():
+            row.update(status="skipped", reason=reason, stock=None, logfix=None, stock_is_right=None)
+        else:
+            (stock, _), (fixed, details) = (outcome(case, namespace, fix, Path(root)) for fix in (False, True))
+            row.update(stock=stock, logfix=fixed, stock_is_right=matches(stock, case.right))
+            row.update(status="passed" if matches(fixed, case.right) else "failed", reason=details or None)
+        progress(row)
+        return row
+
+    with (
+        tempfile.TemporaryDirectory(prefix="logfix-check-") as root,
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool,
+    ):
+        # For the workers, which all start from here. torch has filled in its default cache folder on import.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("LOGFIX_COMPILE_CACHE") or f"{root}/inductor"
+        os.environ.update(TMPDIR=root, TORCHINDUCTOR_COMPILE_THREADS="1")
+        rows = list(pool.map(one, cases))
+    lightning = import_module(namespace)
+    return {
+        "version": VERSION,
+        "namespace": namespace,
+        "lightning": lightning.__version__,
+        "torch": str(torch.__version__),
+        "python": sys.version.split()[0],
+        "cases": rows,
+    }
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(shown, value)) or "nothing"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def table(result: dict[str, Any]) -> str:
+    rows = [("fault", "stock", "LogFix", "right", "")]
+    for case in result["cases"]:
+        if case["status"] == "skipped":
+            rows.append((case["name"], "-", "-", shown(case["right"]), f"skipped: {case['reason']}"))
+        else:
+            verdict = (
+                "LOGFIX IS WRONG"
+                if case["status"] == "failed"
+                else "right in stock too"
+                if case["stock_is_right"]
+                else "fixed"
+            )
+            rows.append((case["name"], shown(case["stock"]), shown(case["logfix"]), shown(case["right"]), verdict))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    counts = {
+        status: sum(case["status"] == status for case in result["cases"]) for status in ("passed", "failed", "skipped")
+    }
+    failures = [
+        f"\n{c['name']}: {c['description']}\n{c['reason'] or ''}" for c in result["cases"] if c["status"] == "failed"
+    ]
+    head = f"{result['namespace']} {result['lightning']}, torch {result['torch']}\n"
+    return "\n".join([head, *lines, *failures, "", ", ".join(f"{count} {status}" for status, count in counts.items())])

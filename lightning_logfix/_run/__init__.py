@@ -1,0 +1,1 @@
+"""Drives the other parts through one `fit`, `validate` or `test`."""

@@ -1,0 +1,52 @@
+"""Counts NaN and inf over all ranks, and acts on the `nonfinite` option."""
+
+from typing import NamedTuple
+
+from lightning_logfix._errors import LogFixError, warn
+from lightning_logfix._keys import Key
+
+
+class Tally(NamedTuple):
+    """Where a key first had a value that is not finite, and how many it has had."""
+
+    epoch: int
+    step: int
+    batch: int
+    values: int
+
+    def place(self, key: Key) -> str:
+        batch = f", batch {self.batch}" if key.per_batch else ""
+        return f"epoch {self.epoch}{batch} (step {self.step})"
+
+
+class NonFinite:
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        self.tallies: dict[str, tuple[Key, Tally]] = {}
+        self._told: dict[str, int] = {}
+
+    def note(self, key: Key, tally: Tally) -> Tally:
+        if key.id in self.tallies:
+            known = self.tallies[key.id][1]
+            tally = min(known, tally)._replace(values=known.values + tally.values)
+        self.tallies[key.id] = key, tally
+        return tally
+
+    def stop_if_asked(self) -> None:
+        if self._mode == "raise" and self.tallies:
+            key, tally = min(self.tallies.values(), key=lambda entry: entry[1])
+            raise LogFixError(
+                f"{key.tag!r} was NaN or inf, first in {tally.place(key)}; it is logged in `{key.hook}`"
+                f" ({key.location}). LogFix(nonfinite='raise') stops the run. Mend the cause, or choose"
+                " nonfinite='skip' or 'keep'."
+            )
+
+    def tell_of_skipped(self, final: bool) -> None:
+        """Once when a key is first affected, and with the total when the run ends."""
+        for key, tally in self.tallies.values() if self._mode == "skip" else ():
+            if key.id not in self._told or (final and self._told[key.id] != tally.values):
+                self._told[key.id] = tally.values
+                warn(
+                    f"LogFix skipped {tally.values} non-finite value{'s' * (tally.values != 1)} of {key.tag!r}"
+                    f"{'' if final else ' so far'}, the first in {tally.place(key)}."
+                )

@@ -1,0 +1,1 @@
+"""Agreement between ranks. Every collective of LogFix's is in `ranks`."""

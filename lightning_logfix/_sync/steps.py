@@ -1,0 +1,92 @@
+"""Step values with `sync_dist=True`: one collective a step, whatever the number of keys."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._keys import Key
+from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.points import Point, merge_points
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.steps import Steps, newest, reduce_rows, to_tensors
+from lightning_logfix._sync.ranks import Ranks
+from lightning_logfix._sync.table import KeyTable
+
+
+class Round(NamedTuple):
+    """Each rank's newest value of each key: [rank, (value, weight, step + 1, epoch), key]."""
+
+    keys: list[Key]
+    gathered: Tensor
+    serial: int
+
+
+class SharedSteps:
+    """Gathers the values, so that a later read needs no collective. Merging waits for that read."""
+
+    def __init__(self, ranks: Ranks, table: KeyTable, device: Device, skip: bool, keep_all: bool) -> None:
+        self._ranks = ranks
+        self._table = table
+        self._device = device
+        self._skip = skip
+        self._keep_all = keep_all
+        self._table_size = 0
+        self.keys: list[Key] = []
+        self.rounds: list[Round] = []  # since the last write, or only the newest
+
+    def adopt_agreed_keys(self) -> bool:
+        """True if there are new ones."""
+        known = len(self.keys)
+        if len(self._table.agreed) != self._table_size:
+            self._table_size = len(self._table.agreed)
+            self.keys = [key for key in self._table.agreed.values() if key.training and key.shares_steps]
+        return len(self.keys) > known
+
+    def share(self, steps: Steps, serial: int) -> None:
+        device = self._device
+        columns = {key.id: column for column, key in enumerate(self.keys)}
+        local = device.zeros(4, len(columns))
+        if selection := newest(steps.recent, lambda key: key.id in columns):
+            keys, values = to_tensors(selection, device, self._skip)
+            places = device.upload(
+                [[selection[key][0].x + 1 for key in keys], [selection[key][0].epoch for key in keys]]
+            )
+            local.index_copy_(1, device.index([columns[key.id] for key in keys]), torch.cat((values, places)))
+        if not self._keep_all:
+            self.rounds.clear()
+        self.rounds.append(Round(self.keys, self._ranks.gather(local), serial))
+
+    def written(self) -> None:
+        del self.rounds[:-1]
+
+    def tensors(self) -> tuple[list[Key], Tensor]:
+        """The newest round's merged values, with no host read."""
+        keys, gathered, _ = self.rounds[-1]
+        alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        for column, key in enumerate(keys):
+            members = self._table.members(key, self._ranks.size)
+            if any(key.id in self._table.orders.get(rank, ()) for rank in members) if key.group else True:
+                alike.setdefault((key.reduction, tuple(members)), []).append(column)
+        parts = [gathered.new_empty(0)]
+        for (name, ranks), columns in alike.items():
+            values, weights, steps, _ = gathered[self._device.index(ranks)][..., self._device.index(columns)].unbind(1)
+            # A rank whose value is older stands aside as an empty batch.
+            stale = (steps < steps.amax(0)) | (steps == 0)
+            values, weights = values.masked_fill(stale, torch.nan), weights.masked_fill(stale, 0)
+            parts.append(reduce_rows(REDUCTIONS[name], values, weights, self._skip)[0])
+        return [self._table[keys[c].id] for columns in alike.values() for c in columns], torch.cat(parts)
+
+    def points(self, rounds: list[Round]) -> list[Point]:
+        """The merged values on the host, oldest first."""
+        found: dict[tuple[str, int], Point] = {}
+        numbers = iter(self._device.read([gathered.permute(2, 0, 1) for _, gathered, _ in rounds]))
+        for keys, _, _ in rounds:
+            for key in keys:
+                by_rank = [[next(numbers) for _ in range(4)] for _ in range(self._ranks.size)]
+                rows = [by_rank[rank] for rank in self._table.members(key, self._ranks.size)]
+                last = max(step for _, _, step, _ in rows)
+                parts = [Point(key.id, int(s) - 1, int(e), 0, v, w) for v, w, s, e in rows if s == last and s]
+                if parts:
+                    found[key.id, parts[0].step] = merge_points(key, parts, self._skip)
+        return list(found.values())

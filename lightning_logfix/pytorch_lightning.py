@@ -1,0 +1,12 @@
+"""The same names as `lightning_logfix`, for Trainers from the `pytorch_lightning` package."""
+
+from lightning_logfix import Finding, LogFix, LogFixError, LogFixWarning
+from lightning_logfix._compat import namespace as _namespace
+from lightning_logfix._progress.bars import bar_classes as _bar_classes
+
+if "pytorch_lightning" not in _namespace.installed():
+    raise ImportError("`pytorch_lightning` is not installed. With `lightning`, import from `lightning_logfix`.")
+
+LogFixProgressBar, LogFixRichProgressBar = _bar_classes(_namespace.installed()["pytorch_lightning"])
+
+__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning"]

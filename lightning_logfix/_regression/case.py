@@ -13,6 +13,10 @@ from lightning_logfix._regression.lab import Lab
 Program = Callable[[Lab], Any]
 
 
+class CannotRun(Exception):
+    """Raised by a program that finds it cannot run here, for a reason other than logging."""
+
+
 @dataclass(frozen=True)
 class Case:
     name: str

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_logfix._regression.case import case
+from lightning_logfix._regression.case import CannotRun, case
 from lightning_logfix._regression.lab import Lab, data
 
 
@@ -58,6 +58,10 @@ def last_tqdm_bar(lab: Lab) -> Any:
 @case("A2-rich", right=3, needs="rich")
 def last_rich_bar(lab: Lab) -> Any:
     """The same in the Rich bar"""
+    try:
+        lab.trainer(lab.callbacks.RichProgressBar(), logfix=False).fit(lab.module(), data(1))
+    except IndexError:
+        raise CannotRun("this Lightning's Rich bar needs rich<14.1") from None
     return _last_shown(lab, lab.callbacks.RichProgressBar(console_kwargs={"width": 200}))
 
 

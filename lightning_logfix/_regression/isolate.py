@@ -21,6 +21,7 @@ _LAUNCHER_VARIABLES = ("LOGFIX", "RANK", "GROUP_RANK", "SLURM_NTASKS", "SLURM_PR
 class Failure(NamedTuple):
     kind: str  # the exception's class, "hangs" or "crashes"
     details: str = ""
+    message: str = ""
 
 
 class Job(NamedTuple):
@@ -77,7 +78,7 @@ def _work(job: Job, rank: int, results: Connection) -> None:
         _prepare(job, rank)
         result = job.program(Lab(job.namespace, job.folder, job.fix, rank, job.ranks))
     except BaseException as error:
-        result = Failure(type(error).__name__, traceback.format_exc())
+        result = Failure(type(error).__name__, traceback.format_exc(), str(error))
     results.send(result)
     if not isinstance(result, Failure):
         time.sleep(job.timeout)  # the other ranks may still be reading from this one

@@ -42,12 +42,17 @@ class Lab:
                 setattr(model, name, attribute)
         return model
 
-    def trainer(self, *callbacks: Any, logfix: dict[str, Any] | None = None, **arguments: Any) -> Any:
-        """A quiet one-epoch Trainer on the CPU that writes every step to `rows`."""
-        self.logfix = lightning_logfix.LogFix(**(logfix or {})) if self.fix else None
+    def trainer(self, *callbacks: Any, logfix: Any = True, **arguments: Any) -> Any:
+        """A quiet one-epoch Trainer on the CPU that writes every step to `rows`.
+
+        `logfix` is a dict of LogFix's options, or False for stock.
+        """
+        self.logfix = (
+            lightning_logfix.LogFix(**({} if logfix is True else logfix)) if self.fix and logfix is not False else None
+        )
         defaults = {
             "accelerator": "cpu",
-            "callbacks": [*callbacks, *([self.logfix] if self.fix else [])],
+            "callbacks": [*callbacks, *([self.logfix] if self.logfix else [])],
             "default_root_dir": str(self.folder),
             "enable_checkpointing": any(isinstance(callback, self.callbacks.Checkpoint) for callback in callbacks),
             "enable_model_summary": False,
@@ -83,7 +88,12 @@ class Lab:
 
     def checkpoint(self, **arguments: Any) -> Any:
         """A `ModelCheckpoint` that keeps every file, as `<step>.ckpt`."""
-        defaults = {"dirpath": self.folder, "filename": "{step}", "auto_insert_metric_name": False, "save_top_k": -1}
+        defaults = {
+            "dirpath": str(self.folder),
+            "filename": "{step}",
+            "auto_insert_metric_name": False,
+            "save_top_k": -1,
+        }
         return self.callbacks.ModelCheckpoint(**{**defaults, **arguments})
 
     def tensorboard(self) -> Any:

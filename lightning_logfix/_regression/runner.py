@@ -15,7 +15,7 @@ import torch
 
 from lightning_logfix._errors import nearest
 from lightning_logfix._regression import isolate
-from lightning_logfix._regression.case import CASES, Case, matches
+from lightning_logfix._regression.case import CASES, CannotRun, Case, matches
 
 for _module in ("founding", "one_process", "distributed"):
     import_module(f"{__package__}.{_module}")
@@ -37,11 +37,15 @@ def select(patterns: Sequence[str]) -> list[Case]:
 
 def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[Any, str]:
     """The program's answer on rank 0 or how it failed, and any traceback."""
+    if reason := case.obstacle():
+        raise CannotRun(reason)
     folder = Path(tempfile.mkdtemp(prefix=f"{case.name}-", dir=root))
     results = isolate.run(isolate.Job(case.program, namespace, folder, fix, case.ranks, 60 if fix else case.patience))
     failures = [result for result in results if isinstance(result, isolate.Failure)]
     if not failures:
         return _plain(results[0]), ""
+    if failures[0].kind == CannotRun.__name__:
+        raise CannotRun(failures[0].message)
     # Collectives that do not match time out or abort, by chance.
     stuck = any(failure.kind in ("hangs", "crashes") or "gloo" in failure.details for failure in failures)
     return "hangs or crashes" if stuck else failures[0].kind, failures[0].details
@@ -58,10 +62,11 @@ def _plain(value: Any) -> Any:
 def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     def one(case: Case) -> dict[str, Any]:
         row = {"name": case.name, "description": case.description, "right": case.right}
-        if reason := case.obstacle():
-            row.update(status="skipped", reason=reason, stock=None, logfix=None, stock_is_right=None)
-        else:
+        try:
             (stock, _), (fixed, details) = (outcome(case, namespace, fix, Path(root)) for fix in (False, True))
+        except CannotRun as reason:
+            row.update(status="skipped", reason=str(reason), stock=None, logfix=None, stock_is_right=None)
+        else:
             row.update(stock=stock, logfix=fixed, stock_is_right=matches(stock, case.right))
             row.update(status="passed" if matches(fixed, case.right) else "failed", reason=details or None)
         progress(row)

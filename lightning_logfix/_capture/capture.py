@@ -222,8 +222,8 @@ class Capture:
         metric = value if isinstance(value, Metric) else None
         plain = None if metric is not None else self._plain_value(call, value)
         key = self._key(call, metric)
-        given = self._resolver.overrides(call.name).get("batch_size", batch_size)
-        size = self._plain_size(call, given)
+        overrides = self._resolver.overrides(call.name)
+        size = self._plain_size(call, overrides.get("batch_size", batch_size))
         if size is None and self._training and self._view.steps_over_iterator:
             problem = "a `training_step` that takes `dataloader_iter` hides the batch. Pass batch_size=."
             raise self._resolver.misuse(call, problem)
@@ -240,7 +240,8 @@ class Capture:
             self._listener.value_logged(key, value)
         self._record(source, plain, size)
         unchanged = type(value) in (float, int, bool) or (plain is value and type(value) is Tensor)
-        if key.per_batch and unchanged and given is batch_size and type(batch_size) in _PLAIN_SIZES and _hashable(raw):
+        unchanged = unchanged and "batch_size" not in overrides and type(batch_size) in _PLAIN_SIZES
+        if key.per_batch and unchanged and _hashable(raw):
             self._fast[raw, dtype or type(value), type(batch_size)] = source
 
     def _key(self, call: Arguments, metric: Metric | None) -> Key:

@@ -256,6 +256,7 @@ class Training(Stage):
         run.tell_of_skipped(final=False)
 
     def around_end(self, call: Call) -> None:
+        self.run.resume.apply(0)  # for a checkpoint from the last epoch's last batch
         if not self._flushed:
             self._flushed = True
             self._write_steps()

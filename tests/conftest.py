@@ -1,0 +1,48 @@
+import logging
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import NAMESPACE
+
+from lightning_logfix._regression import isolate
+from lightning_logfix._regression.lab import Lab
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    DO_NOT_TRACK="1",
+)
+os.environ.pop("LOGFIX", None)
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = Lab(NAMESPACE, tmp_path)
+    logging.getLogger(NAMESPACE).setLevel(logging.ERROR)
+    handler = signal.getsignal(signal.SIGINT)
+    yield made
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores it after a Ctrl-C
+
+
+@pytest.fixture
+def on_ranks(tmp_path):
+    """Runs `program(lab)` in real processes, and returns each rank's result."""
+
+    def run(program, ranks=2, may_fail=False, folder=None):
+        folder = folder or Path(tempfile.mkdtemp(dir=tmp_path))
+        (folder / "rendezvous").unlink(missing_ok=True)
+        results = isolate.run(isolate.Job(program, NAMESPACE, folder, ranks=ranks, patience=40, timeout=120))
+        failures = [f"{r.kind}\n{r.details}" for r in results if isinstance(r, isolate.Failure)]
+        assert may_fail or not failures, "\n".join(failures)
+        return results
+
+    return run

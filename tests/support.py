@@ -1,0 +1,71 @@
+"""Shared by the tests."""
+
+import contextlib
+import csv
+import os
+from importlib import import_module
+from pathlib import Path
+
+from lightning_logfix._regression.lab import data
+
+NAMESPACE = os.environ.get("LOGFIX_TEST_NAMESPACE", "lightning.pytorch")
+L = import_module(NAMESPACE)
+RELEASE = tuple(map(int, L.__version__.split(".")[:2]))
+ROOT = Path(__file__).parent.parent
+Misconfiguration = import_module(f"{NAMESPACE}.utilities.exceptions").MisconfigurationException
+EPOCH_ONLY = {"on_step": False, "on_epoch": True}
+
+
+def fit(lab, step, values, *callbacks, validation=None, module=None, **arguments):
+    """Fit a module whose training step is `step(self, batch, i)` on batches of one number."""
+    trainer = lab.trainer(*callbacks, **arguments)
+    hooks = {"training_step": step, **(module or {})}
+    if validation is not None:
+        hooks.setdefault("validation_step", lambda self, batch, i: self.log("v", batch.mean()))
+    trainer.fit(lab.module(**hooks), data(values), None if validation is None else data(validation))
+    return trainer
+
+
+def logs(name="t", **arguments):
+    """A step that logs the batch's mean."""
+    return lambda self, batch, *_, **__: self.log(name, batch.mean(), **arguments)
+
+
+def callback(**hooks):
+    return type("Custom", (L.Callback,), hooks)()
+
+
+def interruptible():
+    """From 2.4 on Lightning exits after a Ctrl-C."""
+    return contextlib.suppress(SystemExit)
+
+
+def csv_rows(logger):
+    with open(Path(logger.log_dir) / "metrics.csv") as file:
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+def found(lab):
+    return {(finding.rule, finding.key): finding for finding in lab.logfix.findings}
+
+
+class StatefulBatches:
+    """A dataloader of single numbers that goes on where a checkpoint left it."""
+
+    def __init__(self, values, batch_size=1):
+        self.batches, self.position = list(data(values, batch_size)), 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.position %= len(self.batches)
+        while self.position < len(self.batches):
+            self.position += 1
+            yield self.batches[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]

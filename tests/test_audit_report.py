@@ -1,0 +1,136 @@
+"""How findings reach the user."""
+
+import dataclasses
+import json
+import math
+
+import fsspec
+import pytest
+from support import EPOCH_ONLY, ROOT, csv_rows, fit, found, interruptible, logs
+
+from lightning_logfix import LogFixError, LogFixWarning
+from lightning_logfix.__main__ import main
+from lightning_logfix._audit import auditor
+from lightning_logfix._audit.rules import RULES
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
+    monkeypatch.setattr(auditor, "_warned", set())
+    monkeypatch.setattr(auditor, "_printed", set())
+
+
+def mistake(self, batch, i):
+    self.log_dict({"f1": batch.mean()}, **EPOCH_ONLY)
+
+
+LINE = mistake.__code__.co_firstlineno + 1
+
+
+def test_finding_is_frozen_and_points_through_overrides_at_the_call(lab):
+    def log(self, *args, **kwargs):
+        lab.lightning.LightningModule.log(self, *args, **kwargs)
+
+    fit(lab, mistake, 2, module={"log": log})
+    (finding,) = lab.logfix.findings
+    assert (finding.location.file, finding.location.line) == (__file__, LINE)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        finding.key = "other"
+
+
+def test_a_sweep_warns_and_prints_once(lab, capsys):
+    with pytest.warns(LogFixWarning) as caught:
+        for _ in range(3):
+            fit(lab, mistake, 2, max_epochs=2)
+            assert len(lab.logfix.findings) == 1
+    assert [warning.category for warning in caught].count(LogFixWarning) == 1
+    screen = capsys.readouterr().out
+    assert screen.count("warning[batch-averaged-metric]") == 1
+    assert f'{LINE} | self.log_dict({{"f1": batch.mean()}}, **EPOCH_ONLY)' in screen
+    assert "= logged 0.5" in screen and "= fix: self.log('f1'" in screen
+
+
+def test_clean_run_prints_nothing_and_leaves_no_file(lab, capsys):
+    fit(lab, logs(), 2, logger=False)
+    assert (capsys.readouterr().out, list(lab.folder.iterdir())) == ("", [])
+
+
+def test_report_survives_ctrl_c(lab, capsys):
+    def step(self, batch, i):
+        self.log("t", math.nan)
+        raise KeyboardInterrupt
+
+    with interruptible():
+        fit(lab, step, 2)
+    assert "warning[nonfinite-value]" in capsys.readouterr().out
+    assert json.loads((lab.folder / "logfix-report.json").read_text())["findings"][0]["key"] == "t"
+
+
+@pytest.mark.parametrize(("ignore", "left"), [(["batch-averaged-metric"], []), (["batch-averaged-metric:a*"], ["f1"])])
+def test_ignore(lab, ignore, left):
+    fit(lab, lambda s, b, i: s.log_dict({"f1": i, "auc": i}, **EPOCH_ONLY), 2, logfix={"ignore": ignore})
+    assert [finding.key for finding in lab.logfix.findings] == left
+
+
+def test_a_key_mended_by_keys_is_silent(lab):
+    fit(lab, logs("rmse", **EPOCH_ONLY), 2, logfix={"keys": {"rmse": {"reduce_fx": "rms"}}, "strict": True})
+    assert not lab.logfix.findings
+
+
+def test_strict_raises_after_everything_is_saved(lab):
+    table = lab.loggers.CSVLogger(lab.folder)
+    with pytest.raises(LogFixError, match=r"1 finding\.\n.*batch-averaged-metric"):
+        fit(lab, mistake, 2, lab.checkpoint(), logger=table, logfix={"strict": True})
+    assert (csv_rows(table)[0]["f1"], (lab.folder / "2.ckpt").exists()) == (0.5, True)
+    with pytest.raises(LogFixError):
+        fit(lab, mistake, 2, fast_dev_run=2, logfix={"strict": True})
+
+
+@pytest.mark.filterwarnings("error::lightning_logfix.LogFixWarning")
+def test_a_failing_rule_does_not_end_the_run(lab, monkeypatch, capsys):
+    monkeypatch.setattr(RULES["key-collision"], "epoch_ended", lambda self, stage: 1 / 0)
+    fit(lab, mistake, 2, max_epochs=2)
+    assert (lab.values("f1"), list(found(lab))) == ([0.5, 0.5], [("batch-averaged-metric", "f1")])
+    assert capsys.readouterr().err.count("'key-collision' failed") == 1
+
+
+def test_json_and_tensorboard_keep_a_keys_name_as_plain_text(lab):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    name, logger = "<b>*f1*</b>\n# [x](y)", lab.tensorboard()
+    fit(lab, logs(name, **EPOCH_ONLY), [0, math.inf], logger=logger)
+    report = json.loads(
+        (lab.folder / "tensorboard/version_0/logfix-report.json").read_text(), parse_constant=pytest.fail
+    )
+    assert (report["version"], [(f["key"], f["logged"]) for f in report["findings"]]) == (
+        1,
+        [(name, None), (name, "inf")],
+    )
+    (event,) = EventAccumulator(logger.log_dir).Reload().Tensors("LogFix/text_summary")
+    html = markdown_to_safe_html(event.tensor_proto.string_val[0])
+    assert "&lt;b&gt;*f1*" in html and not any(tag in html for tag in ("<b>", "<em>", "<h1>", "<a "))
+
+
+def test_report_on_an_fsspec_path(lab):
+    fit(lab, mistake, 2, logger=False, default_root_dir="memory://runs/one")
+    files = fsspec.filesystem("memory")
+    assert files.find("/runs/one") == ["/runs/one/logfix-report.json"]
+    assert json.loads(files.cat("/runs/one/logfix-report.json"))["findings"][0]["location"]["line"] == LINE
+
+
+def test_unwritable_folder_is_a_warning(lab):
+    (lab.folder / "file").touch()
+    with pytest.warns(LogFixWarning, match="could not save its report"):
+        fit(lab, mistake, 2, logger=False, default_root_dir=str(lab.folder / "file" / "below"))
+    assert len(lab.logfix.findings) == 1
+
+
+def test_explain_and_the_rules_page_come_from_the_rules(capsys):
+    assert main(["explain", "shared-metric"]) == 0
+    assert "A Metric has one state." in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["explain", "shared-metrik"])
+    assert "Did you mean 'shared-metric'" in capsys.readouterr().err
+    main(["explain", "--markdown"])
+    assert capsys.readouterr().out == (ROOT / "docs" / "rules.md").read_text()

@@ -96,7 +96,8 @@ class LogFix(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._runs:
-            self._memory.loaded = state.verified(state_dict)
+            memory = self._memory = Memory(loaded_by_hand=True)
+            memory.progress = state.unpack(state.verified(state_dict), memory)
         elif self._runs[-1].view.fitting:
             self._runs[-1].resume.load(state.verified(state_dict))
 

@@ -57,7 +57,8 @@ class Audited:
         trainer = lab.trainer
         lab.trainer = lambda *callbacks, logfix=None, **arguments: trainer(*callbacks, logfix=AUDIT, **arguments)
         runner.CASES[self.name].program(lab)
-        return {finding.rule: (finding.logged, finding.correct) for finding in reversed(lab.logfix.findings)}
+        findings = [finding for finding in lab.logfix.findings if finding.key != "metric"]
+        return {finding.rule: (finding.logged, finding.correct) for finding in reversed(findings)}
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,7 @@ class Audited:
 )
 def test_stocks_faults_are_reported_with_both_numbers(on_ranks, name, rule, logged, correct):
     findings = on_ranks(Audited(name), CASES[name].ranks)[0]
+    assert (findings.pop("nonfinite-value", None) is not None) == (name == "C7")
     assert findings == {rule: pytest.approx((logged, correct), nan_ok=True)}
 
 
@@ -118,7 +120,7 @@ def test_findings_are_merged_and_strict_raises_on_all_ranks(on_ranks):
     expected = {
         ("unsynced-sum", "share"): (2, 6),
         ("rank-zero-monitor", "mine"): (None, None),
-        ("rank-local-value", "local"): (0, 0.5),
+        ("rank-local-value", "local"): (0, None),
         ("nonfinite-value", "nan"): (None, None),
     }
     assert on_ranks(rank_mistakes) == [expected] * 2

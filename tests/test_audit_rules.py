@@ -1,7 +1,9 @@
 """Each rule of one process: programs on which it fires, and near misses on which it is silent."""
 
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 from sklearn.metrics import f1_score
@@ -188,6 +190,7 @@ def test_batch_size_guess(lab, kind):
         {"collate": COLLATE["time-major"], "batch_size": 1},
         {"collate": COLLATE["time-major"], "samples": 6},
         {"collate": lambda samples: torch.zeros(len(samples), 3)},
+        {"collate": lambda samples: {name: torch.zeros(5 + samples[0]) for name in ("x", "y", "edge_weight")}},
         {"collate": lambda samples: torch.zeros(2 * len(samples), 3)},
         {"collate": lambda samples: torch.zeros(len(samples), 1 + samples[0])},
     ],
@@ -260,3 +263,48 @@ def test_python_float_that_rises_and_falls_inside_a_step(lab):
 
     fit(lab, step, [1, 8, 3, 4, 5, 6], accumulate_grad_batches=3)
     assert numbers(lab, "last-micro-batch", "t") == (3, 4)
+
+
+def test_never_reset_metric_behind_arithmetic_is_only_likely(lab):
+    epoch_ends(lab, lambda self: self.log_dict({"m": self.mean.compute() * 100}))
+    assert numbers(lab, "metric-never-reset", "m") == (300, None)
+    assert "likely" in lab.logfix.findings[0].message
+
+
+def test_metric_shared_in_the_compute_and_reset_style(lab):
+    def epoch_end(name):
+        return lambda self: (self.log(name, self.sum.compute()), self.sum.reset())
+
+    def step(self, batch, i):
+        self.sum.update(batch)
+
+    ends = {"on_train_epoch_end": epoch_end("t"), "on_validation_epoch_end": epoch_end("v")}
+    fit(lab, step, [4, 5], validation=[1], module={"validation_step": step, "sum": SumMetric(), **ends})
+    measured = {slot: (finding.logged, finding.correct) for slot, finding in found(lab).items()}
+    assert measured == {("shared-metric", "t"): (0, 9), ("shared-metric", "v"): (10, 1)}
+
+
+def test_metric_result_that_is_not_finite(lab):
+    def step(self, batch, i):
+        self.error.update(batch, batch * 0)
+        self.log("mse", self.error, **EPOCH_ONLY)
+
+    fit(lab, step, [math.nan], module={"error": MeanSquaredError()})
+    assert numbers(lab, "nonfinite-value", "mse") == (math.nan, None)
+
+
+def test_measuring_a_metric_leaves_all_random_state_alone(lab):
+    class Bootstrapped(BinaryF1Score):
+        def compute(self):
+            draws.append((np.random.rand(), random.random(), torch.rand(()).item()))
+            return super().compute()
+
+    def run(build):
+        lab.lightning.seed_everything(0)
+        model = lab.module(validation_step=lambda self, batch, i: self.log("s", self.f1(*batch)), f1=Bootstrapped())
+        build().validate(model, DataLoader(TensorDataset(GUESS, TRUTH), 2), verbose=False)
+        return np.random.rand(), random.random(), torch.rand(()).item()
+
+    draws = []
+    assert run(lab.trainer) == run(lambda: type(lab).trainer(lab, logfix=False))
+    assert len(draws) == 3 + 1 + 3

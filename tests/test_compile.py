@@ -1,5 +1,6 @@
 """`self.log` under `torch.compile`, judged by counting graphs."""
 
+import numpy as np
 import pytest
 import torch
 from support import EPOCH_ONLY, logs
@@ -119,3 +120,16 @@ def test_bad_call_is_refused_by_the_batch_end_with_its_line(lab, graphs):
     model = lab.module(validation_step=step)
     with pytest.raises(ValueError, match=rf"'bad'.*test_compile.py:{step.__code__.co_firstlineno + 2}.*\(4,\)"):
         lab.trainer().validate(torch.compile(model, backend=graphs, fullgraph=True), data(3))
+
+
+def test_counters_of_the_module_numpy_numbers_and_hundreds_of_keys(lab, graphs):
+    def step(self, batch, i):
+        self.log_dict({"n": self.global_step, "e": self.current_epoch, "w": np.exp(0.0)})
+        self.log_dict(dict.fromkeys(map(str, range(200)), 1.0))
+
+    lab.trainer(max_epochs=10).fit(
+        torch.compile(lab.module(training_step=step), backend=graphs, fullgraph=True), data(1)
+    )
+    assert lab.values("n") == lab.values("e") == list(range(10))
+    assert lab.values("w") == lab.values("199") == [1] * 10
+    assert len(graphs) == 2

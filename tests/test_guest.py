@@ -185,3 +185,12 @@ def test_profiler_with_a_file_prints_nothing(lab, capsys):
     report = (lab.folder / "fit-profile.txt").read_text()
     assert (report.count("Profiler Report"), "training_step" in report) == (1, True)
     assert "Profiler" not in "".join(capsys.readouterr())
+
+
+def test_a_trainer_copied_during_its_run_is_stock(lab):
+    copies = []
+    trainer = lab.trainer(callback(on_fit_start=lambda self, trainer, _: copies.append(copy.deepcopy(trainer))))
+    model = lab.module(validation_step=lambda self, *_: self.log("n", BIG))
+    trainer.fit(model, data(1))
+    copies[0].callbacks = []
+    assert copies[0].validate(model, data(1), verbose=False) == [{"n": BIG - 1}]

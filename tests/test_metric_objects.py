@@ -113,3 +113,12 @@ def test_metric_left_half_filled_by_an_exception_is_reset_for_the_next_run(lab):
     with pytest.raises(AssertionError):
         trainer.validate(model, data([99]))
     assert trainer.validate(model, data([1, 3]), verbose=False) == [{"m": 2}]
+
+
+def test_metric_logged_at_the_start_covers_all_dataloaders(lab):
+    model = lab.module(
+        on_validation_epoch_start=lambda self: self.log("n", self.count),
+        validation_step=lambda self, batch, i, dataloader_idx: self.count.update(1),
+        count=SumMetric(),
+    )
+    assert lab.trainer().validate(model, [data(4), data(6)], verbose=False) == [{"n": 10}] * 2

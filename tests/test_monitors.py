@@ -43,3 +43,15 @@ def test_closing_validation_sees_this_epochs_training_values(lab):
     fit(lab, step, [9, 9, 0], checkpoint, validation=1, module=module, max_epochs=2, check_val_every_n_epoch=2)
     assert Path(checkpoint.best_model_path).stem == "7.0-7.0-7.0"
     assert lab.values("m") == lab.values("t_epoch") == [6, 7]
+
+
+def test_a_training_step_value_does_not_cover_the_validation_value_of_the_same_name(lab):
+    stopper = lab.callbacks.EarlyStopping("v")
+    fit(lab, logs("v"), [1], stopper, validation=[9])
+    assert stopper.best_score == 9
+
+
+def test_stale_score_is_reported_after_a_first_save_that_found_no_score(lab):
+    checkpoint = lab.checkpoint(monitor="v", every_n_train_steps=2)
+    fit(lab, logs(), 8, checkpoint, validation=1, module=BY_WEIGHT, val_check_interval=4)
+    assert (scores(checkpoint), list(found(lab))) == ({4: -4, 6: -4, 8: -8}, [("stale-checkpoint-score", "v")])

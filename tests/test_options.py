@@ -10,7 +10,7 @@ import torch
 from sklearn.metrics import root_mean_squared_error
 from support import EPOCH_ONLY, NAMESPACE, RELEASE, L, fit, logs
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MeanSquaredError
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
 from lightning_logfix._regression.lab import data
@@ -97,6 +97,15 @@ def test_raise_stops_at_the_next_write(lab, level):
         options = {"log_every_n_steps": 3, "accumulate_grad_batches": 2, "logfix": {"nonfinite": "raise"}}
         fit(lab, step, [1, 1, 1, math.inf, math.nan, 1, 1, 1, 1], **options)
     assert seen[-1] == 5
+
+
+def test_raise_covers_a_metrics_result(lab):
+    def step(self, batch, i):
+        self.error.update(batch, batch * 0)
+        self.log("mse", self.error, **EPOCH_ONLY)
+
+    with pytest.raises(LogFixError, match=r"'mse' was NaN or inf, first in its result for epoch 0"):
+        fit(lab, step, [1, math.nan], module={"error": MeanSquaredError()}, logfix={"nonfinite": "raise"})
 
 
 def test_one_key_is_pooled_over_dataloaders(lab):

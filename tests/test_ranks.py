@@ -34,7 +34,7 @@ def uneven_evaluation(lab):
             "own_sum": (batch.sum(), {"reduce_fx": "sum"}),
             "sum": (batch.sum(), {"reduce_fx": "sum", "sync_dist": True}),
             "zero": (batch.mean(), {"rank_zero_only": True, "sync_dist": True}),
-            "steps": (batch.mean(), {"on_step": True, "on_epoch": False, "sync_dist": True, "batch_size": len(batch)}),
+            "steps": (batch.mean(), {"on_step": True, "on_epoch": False, "sync_dist": True}),
             f"only{lab.rank}": (batch.mean(), {}),
         }
         for name in sorted(calls, reverse=lab.rank == 1):
@@ -85,6 +85,16 @@ def test_explicit_sync_and_process_groups(on_ranks):
         grouped = [5, 5, 20][rank]
         assert metrics == {"own": 10 * rank, "grouped": grouped, "grouped_step": grouped, "grouped_epoch": grouped}
         assert steps == [grouped] * 2
+
+
+def uneven_step(lab):
+    trainer = lab.trainer()
+    trainer.fit(lab.module(training_step=logs(sync_dist=True)), data([[0] * 4, [9] * 2][lab.rank], 2 - lab.rank))
+    return lab.values("t"), numbers(trainer)
+
+
+def test_synced_step_value_weighs_ranks_by_their_samples(on_ranks):
+    assert on_ranks(uneven_step) == [([3, 3], {"t": 3})] * 2
 
 
 def late_step_keys(lab):

@@ -1,5 +1,6 @@
 """Checkpoint state: what it restores, and what happens when it is missing or damaged."""
 
+import math
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 import torch
 from support import EPOCH_ONLY, NAMESPACE, RELEASE, ROOT, StatefulBatches, callback, fit, found, logs
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, SumMetric
+from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
 from lightning_logfix._regression.distributed import counted_collectives
@@ -100,6 +102,40 @@ def test_loader_without_state_warns_once(lab):
     with pytest.warns(LogFixWarning) as caught:
         lab.trainer(max_epochs=2).fit(model(lab), data(4), ckpt_path=path)
     assert ["starts over" in str(warning.message) for warning in caught].count(True) == 1
+
+
+def test_nonfinite_values_before_the_checkpoint_are_remembered(lab):
+    module = {"training_step": lambda self, batch, i: self.log("t", 1.0 if i % 3 else math.nan, **EPOCH_ONLY)}
+    lab.trainer(lab.checkpoint(every_n_train_steps=2), log_every_n_steps=9).fit(lab.module(**module), data(4))
+    lab.trainer().fit(lab.module(**module), data(4), ckpt_path="2.ckpt")
+    assert "2 times, first in epoch 0, batch 0" in lab.logfix.findings[0].message
+
+
+def test_a_counter_in_the_modules_own_state_survives_a_resume_at_the_last_batch(lab):
+    def counting():
+        made = lab.module(
+            training_step=lambda self, *_: (self.n.update(1), self.log("n", self.n.compute())), n=SumMetric()
+        )
+        made.n.persistent(True)
+        return made
+
+    lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(counting(), data(2))
+    lab.trainer(max_epochs=2).fit(counting(), data(2), ckpt_path="2.ckpt")
+    assert lab.values("n")[-1] == 4
+
+
+def test_a_metric_of_another_shape_is_withheld(lab):
+    def classifier(classes):
+        def step(self, batch, i):
+            self.acc.update(batch.long(), batch.long())
+            self.log("acc", self.acc, **EPOCH_ONLY)
+
+        return lab.module(training_step=step, acc=MulticlassAccuracy(classes))
+
+    lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(classifier(3), data(3))
+    with pytest.warns(LogFixWarning, match=r"no value of the Metric `self\.acc`"):
+        lab.trainer(max_epochs=2).fit(classifier(5), data(3), ckpt_path="2.ckpt")
+    assert lab.values("acc") == [1]
 
 
 def test_history_and_last_values_come_back(lab):
@@ -234,13 +270,13 @@ def test_world_size_may_change(lab, on_ranks, ranks):
 def crash(lab):
     saver = lab.callbacks.OnExceptionCheckpoint(lab.folder, "crash")
     marks = []
-    counter = callback(on_before_backward=lambda *_: marks.append(len(calls)))
+    counter = callback(on_train_batch_start=lambda *_: marks.append(len(calls)))
     with counted_collectives() as calls, pytest.raises(OSError):
         lab.trainer(counter, saver).fit(model(lab, crash_at=2), data(4))
     lab.trainer(lab.callbacks.EarlyStopping("t"), max_epochs=2).fit(model(lab), data(4), ckpt_path="crash.ckpt")
-    return "allgather" in calls[marks[-1] :], lab.values("t"), lab.values("mean")
+    return "allgather" in calls[marks[-1] :], lab.values("t"), lab.values("mean"), lab.values("by_hand")
 
 
 def test_crash_on_several_ranks_marks_the_sums_incomplete(lab, on_ranks):
-    assert on_ranks(crash, folder=lab.folder) == [(False, [2.5], [2.5])] * 2
+    assert on_ranks(crash, folder=lab.folder) == [(False, [2.5], [2.5], [20])] * 2
     assert not torch.load("crash.ckpt", weights_only=True)["callbacks"]["LogFix"]["progress"]["complete"]

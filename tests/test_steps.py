@@ -131,3 +131,16 @@ def test_evaluation_counters_run_on_for_each_dataloader(lab):
         [0, 1, 2, 3],
         [0, 1, 2, 3, 4, 5],
     ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"accumulate_grad_batches": 4}, {"log_every_n_steps": 4, "logfix": {"step_values": "mean"}}]
+)
+def test_a_tensor_that_is_sometimes_a_plain_zero_is_averaged(lab, options):
+    fit(lab, lambda self, batch, i: self.log("aux", batch.mean() if batch else 0), [8, 0, 10, 0], **options)
+    assert lab.values("aux") == [4.5]
+
+
+def test_interval_zero_writes_no_step(lab):
+    fit(lab, logs(on_epoch=True), [1, 3], log_every_n_steps=0)
+    assert lab.rows == [(1, {"t_epoch": 2, "epoch": 0})]

@@ -150,7 +150,7 @@ class Auditor:
         self._report.save_json(list(self.run.memory.findings.values()), self.run.options.mode, follows_fit)
 
     def save(self) -> None:
-        if self.run.ranks.rank == 0:
+        if self.run.ranks.rank == 0 and (self.run.table.local or self._found):  # an idle run keeps the old report
             self._save_json()
             self._report.show_in_tensorboard(self._findings)
 

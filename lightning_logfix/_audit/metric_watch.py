@@ -1,7 +1,13 @@
 """Follows the module's Metric objects by their update counts, for the rules that need their past."""
 
+import linecache
+import random
+import sys
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,13 +18,16 @@ from torchmetrics import Metric
 from lightning_logfix._audit.rule import Watcher
 from lightning_logfix._compat import metric_state
 from lightning_logfix._compat.metric_state import State, updates
+from lightning_logfix._keys import Key
 from lightning_logfix._reduce.records import Record
 
 if TYPE_CHECKING:
     from lightning_logfix._run.stage import Stage
 
 _MAX_COPIED = 1_000_000
-User = tuple[bool, int | None]  # training or not, and the dataloader
+User = tuple[str, int | None]  # "training", "validation" or "test", and the dataloader
+# Who last updated each Metric. For the whole process, because a model goes from a fit to a test.
+_users: dict[int, User] = {}
 
 
 class Origin(NamedTuple):
@@ -37,14 +46,37 @@ class Span:
     start: int
     state: State | None  # at the start, unless it was empty or too large
     previous_user: User | None
+    user: User
     from_sanity_check: bool
     after_first_batch: int | None = None
     end: int | None = None
+    mark: int | None = None  # the count when this stage last had the Metric to itself
+    was_updated: bool = False
+
+    @property
+    def other_user(self) -> User | None:
+        """The stage or dataloader whose data this one added to."""
+        return self.previous_user if self.carries and self.previous_user != self.user else None
+
+    def observe(self, count: int) -> None:
+        self.was_updated |= count not in (0, self.start if self.mark is None else self.mark)
+        self.mark = count
 
     @property
     def carries(self) -> bool:
         """The batches added to what was there. An equal count may be a reset and one update."""
         return self.after_first_batch is not None and self.after_first_batch > self.start > 0
+
+
+class Use(NamedTuple):
+    """An epoch-end hook logged a plain value that came out of a Metric."""
+
+    key: Key
+    origin: Origin
+    certain: bool  # else the Metric was only computed or reset just before the call
+    span: Span
+    updates: int
+    alone: float | None  # the result over the span's batches alone
 
 
 class MetricWatch(Watcher):
@@ -54,12 +86,14 @@ class MetricWatch(Watcher):
         self.spans: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # the same for the current dataloader
         self.changed_by_validation: set[int] = set()
         self.before_validation: dict[int, State | None] = {}
-        self._users: dict[int, User] = {}
+        self._uses: list[Use] = []
+        self._measured: Counter[Key] = Counter()
         self._sanity_counts: dict[int, int] = {}
         self._paused: dict[int, int] = {}
 
     def batches_started(self, stage: "Stage") -> None:
-        self.metrics = self.view.metrics()
+        self.metrics = self.view.all_metrics()
+        user = "training" if stage.training else "test" if self.view.trainer.testing else "validation", stage.loader
         resumed = stage.training and stage.batches > 0
         spans = self.spans[stage.training] = {}
         for metric in () if resumed else self.metrics.values():
@@ -67,11 +101,12 @@ class MetricWatch(Watcher):
             if count < self._sanity_counts.get(id(metric), 0):
                 del self._sanity_counts[id(metric)]
             state = self.copy(metric) if count else None
-            spans[id(metric)] = Span(count, state, self._users.get(id(metric)), id(metric) in self._sanity_counts)
+            spans[id(metric)] = Span(count, state, _users.get(id(metric)), user, id(metric) in self._sanity_counts)
         if stage.training:
             self.changed_by_validation, self.before_validation = set(), {}
         if stage.training or stage.batches == 0:
             self.loops[stage.training] = spans
+        self._uses = []
         self.audit.watch_batches(self, bool(spans))
 
     def batch(self, stage: "Stage", records: list[Record]) -> None:
@@ -79,6 +114,7 @@ class MetricWatch(Watcher):
         for metric in self.metrics.values():
             if (span := self.spans[stage.training].get(id(metric))) is not None:
                 span.after_first_batch = updates(metric)
+                span.observe(span.after_first_batch)
 
     def batches_ended(self, stage: "Stage") -> None:
         for metric in self.metrics.values():
@@ -87,27 +123,82 @@ class MetricWatch(Watcher):
         self._note_user(stage)
 
     def _note_user(self, stage: "Stage") -> None:
-        for key, span in self.spans[stage.training].items():
-            if span.after_first_batch not in (None, span.start):
-                self._users[key] = stage.training, stage.loader
+        for metric in self.metrics.values():
+            span = self.spans[stage.training].get(id(metric))
+            if span is None:
+                continue
+            count, mark = updates(metric), span.mark
+            span.observe(count)
+            if span.was_updated and (count != mark or id(metric) not in self.changed_by_validation):
+                if id(metric) not in _users:
+                    weakref.finalize(metric, _users.pop, id(metric), None)
+                _users[id(metric)] = span.user
 
     def validation_started(self, training: "Stage") -> None:
         self._note_user(training)
-        logged = [entry.metric for entry in training.metrics.entries.values() if entry.in_epoch and entry.key.per_batch]
-        self._paused = {id(metric): updates(metric) for metric in logged}
-        whole = self.view.epoch_is_over
+        spans, whole = self.spans[True], self.view.epoch_is_over
+        used = [m for m in self.metrics.values() if id(m) in spans and spans[id(m)].was_updated and updates(m)]
+        self._paused = {id(metric): updates(metric) for metric in used}
         self.before_validation = {
-            id(m): self.copy(m) if whole and id(m) not in self.changed_by_validation else None for m in logged
+            id(m): self.copy(m) if whole and id(m) not in self.changed_by_validation else None for m in used
         }
+
+    def value_logged(self, key: Key, value: Any) -> None:
+        if not key.hook.endswith("epoch_end"):
+            return
+        origin = self.origin(value) or self._origin_of_number(value)
+        if origin is not None:
+            origins = [origin] if origin.computed else []
+        else:
+            spent = (
+                (p, m) for p, m in self.metrics.items() if metric_state.cached_result(m) is not None or not updates(m)
+            )
+            origins = [Origin(path, metric, True) for path, metric in spent]
+        for found in origins:
+            spans = [
+                span for stage in (key.training, not key.training) if (span := self.loops[stage].get(id(found.metric)))
+            ]
+            # A hook may log the other stage's Metric.
+            span = next((span for span in spans if span.was_updated), spans[0] if spans else None)
+            if span is None:
+                continue
+            alone = None
+            if origin is not None and span.carries and self._measured[key] < 3:  # `compute` can be costly
+                self._measured[key] += 1
+                alone = self.result_over(found.metric, span, found.part)
+            self._uses.append(Use(key, found, origin is not None, span, updates(found.metric), alone))
+
+    def values_settled(self, stage: "Stage") -> None:
+        objects = {id(e.metric) for s in (self.run.training, self.run.evaluation) for e in s.metrics.entries.values()}
+        sure = {id(use.origin.metric) for use in self._uses if use.certain}
+        guesses: dict[int, Use] = {}
+        # Of the keys that follow an unexplained `compute()`, the best guess is one whose line names the Metric.
+        for use in sorted((use for use in self._uses if not use.certain), key=lambda use: not _names_its_metric(use)):
+            if id(use.origin.metric) not in sure | objects:
+                guesses.setdefault(id(use.origin.metric), use)
+        self._uses = [use for use in self._uses if use.certain] + list(guesses.values())
+
+    def uses(self, stage: "Stage") -> list[Use]:
+        return [use for use in self._uses if use.key.training == stage.training]
+
+    def _origin_of_number(self, value: Any) -> Origin | None:
+        """For `compute().item()`."""
+        for path, metric in self.metrics.items() if isinstance(value, float) else ():
+            result = metric_state.cached_result(metric)
+            if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value:
+                return Origin(path, metric, True)
+        return None
 
     def evaluation_ended(self, stage: "Stage") -> None:
         for metric in self.metrics.values():
             count, span = updates(metric), self.loops[False].get(id(metric))
+            if id(metric) in self.spans[True]:
+                self.spans[True][id(metric)].mark = count
             if self._paused.get(id(metric), count) != count:
                 self.changed_by_validation.add(id(metric))
             if self.run.evaluation.sanity and span is not None and count > span.start:
                 self._sanity_counts[id(metric)] = count
-        self._paused = {}
+        self._paused, self._uses = {}, []
 
     def origin(self, value: Any) -> Origin | None:
         """Found by identity: a Metric keeps the very tensor that it last returned."""
@@ -132,7 +223,7 @@ class MetricWatch(Watcher):
     def result(self, metric: Metric, state: State | None, part: Any = None) -> float | None:
         device = self.run.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), warnings.catch_warnings():
+        with _random_state_kept(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
                 result = metric_state.compute_aside(metric, state or metric_state.snapshot(metric))
@@ -144,3 +235,21 @@ class MetricWatch(Watcher):
     def if_alone(self, number: float | None) -> float | None:
         """A rank's own result is the right one only if there is no other rank."""
         return number if self.run.ranks.size == 1 else None
+
+
+def _names_its_metric(use: Use) -> bool:
+    place = use.key.location
+    return place is not None and use.origin.path.partition(".")[0] in linecache.getline(place.file, place.line)
+
+
+@contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    states = random.getstate(), numpy and numpy.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        if numpy:
+            numpy.random.set_state(states[1])

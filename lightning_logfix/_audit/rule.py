@@ -107,7 +107,18 @@ class Rule(Watcher):
 
 
 def log_line(key: Key, value: str = "value", arguments: str = "") -> str:
-    return f"self.log({key.name!r}, {value}{', ' * bool(arguments)}{arguments})"
+    """The key's call as it should be: its own arguments, and `arguments` in place of those they name."""
+    by_step = key.training and key.per_batch
+    own: dict[str, tuple[Any, Any]] = {
+        "on_step": (key.on_step, by_step),
+        "on_epoch": (key.on_epoch, not by_step),
+        "prog_bar": (key.prog_bar, False),
+        "logger": (key.logger, True),
+        "reduce_fx": (key.reduction, "mean"),
+        "sync_dist": (key.sync_dist, False),
+    }
+    kept = [f"{name}={given!r}" for name, (given, default) in own.items() if given != default and name not in arguments]
+    return f"self.log({', '.join(filter(None, (repr(key.name), value, *kept, arguments)))})"
 
 
 def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:

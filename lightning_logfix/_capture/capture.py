@@ -49,7 +49,7 @@ class Capture:
         self._device = device
         self._listener = listener
         self.fixes = fixes
-        self.traced: Any = None  # calls from compiled code, newest first, as nested (call, older) pairs
+        self.traced: Any = None  # calls from compiled code, as nested pairs: (a graph's calls, the older pair)
         self.batch: Any = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
         self._on_cpu = device.device.type == "cpu"
@@ -150,13 +150,13 @@ class Capture:
     @dynamo.eager
     def drain(self) -> None:
         """Take the calls that compiled code left behind."""
-        calls = []
+        calls: list[Any] = []
         while self.traced is not None:
-            call, self.traced = self.traced
-            calls.append(call)
+            newer, self.traced = self.traced
+            calls[:0] = newer
         self._resolver.traced = True
         try:
-            for call, value, batch_size, step_value in reversed(calls):
+            for call, value, batch_size, step_value in calls:
                 if type(value) is not Tensor and isinstance(value, Metric):
                     self._log_slowly(call, value, batch_size, step_value)
                 else:
@@ -203,6 +203,8 @@ class Capture:
         try:
             self.size = self._view.batch_size(self.batch)
         except self._view.misconfiguration as error:
+            if not key.on_epoch:  # a synced step key, which stock accepts
+                return
             place = f" ({key.location})" if key.location else ""
             raise type(error)(f"`self.log({key.name!r}, ...)` in `{key.hook}`{place}: {error}") from None
 
@@ -259,7 +261,11 @@ class Capture:
         form = (key, dtype, on_device, sizing, integer)
         if form not in self._sites.sources:
             note_dtype(key, dtype)
-            weighted = key.on_epoch and key.metric is None and isinstance(REDUCTIONS[key.reduction], Mean)
+            weighted = (
+                (key.on_epoch or key.shares_steps)
+                and key.metric is None
+                and isinstance(REDUCTIONS[key.reduction], Mean)
+            )
             infers = weighted and size is None
             self._sites.sources[form] = Source(key, on_device, sizing, dtype is None, integer, infers)
         return self._sites.sources[form]
@@ -304,7 +310,8 @@ class Capture:
                 problem = not_scalar(value.shape, f"self.log({call.name!r}, value.mean())")
                 raise self._resolver.refusal(ValueError, call, problem)
             return self._plain_tensor(value)
-        if isinstance(value, numbers.Number):
+        # A NumPy number comes out of a compiled graph as an array without dimensions.
+        if isinstance(value, numbers.Number) or (self._resolver.traced and getattr(value, "shape", None) == ()):
             return _plain_number(value)
         fix = "Use `self.log_dict` for a flat dict" if isinstance(value, dict) else "Convert it with `float(value)`"
         problem = f"`{type(value).__name__}` values cannot be logged. {fix}, or log a number, a tensor or a Metric."
@@ -331,6 +338,7 @@ class Capture:
 
 
 def _plain_number(value: Any) -> Number:
+    value = value.item() if hasattr(value, "item") else value
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 

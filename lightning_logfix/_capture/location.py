@@ -11,16 +11,19 @@ _LIBRARIES = ("lightning_logfix.", "lightning.", "pytorch_lightning.", "lightnin
 _PROGRAMS = "lightning_logfix._regression."
 
 
-def caller() -> Location | None:
-    """The nearest frame outside the libraries and outside overrides of `log` and `log_dict`."""
+def caller(module: Any) -> Location | None:
+    """The user's frame that called `log` or `log_dict`, above any override with its helpers and decorators."""
+    entries = {getattr(getattr(type(module), name), "__code__", None) for name in ("log", "log_dict")}
+    found = None
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        in_library = module.startswith(_LIBRARIES) and not module.startswith(_PROGRAMS)
-        if not in_library and frame.f_code.co_name not in ("log", "log_dict"):
-            return Location(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    while frame is not None and not frame.f_globals.get("__name__", "").endswith(".trainer.call"):
+        name, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if code in entries or code.co_name in ("log", "log_dict"):
+            found = None
+        elif found is None and (not name.startswith(_LIBRARIES) or name.startswith(_PROGRAMS)):
+            found = Location(f"{code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
-    return None
+    return found
 
 
 def search(module: Any, hook: str, *needles: str) -> Location | None:

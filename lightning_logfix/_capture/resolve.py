@@ -53,7 +53,7 @@ class Resolver:
         return self._overrides[name]
 
     def warn_of_unused_patterns(self) -> None:
-        names = {key.name for key in self._table}
+        names = {key.name for key in self._table if key.root == key.id}
         for pattern in self._options.keys:
             if not any(fnmatchcase(name, pattern) for name in names):
                 hint = f"The nearest names are {nearest(pattern.strip('*'), names, 3)}." if names else ""
@@ -96,9 +96,7 @@ class Resolver:
         known = self._table.local.get(key.id)
         if known is None:
             if call.logger and not view.trainer.loggers and self._options.fixes:
-                warn(
-                    f"`self.log({key.name!r}, ..., logger=True)` was called, but the Trainer has no logger configured."
-                )
+                warn(f"`self.log({key.name!r}, ..., logger=True)` was called, but the Trainer has no logger.")
             self._table.add(key)
             return key
         if changed := [
@@ -145,7 +143,7 @@ class Resolver:
     def locate(self, call: Arguments) -> Location | None:
         if self.traced:
             return location.search(self._view.module, call.hook or "", f'"{call.name}"', f"'{call.name}'", ".log")
-        return location.caller()
+        return location.caller(self._view.module)
 
     def misuse(self, call: Arguments, problem: str) -> Exception:
         return self.refusal(self._view.misconfiguration, call, problem)
@@ -167,7 +165,7 @@ def note_dtype(key: Key, dtype: torch.dtype | None) -> None:
 
 def not_scalar(shape: torch.Size, example: str) -> str:
     if 0 in shape:
-        return f"the tensor of shape {tuple(shape)} is empty, but must have a single element. Skip the call for an empty selection."
+        return f"the tensor of shape {tuple(shape)} is empty, but must have a single element. Skip an empty selection."
     return (
         f"the tensor has shape {tuple(shape)}, but must have a single element."
         f' The likely cause is a loss or metric with reduction="none". Reduce it first: `{example}`.'

@@ -1,11 +1,12 @@
 """Keeps `torch.compile` out of LogFix's own code."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch._dynamo
 from torch._dynamo import eval_frame
+from torch._guards import TracingContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -13,6 +14,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 is_tracing: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", torch._dynamo.is_compiling
 )
+
+
+def with_changing_ints(function: F) -> F:
+    """While the function is traced, an int from a module, such as `global_step`, may turn dynamic.
+
+    Otherwise each of its values is a new graph. Older releases of torch have no such switch.
+    """
+    patch = getattr(torch._dynamo, "patch_dynamo_config", None)
+    if patch is None:
+        return function
+
+    def traced(*args: Any) -> Any:
+        with patch(allow_unspec_int_on_nn_module=True):
+            return function(*args)
+
+    return cast(F, traced)
 
 
 def never_compiled(function: F) -> F:
@@ -24,3 +41,14 @@ def never_compiled(function: F) -> F:
 def eager(function: F) -> F:
     """Neither the function nor anything it calls is compiled."""
     return torch._dynamo.disable(function)
+
+
+@torch._dynamo.assume_constant_result
+def is_first_in_graph() -> bool:
+    """True for the first call in each graph. It runs while tracing, and its answer is compiled in."""
+    context: Any = TracingContext.get()
+    if context is None:  # torch 2.0
+        return True
+    first = not hasattr(context, "logfix_has_logged")
+    vars(context)["logfix_has_logged"] = True
+    return first

@@ -11,6 +11,8 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mea
 
 # For the Metric and each Metric inside it: {"count": updates, "states": {name: tensor or list of tensors}}.
 State = dict[str, dict[str, Any]]
+# What Running and MinMaxMetric keep outside their registered states.
+_EXTRAS = ("_num_vals_seen", "min_val", "max_val")
 
 
 def parts(metric: Metric) -> dict[str, Metric]:
@@ -50,11 +52,17 @@ def snapshot(metric: Metric, device: str | None = None) -> State:
     def copy(state: Any) -> Any:
         if isinstance(state, Tensor):
             return state.detach().to(device or state.device, copy=True)
+        if isinstance(state, int):
+            return state
         # List entries are appended and never changed, so they can be shared.
         return [_moved(entry, device) for entry in state] if device else list(state)
 
     return {
-        path: {"count": part._update_count, "states": {name: copy(getattr(part, name)) for name in part._defaults}}
+        path: {
+            "count": part._update_count,
+            "states": {name: copy(getattr(part, name)) for name in part._defaults},
+            "extras": {name: copy(vars(part)[name]) for name in _EXTRAS if name in vars(part)},
+        }
         for path, part in parts(metric).items()
     }
 
@@ -62,17 +70,21 @@ def snapshot(metric: Metric, device: str | None = None) -> State:
 def fits(metric: Metric, state: State) -> bool:
     """The state came from a Metric of this shape."""
     own = parts(metric)
-    return own.keys() == state.keys() and all(
-        own[path]._defaults.keys() == state[path]["states"].keys() for path in own
-    )
+    if own.keys() != state.keys() or any(own[path]._defaults.keys() != state[path]["states"].keys() for path in own):
+        return False
+    pairs = ((default, state[path]["states"][name]) for path in own for name, default in own[path]._defaults.items())
+    # A default of one element may grow by broadcasting.
+    return all(not isinstance(d, Tensor) or d.numel() <= 1 or d.shape == getattr(s, "shape", None) for d, s in pairs)
 
 
 def load(metric: Metric, state: State) -> None:
     for path, part in parts(metric).items():
         part._update_count, part._computed = state[path]["count"], None
-        for name, value in state[path]["states"].items():
+        for name, value in (*state[path]["states"].items(), *state[path]["extras"].items()):
             if isinstance(value, Tensor):
                 setattr(part, name, value.to(part.device, copy=True))
+            elif isinstance(value, int):
+                setattr(part, name, value)
             else:
                 setattr(part, name, [_moved(entry, "cpu" if part.compute_on_cpu else part.device) for entry in value])
 
@@ -128,7 +140,7 @@ def merged(metric: Metric, states: Sequence[State]) -> State | None:
         }
         if any(value is None for value in values.values()):
             return None
-        result[path] = {"count": sum(counts), "states": values}
+        result[path] = {"count": sum(counts), "states": values, "extras": states[0][path]["extras"]}
     return result
 
 

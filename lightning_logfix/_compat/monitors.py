@@ -1,7 +1,7 @@
 """Who judges which key, and when: checkpoints, early stopping and plateau schedulers."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -62,27 +62,43 @@ def names_in_filename(checkpoint: Any) -> list[str]:
     return re.findall(r"\{([^:}]*)", checkpoint.filename or "")
 
 
-def monitors_may_log(view: TrainerView) -> bool:
-    """A checkpoint or early-stopping callback runs the user's own code at the training epoch's end."""
-    callbacks = (*view.trainer.checkpoint_callbacks, *view.trainer.early_stopping_callbacks)
-    return any(not is_stock(view, callback, "on_train_epoch_end") for callback in callbacks)
+def late_hooks_may_log(view: TrainerView) -> bool:
+    """A monitor or the bar, which run last at the training epoch's end, has the user's own code there."""
+    trainer, libraries = view.trainer, (f"{view.namespace.name}.", "lightning_logfix.")
+    callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks, trainer.progress_bar_callback)
+    hooks = (callback.on_train_epoch_end for callback in callbacks if callback is not None)
+    return any(not getattr(hook, "__module__", "").startswith(libraries) for hook in hooks)
 
 
-def is_stock(view: TrainerView, callback: Any, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__module__", "").startswith(f"{view.namespace.name}.")
+def clear_deferred_save(checkpoint: Any, trainer: Any) -> None:
+    """From 2.5 on a checkpoint notes a save that it owes, and would keep the note after LogFix has had it made."""
+    if checkpoint._last_global_step_saved == trainer.global_step and hasattr(
+        checkpoint, "_defer_save_until_validation"
+    ):
+        checkpoint._defer_save_until_validation = False
+
+
+class _Once(list[Any]):
+    def __init__(self, trainer: Any, stand_ins: list[tuple[Any, Any]]) -> None:
+        super().__init__(trainer.callbacks)
+        self._trainer, self.real = trainer, trainer.callbacks
+        self._by_id = {id(callback): stand_in for callback, stand_in in stand_ins}
+
+    def __iter__(self) -> Iterator[Any]:
+        self._trainer.callbacks = self.real
+        return iter([chosen for cb in self.real if (chosen := self._by_id.get(id(cb), cb)) is not None])
 
 
 @contextmanager
-def replaced(callbacks: Iterable[Any], hook: str, by: Callable[[Any], Any] | None = None) -> Iterator[None]:
-    """Replace a hook on some callbacks for one call. Without `by` it is None, which Lightning skips."""
-    before = [(callback, vars(callback).get(hook, replaced)) for callback in callbacks]
-    for callback, _ in before:
-        setattr(callback, hook, by and by(callback))
+def standing_in(trainer: Any, stand_ins: list[tuple[Any, Any]]) -> Iterator[None]:
+    """For the next call of all callbacks, put an object in a callback's place; None leaves the callback out.
+
+    The real list is back as soon as Lightning starts to walk it, so no hook ever sees the change.
+    """
+    if stand_ins:
+        trainer.callbacks = _Once(trainer, stand_ins)
     try:
         yield
     finally:
-        for callback, own in before:
-            if own is replaced:
-                delattr(callback, hook)
-            else:
-                setattr(callback, hook, own)
+        if isinstance(trainer.callbacks, _Once):
+            trainer.callbacks = trainer.callbacks.real

@@ -125,13 +125,15 @@ def attach(trainer: Any, namespace: Namespace, run: "Run") -> Callable[[], None]
     connector.logfix_capture = None if trainer.barebones else run.capture
     epoch_loop = trainer.fit_loop.epoch_loop
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop) if run.options.fixes else ()
-    for loop in loops:
-        loop._results.log = routing.results_log(run.capture)
+    collections: list[tuple[Any, Any]] = [(loop._results, type(loop._results)) for loop in loops]
+    for results, kind in collections:
+        results.__class__, results.logfix_capture = routing.results_class(kind), run.capture
     _rebind_callbacks(trainer)
 
     def detach() -> None:
-        for loop in loops:
-            vars(loop._results).pop("log", None)
+        for results, kind in collections:
+            results.__class__ = kind
+            del results.logfix_capture
         del connector.logfix_run, connector.logfix_capture
         connector.__class__ = stock_class
         patches.release()

@@ -4,14 +4,28 @@ They sit below any override in a subclass, and choose by the module's Trainer, s
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
-from lightning_logfix._compat.dynamo import is_tracing, never_compiled
+from lightning_logfix._compat.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
 
 Function = Callable[..., Any]
+_RESULTS_DEFAULTS = {
+    "prog_bar": False,
+    "logger": True,
+    "on_step": False,
+    "on_epoch": True,
+    "reduce_fx": "mean",
+    "enable_graph": False,
+    "sync_dist": False,
+    "sync_dist_group": None,
+    "add_dataloader_idx": True,
+    "metric_attribute": None,
+    "rank_zero_only": False,
+}
 
 
 def routed_log(stock: Function) -> Function:
@@ -52,8 +66,12 @@ def routed_log(stock: Function) -> Function:
         # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.drain` does the rest, outside it.
-            step_value = _copy(value._forward_cache) if isinstance(value, Metric) else None
-            capture.traced = ((call, _copy(value), _copy(batch_size), step_value), capture.traced)
+            entry = _traced_entry(call, value, batch_size)
+            # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
+            if is_first_in_graph():
+                capture.traced = [entry], capture.traced
+            else:
+                capture.traced[0].append(entry)
         else:
             capture.log(call, value, batch_size)
 
@@ -77,6 +95,9 @@ def routed_log_dict(stock: Function, log: Function) -> Function:
         batch_size: Any = None,
         rank_zero_only: bool = False,
     ) -> None:
+        if is_tracing() and isinstance(dictionary, MetricCollection):
+            # Stock's own unpacking checks a version lazily, which costs a second graph.
+            dictionary = dict(dictionary.items(keep_base=False, copy_state=False))
         # An override of `log` must see every entry, which stock's loop over the entries ensures.
         if not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
             trainer = self._trainer
@@ -100,29 +121,25 @@ def routed_log_dict(stock: Function, log: Function) -> Function:
     return log_dict
 
 
-def results_log(capture: Any) -> Function:
+@cache
+def results_class(stock: Any) -> type:
     """Catches calls through a reference to stock's `log` that was bound before the run began."""
 
-    def log(fx: str, name: str, value: Any, batch_size: Any = None, **given: Any) -> None:
-        defaults = {
-            "prog_bar": False,
-            "logger": True,
-            "on_step": False,
-            "on_epoch": True,
-            "reduce_fx": "mean",
-            "enable_graph": False,
-            "sync_dist": False,
-            "sync_dist_group": None,
-            "add_dataloader_idx": True,
-            "metric_attribute": None,
-            "rank_zero_only": False,
-        }
+    def log(self: Any, fx: str, name: str, value: Any, batch_size: Any = None, **given: Any) -> None:
         given["logger"] = None if given.get("logger", True) else False  # stock has warned of a missing logger
-        capture.log(
-            (fx, name, *(given.get(option, default) for option, default in defaults.items())), value, batch_size
-        )
+        options = (given.get(option, default) for option, default in _RESULTS_DEFAULTS.items())
+        self.logfix_capture.log((fx, name, *options), value, batch_size)
 
-    return log
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
+        return stock, (self.training,)  # a copy of the Trainer is not running
+
+    return type(stock.__name__, (stock,), {"log": log, "__reduce_ex__": __reduce_ex__})
+
+
+@with_changing_ints
+def _traced_entry(call: Any, value: Any, batch_size: Any) -> tuple[Any, ...]:
+    step_value = _copy(value._forward_cache) if isinstance(value, Metric) else None
+    return call, _copy(value), _copy(batch_size), step_value
 
 
 def _copy(value: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._compat.namespace import Namespace
@@ -157,6 +158,23 @@ class TrainerView:
         """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
         found = ((path, module) for path, module in self.module.named_modules() if isinstance(module, Metric))
         return {path.replace("_orig_mod.", "").replace("_fsdp_wrapped_module.", ""): metric for path, metric in found}
+
+    def all_metrics(self) -> dict[str, Metric]:
+        """Also the Metrics that callbacks hold, or that sit in plain dicts and lists."""
+        found = self.metrics()
+        known = set(map(id, found.values()))
+        for owner in (self.module, *self.trainer.callbacks):
+            for name, held in vars(owner).items():
+                if name == "_modules":
+                    continue
+                small = type(held) in (dict, list) and len(held) <= 100
+                entries = [] if not small else held.items() if isinstance(held, dict) else enumerate(held)
+                for path, entry in [(name, held), *((f"{name}[{label!r}]", entry) for label, entry in entries)]:
+                    for inner, metric in entry.named_modules(prefix=path) if isinstance(entry, Module) else ():
+                        if isinstance(metric, Metric) and id(metric) not in known:
+                            known.add(id(metric))
+                            found[inner + "'" * (inner in found)] = metric
+        return found
 
     @staticmethod
     def step_value(metric: Metric) -> Any:

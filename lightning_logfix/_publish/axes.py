@@ -28,7 +28,7 @@ class Axes:
             return None
         last = self.epochs.get(tag)
         if last is not None and not in_fit:
-            epoch = max(epoch, last + 1)
+            epoch = max(epoch, last + (last >= 0))  # evaluations before the fit must leave epoch 0 free
         # A resume may make the same loop write the same epoch again.
         elif last is not None and (epoch < last or (epoch == last and self.owners[tag] != owner)):
             return None

@@ -19,6 +19,7 @@ class Point(NamedTuple):
     sized: bool = True  # the weight is a sum of explicit batch sizes, not a count of micro-batches
     counter: bool = False  # not to be averaged over steps
     x: int | None = None  # the user's `step` key at that step
+    scale: Number = 1  # of the weight, among ranks
 
 
 def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number], skip: bool) -> tuple[Number, Number]:
@@ -35,13 +36,13 @@ def merge_points(key: Key, points: Sequence[Point], skip: bool) -> Point:
     """One point from the parts of a step, or from several steps; it stands at the newest."""
     if len(points) == 1:
         return points[0]
-    value, weight = reduce_values(key, [p.value for p in points], [p.weight for p in points], skip)
-    return max(points, key=lambda p: p.step)._replace(value=value, weight=weight)
+    value, weight = reduce_values(key, [p.value for p in points], [p.weight * p.scale for p in points], skip)
+    return max(points, key=lambda p: p.step)._replace(value=value, weight=weight, scale=1)
 
 
 def window(key: Key, points: Sequence[Point], skip: bool) -> Point:
     """One point for the steps between two writes. Steps count equally unless they have a `batch_size`."""
-    if points[-1].counter:
+    if len(points) == 1 or all(point.counter for point in points):
         return points[-1]
-    steps = [p if p.sized else p._replace(weight=min(p.weight, 1), sized=True) for p in points]
-    return merge_points(key, steps, skip)
+    steps = [p if p.sized else p._replace(weight=min(p.weight, 1), sized=True, scale=1) for p in points]
+    return merge_points(key, steps, skip)._replace(counter=False)

@@ -36,25 +36,32 @@ class Step:
         for record in self.records:
             for key, call in record.layout.steps.items():
                 calls = samples.setdefault(key, [])
-                if _keeps_last(call):
-                    calls.clear()
-                elif calls and calls[-1][0].order == record.order:
+                if calls and calls[-1][0].order == record.order:
                     calls.pop()
                 calls.append((record, call))
-        return samples
+        return {key: calls[-1:] if _keeps_last(calls) else calls for key, calls in samples.items()}
 
     def seed(self, samples: list[Sample]) -> Point | None:
-        call = samples[-1][1]
-        return None if not self.earlier or _keeps_last(call) else self.earlier.get(call.source.key.id)
+        return None if not self.earlier or _keeps_last(samples) else self.earlier.get(samples[0][1].source.key.id)
 
 
 Selection = dict[Key, tuple[Step, list[Sample]]]
 
 
-def _keeps_last(call: Call) -> bool:
+def _keeps_last(samples: list[Sample]) -> bool:
     """Python numbers and integers are mostly counters and learning rates, which a mean would blur."""
-    source = call.source
-    return source.key.name == AXIS or (source.key.reduction == "mean" and (source.python or source.integer))
+    key = samples[0][1].source.key
+    return key.name == AXIS or (
+        key.reduction == "mean" and all(c.source.python or c.source.integer for _, c in samples)
+    )
+
+
+def rank_scale(samples: list[Sample]) -> Number:
+    """Without a `batch_size` micro-batches count equally, but ranks count by their samples."""
+    source = samples[0][1].source
+    if source.sizing != "implicit" or not source.key.shares_steps:
+        return 1
+    return sum(record.size for record, _ in samples) / len(samples)
 
 
 def newest(steps: list[Step], wanted: Callable[[Key], bool] | None = None, since: int = -1) -> Selection:
@@ -125,9 +132,9 @@ def to_points(selections: Iterable[Selection], skip: bool, also: Iterable[Readab
             if seed := step.seed(samples):
                 values, weights = [seed.value, *values], [seed.weight, *weights]
             value, weight = reduce_values(key, values, weights, skip)
-        counter = key.name == AXIS or (key.reduction == "mean" and source.integer)
-        sized = source.sizing != "implicit"
-        points.append(Point(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step]))
+        counter = key.name == AXIS or (key.reduction == "mean" and all(c.source.integer for _, c in samples))
+        sized, scale = source.sizing != "implicit", rank_scale(samples) if key.shares_steps else 1
+        points.append(Point(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step], scale))
     return points
 
 

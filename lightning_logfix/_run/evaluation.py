@@ -153,7 +153,7 @@ class Evaluation(Stage):
         if self.loader is None:
             return
         if self.run.ranks.size == 1:
-            self.settle("epoch")
+            self.settle("epoch", batches_only=True)
         else:  # ranks may differ in which loaders have batches, so they meet after the last
             self.metrics.hold(lambda key: key.per_batch)
 
@@ -198,7 +198,9 @@ class Evaluation(Stage):
         self.run.training.write_points(self.settle("hooks", colliding)[0])
         self._hooks_settled = True
         if not self.sanity:
-            self.record_history(self.view.trainer.current_epoch, self.view.step)
+            # Before 2.5 a resume runs the validation that saved the checkpoint again.
+            repeated = self.view.fitting and self.run.training.next_step is None
+            self.record_history(self.view.trainer.current_epoch, self.view.step, replace=repeated)
         self.run.audit.tell("values_settled", self)
         self.run.audit.tell("epoch_ended", self)
         self.run.nonfinite.stop_if_asked()
@@ -230,13 +232,11 @@ class Evaluation(Stage):
         return None
 
     def around_end(self, call: Call) -> None:
-        timing = self.run.training.timing
         if self.sanity or not self.view.fitting:
             call()
             return
         self.run.audit.tell("judging", "validation")
-        with timing.checkpoints_released(), timing.without_withheld_monitors("on_validation_end"):
-            call()
+        self.run.training.timing.around_validation_end(call)
 
     def end_epoch(self) -> None:
         super().end_epoch()

@@ -1,5 +1,6 @@
 """The Metric objects logged in one stage: when they are computed, and that they are reset."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Logged:
     in_epoch: bool = False  # logged since the last reset
     stale: bool = False  # and since its result was last computed
     held: metric_state.State | None = None
+    has_step_value: bool | None = None  # at the last call in this epoch
 
     @property
     def status(self) -> Status:
@@ -53,8 +55,8 @@ class LoggedMetrics:
             if entry.stale and entry.held is None and which(entry.key):
                 entry.held = metric_state.snapshot(entry.metric)
 
-    def announce(self) -> dict[str, Status]:
-        return {key_id: entry.status for key_id, entry in self.entries.items() if entry.stale}
+    def announce(self, batches_only: bool) -> dict[str, Status]:
+        return {i: e.status for i, e in self.entries.items() if e.stale and (e.key.per_batch or not batches_only)}
 
     def compute(self, announced: list[dict[str, Status]], final: bool) -> dict[Key, Value]:
         """Compute what any rank has logged. Each rank takes the same path in the same order, so none waits alone."""
@@ -64,7 +66,7 @@ class LoggedMetrics:
         if joined := [i for i in lopsided if not self._run.table[i].rank_zero_only]:
             answers = ranks.exchange({i: e.status for i in joined if (e := self._adopt(i)) is not None}, "metrics")
             announced = [{**answer, **statuses} for answer, statuses in zip(answers, announced, strict=True)]
-        results = {}
+        results, filled = {}, []
         for key_id in ids:
             if key_id not in announced[ranks.rank]:
                 continue
@@ -72,7 +74,13 @@ class LoggedMetrics:
             statuses = [by_id[key_id] for by_id in announced if key_id in by_id]
             results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
             entry.stale = not final
-        return self._values(results)
+            if len(statuses) == ranks.size and any(updates for updates, _ in statuses):
+                filled.append(entry.key)
+        values = self._values(results)
+        for key in filled if not (self._run.view.trainer.sanity_checking or self._run.is_trial) else ():
+            if key in values and not math.isfinite(values[key].number or 0):
+                self._run.nonfinite.note_result(key, self._run.view.trainer.current_epoch)
+        return values
 
     def local_results(self, which: Callable[[Key], bool]) -> dict[Key, Value]:
         """Results for a read, which must not start a collective."""
@@ -89,7 +97,7 @@ class LoggedMetrics:
             for metric in {id(entry.metric): entry.metric for entry in self.entries.values()}.values():
                 metric.reset()
         for entry in self.entries.values():
-            entry.in_epoch, entry.stale, entry.held = False, False, None
+            entry.in_epoch, entry.stale, entry.held, entry.has_step_value = False, False, None, None
 
     def _adopt(self, key_id: str) -> Logged | None:
         """This rank's copy of a Metric that another rank logged."""

@@ -14,6 +14,9 @@ class Tally(NamedTuple):
     batch: int
     values: int
 
+    def plus(self, other: "Tally | None") -> "Tally":
+        return self if other is None else min(self, other)._replace(values=self.values + other.values)
+
     def place(self, key: Key) -> str:
         batch = f", batch {self.batch}" if key.per_batch else ""
         return f"epoch {self.epoch}{batch} (step {self.step})"
@@ -23,22 +26,31 @@ class NonFinite:
     def __init__(self, mode: str) -> None:
         self._mode = mode
         self.tallies: dict[str, tuple[Key, Tally]] = {}
+        self._result: tuple[Key, str] | None = None
         self._told: dict[str, int] = {}
 
     def note(self, key: Key, tally: Tally) -> Tally:
         if key.id in self.tallies:
-            known = self.tallies[key.id][1]
-            tally = min(known, tally)._replace(values=known.values + tally.values)
+            tally = tally.plus(self.tallies[key.id][1])
         self.tallies[key.id] = key, tally
         return tally
 
+    def note_result(self, key: Key, epoch: int) -> None:
+        """A Metric's result is not finite. Which batch did it is hidden in the Metric's state."""
+        self._result = self._result or (key, f"its result for epoch {epoch}")
+
     def stop_if_asked(self) -> None:
-        if self._mode == "raise" and self.tallies:
+        if self._mode != "raise":
+            return
+        first = self._result
+        if self.tallies:
             key, tally = min(self.tallies.values(), key=lambda entry: entry[1])
+            first = key, tally.place(key)
+        if first is not None:
+            key, place = first
             raise LogFixError(
-                f"{key.tag!r} was NaN or inf, first in {tally.place(key)}; it is logged in `{key.hook}`"
-                f" ({key.location}). LogFix(nonfinite='raise') stops the run. Mend the cause, or choose"
-                " nonfinite='skip' or 'keep'."
+                f"{key.tag!r} was NaN or inf, first in {place}; it is logged in `{key.hook}` ({key.location})."
+                " LogFix(nonfinite='raise') stops the run. Mend the cause, or choose nonfinite='skip' or 'keep'."
             )
 
     def tell_of_skipped(self, final: bool) -> None:

@@ -21,6 +21,7 @@ class Repeats:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.counted_twice: dict[int, Padding] = {}  # by dataloader
+        self.whole_batches = False  # some rank runs a batch that is all padding
         self._muted: dict[int, int] = {}
         self._undo: list[Callable[[], None]] = []
         self._before: list[tuple[Metric, metric_state.State]] = []
@@ -28,7 +29,7 @@ class Repeats:
 
     def prepare(self) -> None:
         self.restore()
-        self.counted_twice, self._muted = {}, {}
+        self.counted_twice, self._muted, self.whole_batches = {}, {}, False
         run, view = self._run, self._run.view
         trimmed = set()
         for index, (loader, limit) in enumerate(view.evaluation_loaders if run.ranks.size > 1 else ()):
@@ -40,8 +41,10 @@ class Repeats:
             if not run.options.drop_padding or padding.obstacle:
                 self.counted_twice[index] = padding
                 self._warn(index, padding)
-            elif padding.mine and padding.last_batch_size == 1:
-                self._muted[index] = padding.batches - 1
+            elif padding.last_batch_size == 1:
+                self.whole_batches = True
+                if padding.mine:
+                    self._muted[index] = padding.batches - 1
             elif padding.mine and id(loader) not in trimmed:
                 trimmed.add(id(loader))
                 self._undo.append(trim_last_sample(loader))
@@ -64,7 +67,7 @@ class Repeats:
         if self._muted.get(loader) != index:
             return False
         logged = (entry.metric for entry in self._run.evaluation.metrics.entries.values())
-        metrics = {id(metric): metric for metric in (*self._run.view.metrics().values(), *logged)}
+        metrics = {id(metric): metric for metric in (*self._run.view.all_metrics().values(), *logged)}
         self._before = [(metric, metric_state.snapshot(metric)) for metric in metrics.values()]
         return True
 

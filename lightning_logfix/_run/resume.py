@@ -17,8 +17,9 @@ from lightning_logfix._reduce.points import Point, merge_points
 from lightning_logfix._reduce.reductions import REDUCTIONS, Total
 from lightning_logfix._reduce.steps import Step
 from lightning_logfix._run import state
+from lightning_logfix._run.nonfinite import Tally
 from lightning_logfix._run.saving import Saving
-from lightning_logfix._run.stage import ALL_BATCH_KEYS
+from lightning_logfix._run.stage import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
 
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run
@@ -41,7 +42,11 @@ class Resume(Saving):
         if run.training.next_step is not None:  # the Tuner rewinds its trial
             run.evaluation.discard()
             run.training.discard()
-        self.pending = self._position = state.unpack(saved, run.memory)
+        self.take_up(state.unpack(saved, run.memory))
+
+    def take_up(self, progress: dict[str, Any] | None) -> None:
+        run = self._run
+        self.pending = self._position = progress
         self._was_loaded = self.is_busy = True
         for key in self.pending["keys"] if self.pending else ():
             run.table.remember(Key.from_plain(key))
@@ -61,6 +66,8 @@ class Resume(Saving):
         ):
             values = run.device.upload([number for number, _ in saved.values()])
             entries.update(zip(saved, split([dtype for _, dtype in saved.values()], values), strict=True))
+        for key_id, tally in self.pending["nonfinite"].items() if run.options.nonfinite != "raise" else ():
+            run.nonfinite.tallies[key_id] = run.table[key_id], Tally(*tally)
         bar.update(self.pending["published"]["bar"])
         if self.pending["validating"]:
             self._view.repeat_validation()
@@ -122,14 +129,15 @@ class Resume(Saving):
         if continues and index is None:
             training.index = saved["batches"] - 1
 
-    def withhold(self, key_id: str, reason: str) -> None:
+    def withhold(self, mark: str, reason: str) -> None:
         training = self._run.training
-        if key_id not in training.withheld and self._run.options.fixes:
-            what = "the training keys" if key_id == ALL_BATCH_KEYS else repr(self._run.table[key_id].tag)
-            warn(
-                f"LogFix publishes no value of {what} for the resumed epoch, because {reason}. Later epochs are whole."
-            )
-        training.withheld.add(key_id)
+        if mark not in training.withheld and mark != ALL_END_KEYS and self._run.options.fixes:
+            if mark.startswith(METRIC):
+                what = f"the Metric `self.{mark.removeprefix(METRIC)}`"
+            else:
+                what = "the training keys" if mark == ALL_BATCH_KEYS else repr(self._run.table[mark].tag)
+            warn(f"LogFix publishes no value of {what} for the resumed epoch, because {reason}. Later ones are whole.")
+        training.withheld.add(mark)
 
     def _loaders_have_state(self) -> bool:
         return (
@@ -175,15 +183,18 @@ class Resume(Saving):
         run, training = self._run, self._run.training
         training.batches = saved["batches"]
         self._covered = saved["batches"] if replays else 0
-        for key_id in saved["withheld"]:
-            self.withhold(
-                key_id,
-                "the checkpoint's sums are incomplete: it was written after an exception on several ranks"
-                if key_id == ALL_BATCH_KEYS
-                else "an earlier resume lost a part",
+        for mark in saved["withheld"]:
+            crashed = "the checkpoint's sums are incomplete: it was written after an exception on several ranks"
+            self.withhold(mark, crashed if mark == ALL_BATCH_KEYS else "an earlier resume lost a part")
+        if saved["unlogged"] and run.options.fixes:
+            warn(
+                f"The checkpoint was saved before the module's `on_train_batch_end`, so this epoch's"
+                f" {', '.join(map(repr, saved['unlogged']))} may lack one batch. Save with ModelCheckpoint, which waits."
             )
         mine = self._mine(saved["sums"])
         for order, part in enumerate(mine):
+            for key_id, tally in part["nonfinite"].items():
+                training.untold[key_id] = Tally(*tally).plus(training.untold.get(key_id))
             for key_id, (reduction, *total) in part["totals"].items():
                 if order == 0 or not run.table[key_id].rank_zero_only:
                     known = training.earlier.get(key_id, (reduction, Total()))[1]
@@ -198,12 +209,13 @@ class Resume(Saving):
         for path in dict.fromkeys(path for part in saved["sums"] for path in part["metrics"]):
             states = [part["metrics"][path] for part in mine if path in part["metrics"]]
             metric = metrics.get(path)
-            if metric is None or not all(metric_state.fits(metric, part) for part in states):
+            fits = metric is not None and all(metric_state.fits(metric, part) for part in states)
+            merged = metric_state.merged(metric, states) if metric is not None and fits and states else None
+            if metric is None or (states and merged is None):
+                self.withhold(METRIC + path, "it has changed, is gone, or cannot be merged over ranks")
                 continue
-            if not states:  # this rank is new, or had no part in it
+            if merged is None:  # this rank is new, or had no part in it
                 metric.reset()
-            elif (merged := metric_state.merged(metric, states)) is None:
-                continue
             else:
                 metric_state.load(metric, merged)
             restored.add(path)
@@ -217,7 +229,7 @@ class Resume(Saving):
             if key.metric is not None and key.metric in restored:
                 self._run.training.metrics.log(key, metrics[key.metric])
             else:
-                self.withhold(key_id, "its Metric has changed, cannot be found, or cannot be merged over ranks")
+                self.withhold(f"{METRIC}{key.metric}", "it is not an attribute of the module")
 
     def _finish_skipped_epoch(self, saved: dict[str, Any]) -> None:
         """From 2.5 on, a resume after an epoch's last batch goes straight to the next epoch."""
@@ -225,14 +237,14 @@ class Resume(Saving):
         training.absorb()
         started = training.own, training.changed
         training.own, training.changed, training.values = {}, {}, {}
+        before = [(metric, metric_state.snapshot(metric)) for metric in self._view.metrics().values()]
         self._restore_sums(saved, replays=False)
         training.settle("epoch")
         place = saved["epoch"], max(saved["next_step"] - 1, 0)
         training.record_history(*place)
         training.write_epoch_at(*place)
-        for path, metric in self._view.metrics().items():
-            if path in self.training_metrics:
-                metric.reset()
+        for metric, own in before:  # the module's hook, which may have reset them, does not run
+            metric_state.load(metric, own)
         training.end_epoch()
         training.own, training.changed = started
         self.training_metrics = set()

@@ -72,15 +72,15 @@ class Run:
         while memory.unreset:
             if (metric := memory.unreset.pop()()) is not None:
                 metric.reset()
-        if view.fitting and memory.loaded is not None:
-            loaded, memory.loaded = memory.loaded, None
-            self.resume.load(loaded)
+        if view.fitting and memory.loaded_by_hand:
+            memory.loaded_by_hand = False
+            self.resume.take_up(memory.progress)
         self._detach: Call | None = patches.attach(trainer, lightning, self)
 
     @property
     def is_trial(self) -> bool:
         """The Tuner has taken the callbacks away for a run that it will rewind."""
-        return not any(callback is self._callback for callback in self.view.trainer.callbacks)
+        return self._callback not in self.view.trainer.callbacks
 
     @property
     def writes(self) -> bool:
@@ -104,11 +104,15 @@ class Run:
         stage, evaluation = self.active, self.evaluation
         # In the sanity check stock computes no Metric of one dataloader among several.
         unused = stage is evaluation and evaluation.sanity and evaluation.loader is not None
-        stage.metrics.log(key, metric, counts=not (stage.muted or unused))
+        entry = stage.metrics.log(key, metric, counts=not (stage.muted or unused))
         stage.hooks_logged |= not key.per_batch
         if stage is evaluation:
             evaluation.note_loader(key)
-        self.audit.tell("metric_logged", key, metric, has_step_value)
+        # After a loop's first batches only a change is news to the audit.
+        is_news = stage.index < 4 or not key.per_batch or entry.has_step_value is not has_step_value
+        entry.has_step_value = has_step_value
+        if is_news and not stage.muted:
+            self.audit.tell("metric_logged", key, metric, has_step_value)
 
     def value_logged(self, key: Key, value: Any) -> None:
         self.audit.tell("value_logged", key, value)

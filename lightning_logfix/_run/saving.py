@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_logfix._compat import metric_state
 from lightning_logfix._reduce.steps import Step, newest, to_points
 from lightning_logfix._run import state
-from lightning_logfix._run.stage import ALL_BATCH_KEYS
+from lightning_logfix._run.stage import ALL_BATCH_KEYS, ALL_END_KEYS
 
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run
@@ -26,6 +26,7 @@ class Saving:
         self._batch_updates: dict[str, int] = {}  # and when the current batch began
         self.training_metrics: set[str] = set()
         self.metrics: dict[str, Any] = {}
+        self.empty_before_validation: list[str] = []
 
     def note_training_metrics(self) -> None:
         """Whatever was updated since `watch_metrics` belongs to the training epoch, however it is logged."""
@@ -34,8 +35,12 @@ class Saving:
         self._updates = {}
 
     def watch_metrics(self) -> None:
-        self.metrics = self._view.metrics()
+        self.metrics, self.empty_before_validation = self._view.metrics(), []
         self._updates = {path: metric_state.updates(metric) for path, metric in self.metrics.items()}
+
+    def pause_for_validation(self) -> None:
+        self.note_training_metrics()
+        self.empty_before_validation = [path for path, m in self.metrics.items() if not metric_state.updates(m)]
 
     def mark_batch_start(self) -> None:
         self._batch_updates = {path: metric_state.updates(metric) for path, metric in self.metrics.items()}
@@ -54,6 +59,7 @@ class Saving:
         totals = {key_id: training.own_total(key_id) for key_id in (*training.earlier, *training.own)}
         return {
             "totals": {key_id: [self._run.table[key_id].reduction, *total] for key_id, total in totals.items()},
+            "nonfinite": {key_id: list(tally) for key_id, tally in training.count_nonfinite().items()},
             "logged": [key.id for key in logged],
             "metrics": {path: metric_state.snapshot(self.metrics[path], "cpu") for path in paths},
             # An update cannot be taken back, so the resume leaves out the batch's second update instead.
@@ -65,15 +71,18 @@ class Saving:
         run.active.collect()
         trained = training.in_batch and view.batch_trained
         ends_step = trained and not view.accumulating
+        unlogged = self._unlogged() if trained else []
         if trained:
             training.commit_batch()
         next_step = view.step if training.next_step is None else training.next_step
         started = training.in_batch or training.batches > 0
         batches = 0 if not started else training.index + (not training.in_batch or trained)
+        sums = self.cut_sums if training.closed else [self.own_sums()]
         complete = run.ranks.size == 1 or not run.ranks.broken
         withheld = set() if training.closed else training.withheld
         if not complete and not training.closed and batches:
-            withheld = withheld | {ALL_BATCH_KEYS}
+            # A value from the epoch-end hooks may come out of a Metric.
+            withheld = withheld | {ALL_BATCH_KEYS, *([ALL_END_KEYS] if sums[0]["metrics"] else [])}
         if training.closed:
             batches = self.cut_sums[0]["batches"] if self.cut_sums else 0
         return {
@@ -85,14 +94,30 @@ class Saving:
             if training.closed
             else batches > 0 and (trained or not training.in_batch) and view.saw_all_batches,
             "validating": run.evaluation.running and not run.evaluation.sanity,
-            "evaluation_metrics": sorted({e.key.metric or "" for e in run.evaluation.metrics.entries.values()}),
+            "evaluation_metrics": self._evaluation_metrics(),
             "complete": complete,
             "withheld": sorted(withheld),
             "keys": [key.to_plain() for key in run.table],
             "published": self._published(),
-            "sums": self.cut_sums if training.closed else [self.own_sums()],
+            "nonfinite": {key_id: list(tally) for key_id, (_, tally) in run.nonfinite.tallies.items()},
+            "unlogged": unlogged,
+            "sums": sums,
             "steps": [self._own_steps(trained, ends_step, complete)],
         }
+
+    def _evaluation_metrics(self) -> list[str]:
+        """Those that the open validation has filled, and that the module's own state may bring back."""
+        filled = {path for path in self.empty_before_validation if metric_state.updates(self.metrics[path])}
+        return sorted(filled | {entry.key.metric or "" for entry in self._run.evaluation.metrics.entries.values()})
+
+    def _unlogged(self) -> list[str]:
+        """Epoch keys that the module's `on_train_batch_end` has yet to log for this batch."""
+        training = self._run.training
+        if not (training.in_callbacks and training.open) or not self._view.overrides("on_train_batch_end"):
+            return []
+        logged = {call.source.key for record in training.open for call in record.layout.calls}
+        late = (key for key in self._run.table.local.values() if key.hook == "on_train_batch_end" and key.on_epoch)
+        return [key.tag for key in late if key not in logged and key.metric is None]
 
     def _own_steps(self, trained: bool, ends_step: bool, complete: bool) -> dict[str, Any]:
         training, table = self._run.training, self._run.table

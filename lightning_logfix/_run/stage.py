@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _FOLD_RECORDS = 64
 _FOLD_CALLS = 32_768
 _FIRST_NONFINITE = FirstNonFinite()
-ALL_BATCH_KEYS = "*"
+# Besides key ids, `withheld` takes these two, and METRIC followed by a Metric's path.
+ALL_BATCH_KEYS, ALL_END_KEYS, METRIC = "*batches", "*end", "metric:"
 
 
 def _epoch_reduction(source: Source) -> Reduction | None:
@@ -47,6 +48,7 @@ class Stage(ABC):
         self.backlog = Backlog(self.steps, step_values, self.skip, run.table.__getitem__)
         self._totals = Totals(run.device, _epoch_reduction, self.skip)
         self._bad = Totals(run.device, lambda source: _FIRST_NONFINITE, stamp=lambda record: record.index)
+        self.untold: dict[str, Tally] = {}
         self.loader: int | None = None
         self.index = 0  # of the current batch
         self.in_batch = False
@@ -138,7 +140,10 @@ class Stage(ABC):
         return REDUCTIONS[reduction].merge((earlier, total or Total()))
 
     def is_withheld(self, key: Key) -> bool:
-        return key.root in self.withheld or (key.per_batch and ALL_BATCH_KEYS in self.withheld)
+        marks = {key.root, f"{METRIC}{key.metric}"}
+        if key.per_batch or key.hook.endswith("epoch_end"):
+            marks.add(ALL_BATCH_KEYS if key.per_batch else ALL_END_KEYS)
+        return not marks.isdisjoint(self.withheld)
 
     def refresh(self, bar: bool = False) -> None:
         """Bring the Trainer's dicts up to date. Starts no collective, and reads the device only for the bar."""
@@ -213,15 +218,19 @@ class Stage(ABC):
                 points += merged_points(table, sent, stage.step_values, self.skip)
         return list(points), messages
 
-    def _take_tallies(self) -> dict[str, Tally]:
+    def count_nonfinite(self) -> dict[str, Tally]:
+        """What this rank has fetched, and not yet told the others."""
         found = {key: total for key, total in self._bad.take().items() if total.weight}
-        if not found or self.view.trainer.sanity_checking or self.run.is_trial:
-            return {}
-        epoch = self.view.trainer.current_epoch
-        return {
-            key.id: Tally(epoch, self.step_of(int(first) if key.per_batch else self.index), int(first), int(count))
-            for key, (first, count) in found.items()
-        }
+        if found and not (self.view.trainer.sanity_checking or self.run.is_trial):
+            for key, (first, count) in found.items():
+                step = self.step_of(int(first) if key.per_batch else self.index)
+                tally = Tally(self.view.trainer.current_epoch, step, int(first), int(count))
+                self.untold[key.id] = tally.plus(self.untold.get(key.id))
+        return self.untold
+
+    def _take_tallies(self) -> dict[str, Tally]:
+        tallies, self.untold = self.count_nonfinite(), {}
+        return tallies
 
     def _note_tallies(self, by_rank: list[dict[str, Tally]]) -> None:
         for tallies in by_rank:
@@ -231,16 +240,17 @@ class Stage(ABC):
 
     def note_local_tallies(self) -> None:
         """For a run that cannot meet any more."""
-        self.commit_batch()
+        self._bad.add(self.open)
         self.absorb()
         self._note_tallies([self._take_tallies()])
 
     def settle(
-        self, topic: str, points: Sequence[Point] = (), final: bool = True, **news: Any
+        self, topic: str, points: Sequence[Point] = (), final: bool = True, batches_only: bool = False, **news: Any
     ) -> tuple[list[Point], list[dict[str, Any]]]:
         """Merge what was logged since the last call over the ranks, and publish the epoch values.
 
-        Unless `final`, the epoch may still change, and only monitors get to see them.
+        Unless `final`, the epoch may still change, and only monitors get to see them. With `batches_only`,
+        Metrics from epoch-level hooks wait for a later call.
         """
         run = self.run
         self.collect()
@@ -249,19 +259,17 @@ class Stage(ABC):
         totals = {key_id: self.own_total(key_id) for key_id in self.changed}
         self.changed = {}
         points, messages = self.meet(
-            topic, points, totals=totals, metrics=self.metrics.announce(), withheld=self.withheld, **news
+            topic, points, totals=totals, metrics=self.metrics.announce(batches_only), withheld=self.withheld, **news
         )
         numbers: dict[Key, Number] = {}
         for by_id, message in zip(self.by_rank, messages, strict=True):
             by_id.update(message["totals"])
             self.withheld = self.withheld | message["withheld"]
-        for key_id in dict.fromkeys(
-            key_id for message in (messages[run.ranks.rank], *messages) for key_id in message["totals"]
-        ):
+        # This rank's keys come first, so that they keep the order in which they were logged.
+        for key_id in dict.fromkeys([*totals, *(key_id for message in messages for key_id in message["totals"])]):
             key = run.table[key_id]
-            if key_id not in run.table.conflicts and (
-                total := merged_total(key, run.table, self.by_rank, run.ranks.rank)
-            ):
+            total = merged_total(key, run.table, self.by_rank, run.ranks.rank)
+            if total is not None and key_id not in run.table.conflicts:
                 numbers[key] = REDUCTIONS[key.reduction].result(total)
         self.values.update(as_values(numbers, run.device))
         self.values.update(self.metrics.compute([message["metrics"] for message in messages], final))
@@ -276,14 +284,14 @@ class Stage(ABC):
             key.epoch_tag: value.number for key, value in self.values.items() if key.logger and value.number is not None
         }
 
-    def record_history(self, epoch: int, step: int) -> None:
+    def record_history(self, epoch: int, step: int, replace: bool = True) -> None:
         if self.run.is_trial:
             return
         numbers = self.run.audit.published(self)
         by_name = {name: number for key, number in numbers.items() for name in (key.tag, key.epoch_tag)}
         for name, number in by_name.items():
             point = history.HistoryPoint(epoch, step, plain(number))
-            history.record(self.run.memory.history, name, point, replace=self.view.fitting)
+            history.record(self.run.memory.history, name, point, replace)
 
     def ambiguous_tags(self) -> set[str]:
         """Epoch tags of this stage that get more than one value an epoch, from steps or from the other stage."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._compat import monitors
@@ -54,7 +56,7 @@ class Timing:
             if self._batch_end_values_are_late():
                 self._after_module, due = due, []
             self._arguments = arguments if self._after_module or self._after_validation else ()
-        with monitors.replaced(self._after_module + self._after_validation, _BATCH_END):
+        with self._without(self._after_module + self._after_validation):
             call()
         self._run.audit.tell("step_judged", due)
 
@@ -98,38 +100,41 @@ class Timing:
         for checkpoint in checkpoints:
             self._view.call_hook(checkpoint, _BATCH_END, *self._arguments)
 
-    def checkpoints_released(self) -> AbstractContextManager[None]:
+    def around_validation_end(self, call: Callable[[], None]) -> None:
         """Each waiting checkpoint gets its `on_train_batch_end` just ahead of its `on_validation_end`."""
         checkpoints, self._after_validation = self._after_validation, []
 
-        def both(checkpoint: Any) -> Callable[..., None]:
-            own = checkpoint.on_validation_end
+        def both(checkpoint: Any, *args: Any) -> None:
+            self._release([checkpoint])
+            checkpoint.on_validation_end(*args)
+            monitors.clear_deferred_save(checkpoint, self._view.trainer)
 
-            def hook(*args: Any) -> None:
-                self._release([checkpoint])
-                own(*args)
+        stand_ins = [
+            (c, SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c))) for c in checkpoints
+        ]
+        with monitors.standing_in(self._view.trainer, [*stand_ins, *((m, None) for m in self._starved_monitors())]):
+            call()
 
-            return hook
+    def without_starved_monitors(self) -> AbstractContextManager[None]:
+        return self._without(self._starved_monitors())
 
-        return monitors.replaced(checkpoints, "on_validation_end", both)
-
-    def without_withheld_monitors(self, hook: str) -> AbstractContextManager[None]:
+    def _starved_monitors(self) -> list[Any]:
         """A monitor whose value was withheld would raise, or judge the previous epoch's again."""
         training = self._run.training
-        keys = [key for key in self._run.table if key.training and key.on_epoch] if training.withheld else []
-        names = {name for key in keys if training.is_withheld(key) for name in (key.tag, key.epoch_tag)}
-        found = self.monitors if names and self._run.options.fixes else []
-        return monitors.replaced([m.owner for m in found if m.name in names and m.kind != "plateau"], hook)
+        if not (training.withheld and self._run.options.fixes):
+            return []
+        keys = [key for key in self._run.table if key.training and key.on_epoch and training.is_withheld(key)]
+        names = {name for key in keys for name in (key.tag, key.epoch_tag)}
+        return [monitor.owner for monitor in self.monitors if monitor.name in names]
+
+    def _without(self, callbacks: list[Any]) -> AbstractContextManager[None]:
+        return monitors.standing_in(self._view.trainer, [(callback, None) for callback in callbacks])
 
     def bar_held_back(self) -> AbstractContextManager[None]:
-        """The bar draws the epoch's line before the module and the monitors have logged."""
+        """The bar would draw the epoch's line before the module and the monitors have logged."""
         bar = self._view.trainer.progress_bar_callback
-        self._bars = []
-        if bar is not None and self._run.options.fixes:
-            hook = bar.on_train_epoch_end
-            ours = getattr(hook, "__module__", "").startswith("lightning_logfix.")
-            self._bars = [bar] if ours or monitors.is_stock(self._view, bar, "on_train_epoch_end") else []
-        return monitors.replaced(self._bars, "on_train_epoch_end")
+        self._bars = [bar] if bar is not None and self._run.options.fixes else []
+        return self._without(self._bars)
 
     def release_bar(self) -> None:
         while self._bars:

@@ -26,6 +26,7 @@ class Training(Stage):
         self.shared = SharedSteps(run.ranks, run.table, run.device, self.skip, keep_all=self.step_values != "latest")
         self.timing = Timing(run)
         self.closed = False  # the epoch's batches are over
+        self.in_callbacks = False  # their `on_train_batch_end`, which comes before the module's
         self.next_step: int | None = None
         self._step = 0  # of the current batch
         self._written_step = -1
@@ -79,10 +80,12 @@ class Training(Stage):
     def around_batch_end(self, call: Call, *args: Any) -> None:
         if self.shared.keys and not self.timing.shares_late(self.shared.keys):
             self._share()
+        self.in_callbacks = True
         if self.timing.by_step:
             self.timing.around_batch_end(call, args)
         else:
             call()
+        self.in_callbacks = False
 
     def _share(self) -> None:
         if not self.view.accumulating:
@@ -125,6 +128,9 @@ class Training(Stage):
             self.backlog.add(step, None if self.step_values == "latest" else self.wanted_steps())
             if len(step.records) > 1:
                 self.run.audit.tell("step", step)
+
+    def wanted_steps(self) -> Callable[[Key], bool] | None:
+        return None if self.view.trainer.log_every_n_steps == 0 else super().wanted_steps()
 
     def _take_steps(self) -> list[Point]:
         self.read_steps(self.wanted_steps())
@@ -184,7 +190,7 @@ class Training(Stage):
 
     def before_validation(self) -> None:
         self.run.resume.apply(None)
-        self.run.resume.note_training_metrics()
+        self.run.resume.pause_for_validation()
         self.leave_steps()
         if self.view.epoch_is_over:
             self.settle("epoch", final=False)
@@ -199,12 +205,15 @@ class Training(Stage):
         self.run.audit.tell("batches_ended", self)
         # When the run is known to end here, its last step goes out ahead of the epoch's row and checkpoint.
         self._flushed = self.view.limit_reached
+        self.board.clear()  # already shown, and must not be laid over a validation value of the same name
         self.leave_steps()
         self.board.retire()
         cut = None if self.view.saw_all_batches else self.run.resume.own_sums()
         points, messages = self.settle("epoch", self._take_steps() if self._flushed else (), cut=cut)
         self.closed, self._hooks_settled = True, False
         self._unwritten_epoch = self.view.trainer.current_epoch, max(self.view.step - 1, 0)
+        if self.run.options.fixes:  # now, for a checkpoint that an ordinary callback saves
+            self.record_history(*self._unwritten_epoch)
         self.run.resume.close([message["cut"] for message in messages])
         self.write_points(points)
         self.run.audit.tell("steps_written", self, points)
@@ -218,7 +227,7 @@ class Training(Stage):
     def around_monitors(self, call: Call) -> None:
         self._settle_hooks()
         self.run.audit.tell("judging", "epoch")
-        with self.timing.without_withheld_monitors("on_train_epoch_end"):
+        with self.timing.without_starved_monitors():
             call()
 
     def _settle_hooks(self) -> None:
@@ -231,7 +240,7 @@ class Training(Stage):
 
     def end_epoch_hooks(self) -> None:
         self.timing.release_bar()
-        if not self._hooks_settled or self.run.ranks.size == 1 or monitors.monitors_may_log(self.view):
+        if not self._hooks_settled or self.run.ranks.size == 1 or monitors.late_hooks_may_log(self.view):
             self._settle_hooks()
         if self._unwritten_epoch is not None and not self.run.options.fixes:
             self.record_history(*self._unwritten_epoch)

@@ -9,7 +9,7 @@ from lightning_logfix._keys import Key
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.points import Point, merge_points
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Steps, newest, reduce_rows, to_tensors
+from lightning_logfix._reduce.steps import Steps, newest, rank_scale, reduce_rows, to_tensors
 from lightning_logfix._sync.ranks import Ranks
 from lightning_logfix._sync.table import KeyTable
 
@@ -49,10 +49,10 @@ class SharedSteps:
         local = device.zeros(4, len(columns))
         if selection := newest(steps.recent, lambda key: key.id in columns):
             keys, values = to_tensors(selection, device, self._skip)
-            places = device.upload(
-                [[selection[key][0].x + 1 for key in keys], [selection[key][0].epoch for key in keys]]
-            )
-            local.index_copy_(1, device.index([columns[key.id] for key in keys]), torch.cat((values, places)))
+            facts = [(rank_scale(calls), step.x + 1, step.epoch) for step, calls in map(selection.__getitem__, keys)]
+            rows = torch.cat((values[:1], device.upload(facts).T))
+            rows[1] *= values[1]
+            local.index_copy_(1, device.index([columns[key.id] for key in keys]), rows)
         if not self._keep_all:
             self.rounds.clear()
         self.rounds.append(Round(self.keys, self._ranks.gather(local), serial))

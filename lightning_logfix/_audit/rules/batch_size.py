@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_logfix._audit.rule import Rule, differs, log_line
+from lightning_logfix._audit.rule import Rule, differs, log_line, words
 from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.records import Record
 from lightning_logfix._reduce.reductions import REDUCTIONS
@@ -15,6 +15,7 @@ from lightning_logfix._reduce.totals import Totals
 if TYPE_CHECKING:
     from lightning_logfix._run.stage import Stage
 
+_TARGETS = {"y", "label", "labels", "target", "targets"}
 _BY_LOADER = "the number of samples in the batch"
 
 
@@ -58,6 +59,15 @@ def _counts(batch: Any) -> dict[str, tuple[int, bool]]:
     if second_axis is not None:
         counts[f"{next(path for path, part in parts if part is first)}.size(1)"] = second_axis, False
     return counts
+
+
+def _targets_agree(batch: Any, guess: float) -> bool:
+    """There is one target per guessed sample, as with packed tokens or the labels of nodes."""
+    tensors = [(path, part) for path, part in _parts(batch) if isinstance(part, Tensor) and part.ndim]
+    named = [part for path, part in tensors if _TARGETS & set(words(path))]
+    is_graph = any("edge" in path for path, _ in tensors)
+    targets = named or ([] if is_graph else [part for _, part in tensors[1:]])
+    return any(len(part) == guess and (part.ndim == 1 or is_graph) for part in targets)
 
 
 class BatchSizeGuess(Rule):
@@ -145,8 +155,8 @@ class _Guesses:
 
     @property
     def is_credible(self) -> bool:
-        # With no word from the dataloader, a count that never varies may be anything.
-        return self.reader is not None and (self._nominal is not None or len(self._sizes) > 1)
+        # A count that never varies may be anything, and would weigh all batches alike.
+        return self.reader is not None and len(self._sizes) > 1
 
     def check(self, records: list[Record]) -> bool:
         """False once there is nothing more to learn."""
@@ -159,8 +169,9 @@ class _Guesses:
             expected = min(expected, self._samples - stage.index * expected)
         if self.reader is None:
             if guess == expected:
+                self._sizes = {expected}
                 return True
-            if self._sizes or (stage.index and not (self._samples and guess == self._nominal)):
+            if stage.index and not (self._samples and guess == self._nominal):
                 return False
             self.reader = self._find_reader(stage.capture.batch, guess, expected)
             if self.reader is None:
@@ -168,7 +179,8 @@ class _Guesses:
         size = expected if self.reader == _BY_LOADER else _counts(stage.capture.batch).get(self.reader, (None,))[0]
         if size is None or (self._samples is not None and size != expected):
             return False
-        self._sizes = {size, *list(self._sizes)[:1]}
+        if len(self._sizes) < 2:
+            self._sizes.add(size)
         if size != guess:
             self.example = int(guess), size
             self._changes += [replace(record, size=size - guess) for record in records]
@@ -177,6 +189,8 @@ class _Guesses:
         return True
 
     def _find_reader(self, batch: Any, guess: float, expected: int | None) -> str | None:
+        if _targets_agree(batch, guess):
+            return None
         counts = _counts(batch).items()
         if expected is None:
             return next((path for path, (count, telling) in counts if telling and count != guess), None)
@@ -193,7 +207,9 @@ class _Guesses:
         if self._totals is None:
             run = self._rule.run
             self._totals = Totals(
-                run.device, lambda s: REDUCTIONS[s.key.reduction] if s.infers_size else None, self.stage.skip
+                run.device,
+                lambda s: REDUCTIONS[s.key.reduction] if s.infers_size and s.key.on_epoch else None,
+                self.stage.skip,
             )
         self._totals.add(self._changes)
         self._changes = []

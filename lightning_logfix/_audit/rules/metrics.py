@@ -1,11 +1,10 @@
 """Rules about the life of Metric objects."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_logfix._audit.metric_watch import Origin, Span
+from lightning_logfix._audit.metric_watch import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule, differs, log_line, words
 from lightning_logfix._compat import metric_state
 from lightning_logfix._compat.metric_state import State, updates
@@ -49,50 +48,46 @@ class MetricNeverReset(_Postponed):
         super().start()
         self._counts: dict[int, int] = {}  # each Metric's updates when its result was last logged
 
-    def value_logged(self, key: Key, value: Any) -> None:
-        origin = None if key.per_batch else self.audit.metrics.origin(value) or self._origin_of_number(value)
-        if origin is not None and origin.computed:
-            self._judge(key, origin)
-            self._counts[id(origin.metric)] = updates(origin.metric)
-
     def batches_ended(self, stage: "Stage") -> None:
         # An object that is updated in the sanity check but not logged there is not reset either.
+        watch = self.audit.metrics
         for entry in stage.metrics.entries.values() if not self.in_sanity_check(stage) else ():
-            span = self.audit.metrics.loops[stage.training].get(id(entry.metric))
-            if entry.in_epoch and span and span.carries and span.from_sanity_check:
-                self._judge(entry.key, Origin(entry.key.metric or "metric", entry.metric, True))
+            key, metric, span = entry.key, entry.metric, watch.loops[stage.training].get(id(entry.metric))
+            if entry.in_epoch and span and span.carries and span.from_sanity_check and self.is_open(key):
+                origin = Origin(key.metric or "metric", metric, True)
+                self._judge(Use(key, origin, True, span, updates(metric), watch.result_over(metric, span)))
 
-    def _origin_of_number(self, value: Any) -> Origin | None:
-        """For `compute().item()`."""
-        for path, metric in self.audit.metrics.metrics.items() if isinstance(value, float) else ():
-            result = metric_state.cached_result(metric)
-            if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value:
-                return Origin(path, metric, True)
-        return None
+    def epoch_ended(self, stage: "Stage") -> None:
+        uses = self.audit.metrics.uses(stage)
+        for use in uses if not self.in_sanity_check(stage) else ():
+            self._judge(use)
+        self._counts.update({id(use.origin.metric): use.updates for use in uses if use.updates})
+        super().epoch_ended(stage)
 
-    def _judge(self, key: Key, origin: Origin) -> None:
-        watch, metric = self.audit.metrics, origin.metric
-        span = watch.loops[key.training].get(id(metric))
-        if span is None or not 0 < span.start < updates(metric) or not self.is_open(key):
+    def _judge(self, use: Use) -> None:
+        key, (path, metric, *_), span = use.key, use.origin, use.span
+        only_in_hooks = 0 < span.start == span.after_first_batch == span.end < use.updates
+        shared = span.other_user or id(metric) in self.audit.metrics.changed_by_validation
+        if not (span.carries or only_in_hooks) or shared or type(metric).__name__.startswith("Running"):
             return
-        only_in_hooks = span.start == span.after_first_batch == span.end
-        if not (span.carries or only_in_hooks) or type(metric).__name__.startswith("Running"):
-            return
+        includes = f"{key.tag!r} includes" if use.certain else f"{key.tag!r} likely includes"
         if only_in_hooks or self._is_meant_to_last(key, metric):
             if span.from_sanity_check:
-                message = f"{key.tag!r} includes the sanity check's value, from before any training."
-                self.postpone(key, message, f"def on_train_start(self): self.{origin.path}.reset()", None)
+                message = f"{includes} the sanity check's value, from before any training."
+                self.postpone(key, message, f"def on_train_start(self): self.{path}.reset()", None)
         elif span.from_sanity_check or span.start >= self._counts.get(id(metric), span.start + 1):
             source = "the sanity check" if span.from_sanity_check else "earlier epochs"
-            message = f"{key.tag!r} includes data from {source}, because `self.{origin.path}` is not reset."
-            fix = f"{log_line(key, f'self.{origin.path}.compute()')}; self.{origin.path}.reset()"
-            self.postpone(key, message, fix, watch.result_over(metric, span, origin.part))
+            message = f"{includes} data from {source}, because `self.{path}` is not reset."
+            self.postpone(
+                key, message, f"self.{path}.reset()  # after each `compute()`, in the sanity check too", use.alone
+            )
 
     @staticmethod
     def _is_meant_to_last(key: Key, metric: Metric) -> bool:
-        kind = type(metric).__name__
-        counter = key.training and (kind == "SumMetric" or _CUMULATIVE & set(words(key.name)))
-        return bool(counter) or kind == "MinMaxMetric" or metric_state.keeps_extremes(metric)
+        kind = type(metric)
+        own_counter = not kind.__module__.startswith("torchmetrics.") and bool(_CUMULATIVE & set(words(key.name)))
+        counter = key.training and (kind.__name__ == "SumMetric" or own_counter)
+        return counter or kind.__name__ == "MinMaxMetric" or metric_state.keeps_extremes(metric)
 
 
 class MetricResetEarly(Rule):
@@ -137,7 +132,7 @@ class MetricResetEarly(Rule):
                 continue
             logged = self.audit.published(stage).get(key)
             correct = None if state is None else watch.if_alone(watch.result(metric, state))
-            # A read between the call and the reset saves the value, so where it cannot be measured, only the sure case counts.
+            # A read before the reset saves the value. Without a measurement, only the sure case counts.
             if (
                 differs(logged, correct)
                 if logged is not None and correct is not None
@@ -187,31 +182,40 @@ class SharedMetric(_Postponed):
     good = "self.train_acc = Accuracy(...)\nself.val_acc = self.train_acc.clone()"
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
-        if not key.per_batch and not key.training and not self.run.evaluation.sanity:
-            self._judge(key, metric, self.audit.metrics.loops[False].get(id(metric)))
+        if not key.per_batch and (key.training or not self.run.evaluation.sanity):
+            self._judge_object(key, metric, self.audit.metrics.loops[key.training].get(id(metric)))
 
     def batches_ended(self, stage: "Stage") -> None:
-        watch = self.audit.metrics
         for entry in stage.metrics.entries.values() if not self.in_sanity_check(stage) else ():
-            key, metric = entry.key, entry.metric
-            if not (entry.in_epoch and key.per_batch):
-                continue
-            if stage.training and id(metric) in watch.changed_by_validation and self.is_open(key):
-                state = watch.before_validation.get(id(metric))
-                message = f"{key.tag!r} loses or mixes its data, because validation uses `self.{key.metric}` too."
-                self.postpone(key, message, self._fix(key), watch.result(metric, state) if state else None)
-            elif not stage.training and key.loader == stage.loader:
-                self._judge(key, metric, watch.spans[False].get(id(metric)))
+            key = entry.key
+            if entry.in_epoch and key.per_batch and (key.loader == stage.loader or not stage.loader):
+                self._judge_object(key, entry.metric, self.audit.metrics.spans[stage.training].get(id(entry.metric)))
 
-    def _judge(self, key: Key, metric: Metric, span: Span | None) -> None:
-        if span and span.carries and span.previous_user not in (None, (False, key.loader)) and self.is_open(key):
-            training, loader = span.previous_user
-            if training or key.loader is not None:
-                other = "training" if training else f"dataloader {loader}"
-                message = f"{key.tag!r} includes data from {other}, which uses `self.{key.metric}` too."
-                self.postpone(key, message, self._fix(key), self.audit.metrics.result_over(metric, span))
+    def epoch_ended(self, stage: "Stage") -> None:
+        for use in self.audit.metrics.uses(stage) if not self.in_sanity_check(stage) else ():
+            self._judge(use)
+        super().epoch_ended(stage)
 
-    @staticmethod
-    def _fix(key: Key) -> str:
+    def _judge_object(self, key: Key, metric: Metric, span: Span | None) -> None:
+        if span is not None and self.is_open(key):
+            alone = self.audit.metrics.result_over(metric, span) if span.other_user else None
+            self._judge(Use(key, Origin(key.metric or "metric", metric, True), True, span, updates(metric), alone))
+
+    def _judge(self, use: Use) -> None:
+        key, (path, metric, _, part), watch = use.key, use.origin, self.audit.metrics
+        if not self.is_open(key):
+            return
+        subject = repr(key.tag) if use.certain else f"{key.tag!r} likely"
         own = "train" if key.training else "eval" if key.loader is None else f"loader{key.loader}"
-        return f"self.{own}_metric = self.{key.metric}.clone()  # in __init__, one for each use"
+        fix = f"self.{own}_metric = self.{path}.clone()  # in __init__, one for each use"
+        if key.training and id(metric) in watch.changed_by_validation:
+            state = watch.before_validation.get(id(metric)) if use.certain else None
+            message = f"{subject} loses or mixes its data, because validation uses `self.{path}` too."
+            self.postpone(key, message, fix, watch.result(metric, state, part) if state else None)
+        elif use.span.other_user and not metric_state.keeps_extremes(metric):
+            stage, loader = use.span.other_user
+            if stage != use.span.user[0] or key.loader is not None:  # else the key pools its dataloaders
+                other = stage if loader is None else f"{stage} dataloader {loader}"
+                self.postpone(
+                    key, f"{subject} includes data from {other}, which uses `self.{path}` too.", fix, use.alone
+                )

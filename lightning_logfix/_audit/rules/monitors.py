@@ -19,7 +19,7 @@ from lightning_logfix._reduce.totals import Totals
 if TYPE_CHECKING:
     from lightning_logfix._run.stage import Stage
 
-_NOT_PER_BATCH = {"step", "steps", "epoch", "iter", "iteration", "lr", "rate", "samples", "tokens", "time"}
+_NOT_PER_BATCH = {"step", "steps", "epoch", "iter", "iteration", "lr", "learning", "samples", "tokens", "time"}
 _SMOOTHED = {"ema", "running", "smooth", "smoothed", "moving"}
 
 
@@ -156,7 +156,7 @@ class StaleMonitor(Rule):
         if any(key.training and key.on_step and monitor.name == key.tag for key in self.run.table):
             return  # the steps renew it
         key = self._values[monitor.name][0]
-        message = f"{monitor.label} judges one value of {monitor.name!r} more than once, and counts the repeats as no progress."
+        message = f"{monitor.label} judges one value of {monitor.name!r} again, and takes that for a lack of progress."
         other = '"frequency": n in the scheduler\'s dict' if monitor.kind == "plateau" else "check_val_every_n_epoch=n"
         self.report(key, message, f"{log_line(key)}  # before each check; or check less often: {other}")
 

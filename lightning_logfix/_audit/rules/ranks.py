@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torchmetrics import Metric
 
 from lightning_logfix._audit.rule import Rule, differs, log_line
-from lightning_logfix._keys import Key
+from lightning_logfix._keys import AXIS, Key
 from lightning_logfix._reduce.reductions import REDUCTIONS, Number
 
 if TYPE_CHECKING:
@@ -36,11 +36,14 @@ class UnsyncedSum(Rule):
             unsynced = key.reduction == "sum" and not (key.sync_dist or key.rank_zero_only or key.metric)
             if not unsynced or key.training != stage.training or not self.is_open(key):
                 continue
-            shares = sum(key.id in totals for totals in stage.by_rank)
-            if shares > 1 or not key.on_epoch:
-                numbers = (self.audit.published(stage).get(key), _over_all_ranks(stage, key)) if shares else ()
-                message = f"{key.tag!r} is one rank's share of a sum over {self.run.ranks.size} ranks."
-                self.report(key, message, log_line(key, arguments="reduce_fx='sum', sync_dist=True"), *numbers)
+            shares = [totals[key.id].total for totals in stage.by_rank if key.id in totals]
+            if len(shares) > 1 or not key.on_epoch:
+                # Equal values from an epoch-level hook may be a total that the user has gathered.
+                sure = key.per_batch or len(set(shares)) > 1
+                correct = _over_all_ranks(stage, key) if shares and sure else None
+                message = f"{key.tag!r} is {'likely ' * (not sure)}one rank's share of a sum over all ranks."
+                fix = log_line(key, arguments="sync_dist=True")
+                self.report(key, message, fix, self.audit.published(stage).get(key), correct)
 
 
 class RankZeroMonitor(Rule):
@@ -80,6 +83,21 @@ class PaddedSamples(Rule):
     def start(self) -> None:
         self._told: set[int] = set()
 
+    def value_logged(self, key: Key, value: Any) -> None:
+        evaluation = self.run.evaluation
+        if (
+            key.training
+            or not key.hook.endswith("epoch_end")
+            or evaluation.sanity
+            or not evaluation.repeats.whole_batches
+        ):
+            return
+        if key.name != AXIS and not any(span.was_updated for span in self.audit.metrics.loops[False].values()):
+            message = (
+                f"{key.tag!r} likely counts a sample twice: a batch of only padding runs, and outputs you keep have it."
+            )
+            self.report(key, message, log_line(key, "self.metric") + "  # or another batch size, or one device")
+
     def epoch_ended(self, stage: "Stage") -> None:
         if stage.training or self.in_sanity_check(stage) or self.run.ranks.rank != 0:
             return
@@ -94,7 +112,7 @@ class PaddedSamples(Rule):
                 self._told.add(loader)
                 key = min(keys, key=lambda key: (not self.audit.monitors_of(key), key.loader != loader))
                 samples = "1 sample counts" if padding.repeats == 1 else f"{padding.repeats} samples count"
-                message = f"{samples} twice in {key.tag!r} and the other keys of dataloader {loader}: DistributedSampler pads it."
+                message = f"{samples} twice in {key.tag!r} and its dataloader's other keys: DistributedSampler pads it."
                 fix = f"Trainer(devices=1)  # {padding.obstacle}" if padding.obstacle else "LogFix(drop_padding=True)"
                 self.report(key, message, fix, self.audit.published(stage).get(key))
 
@@ -120,9 +138,9 @@ class RankLocalValue(Rule):
             own = [REDUCTIONS[key.reduction].result(totals[key.id]) for totals in stage.by_rank if key.id in totals]
             if any(differs(own[0], other) for other in own) and (watching := self.audit.monitors_of(key)):
                 message = f"{watching[0].label} judges {key.tag!r}, which differs from rank to rank."
-                self.report(
-                    key, message, log_line(key, arguments="sync_dist=True"), own[0], _over_all_ranks(stage, key)
-                )
+                # The mean of the ranks' scores, or of their means, need not be that of all the data.
+                correct = _over_all_ranks(stage, key) if key.per_batch or key.reduction in ("min", "max") else None
+                self.report(key, message, log_line(key, arguments="sync_dist=True"), own[0], correct)
 
     def difference(self, difference: "Difference") -> bool:
         key = difference.key

@@ -1,5 +1,6 @@
 """Rules about plain logged values."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ _NOT_MEANS = {
     **dict.fromkeys(("mcc", "pearson", "spearman"), "a correlation"),
 }
 _SOMETHING_ELSE = {"loss", "best", "threshold", "weight", "lr", "penalty", "reg", "lambda", "coef", "time", "batch"}
+_SOMETHING_ELSE |= {"log", "rouge"}  # a log-perplexity is a plain mean
 _BESIDE_MAP = {
     "train",
     "val",
@@ -109,7 +111,8 @@ class BatchAveragedMetric(Rule):
         keys = [key for key in self._suspects if key.training == stage.training]
         published = self.audit.published(stage) if keys and not self.in_sanity_check(stage) else {}
         for key in keys:
-            if key in published and self._calls(key) > 1:
+            # `fast_dev_run` shows one batch of a loop that has more.
+            if key in published and self._calls(key) > (not self.view.trainer.fast_dev_run):
                 self._judge(stage, key, published[key])
         self._measured = {key: number for key, number in self._measured.items() if key.training != stage.training}
         self._layouts = Counter(
@@ -120,19 +123,23 @@ class BatchAveragedMetric(Rule):
     def _judge(self, stage: "Stage", key: Key, logged: Number) -> None:
         origin = self._suspects[key]
         self._tries[key] += 1
-        fix = log_line(key, f"self.{origin.path}" if origin else "self.metric", "on_epoch=True")
-        if origin and key in self._measured:
+        fix = log_line(key, f"self.{origin.path}" if origin else "self.metric")
+        if origin and key in self._measured and self._calls(key) > 1:
             own = REDUCTIONS["mean"].result(stage.own_total(key.id))
             if differs(own, self._measured[key], tolerance=1e-3):
                 what = "running results" if origin.computed else "per-batch results"
-                message = f"{key.tag!r} is the mean of {type(origin.metric).__name__}'s {what}, not its result over all the data."
+                kind = type(origin.metric).__name__
+                message = f"{key.tag!r} is the mean of {kind}'s {what}, not its result over all the data."
                 self.report(
                     key, message, f"{fix}  # log the object", logged, self.audit.metrics.if_alone(self._measured[key])
                 )
-        elif kind := _named_like(key.name) or (origin and _named_like(type(origin.metric).__name__)):
-            exact = _EXACT_REDUCTIONS.get(kind)
-            fix = log_line(key, arguments=f"reduce_fx={exact!r}") if exact else f"{fix}  # a torchmetrics object"
-            message = f"{key.tag!r} is likely {kind}, going by its name, and its mean over batches is not that of the data set."
+        elif score := _named_like(key.name) or (origin and _named_like(type(origin.metric).__name__)):
+            exact = _EXACT_REDUCTIONS.get(score)
+            if exact and self.run.options.fixes:
+                fix = log_line(key, arguments=f"reduce_fx={exact!r}")
+            else:
+                fix += "  # a torchmetrics object"
+            message = f"{key.tag!r} is likely {score}, going by its name. A mean over batches is not the data set's."
             self.report(key, message, fix, logged)
         if not self.is_open(key) or self._tries[key] >= self._TRIES:
             del self._suspects[key]
@@ -181,7 +188,8 @@ class KeyCollision(Rule):
                 if tag in monitored
                 else "their values share one curve"
             )
-            measured = tag in monitored and first in published and others[-1] in self._evaluated
+            gets_training = tag in monitored and monitored[tag].when(self.view.trainer) == "epoch"
+            measured = gets_training and first in published and others[-1] in self._evaluated
             numbers = (published[first], self._evaluated[others[-1]]) if measured else ()
             fix = f"self.log({('train_' if first.training else f'{first.hook}_') + first.name!r}, value)"
             self.report(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
@@ -201,8 +209,18 @@ class NonFiniteValue(Rule):
     def nonfinite(self, key: Key, tally: "Tally") -> None:
         if self.run.options.nonfinite != "skip":
             times = "1 time" if tally.values == 1 else f"{tally.values} times"
-            fix = f"{log_line(key, arguments='batch_size=mask.sum()')}  # if the batch was empty; or LogFix(nonfinite='skip')"
+            fix = log_line(key, arguments="batch_size=mask.sum()") + "  # if the batch was empty; or nonfinite='skip'"
             self.report(key, f"{key.tag!r} was NaN or inf {times}, first in {tally.place(key)}.", fix, update=True)
+
+    def epoch_ended(self, stage: "Stage") -> None:
+        filled = [entry.key for entry in stage.metrics.entries.values() if entry.in_epoch and updates(entry.metric)]
+        published = self.audit.published(stage) if filled and not self.in_sanity_check(stage) else {}
+        for key in filled:
+            if not math.isfinite(published.get(key, 0)):
+                message = (
+                    f"The Metric logged as {key.tag!r} gave NaN or inf in epoch {self.view.trainer.current_epoch}."
+                )
+                self.report(key, message, f"self.{key.metric}.update(preds[valid], target[valid])", published[key])
 
 
 class LastMicroBatch(Rule):
@@ -238,7 +256,7 @@ class LastMicroBatch(Rule):
             mean = REDUCTIONS["mean"]
             right = mean.result(mean.add(values, weights, list(by_batch), skip=False))
             if len(directions) == 2 and differs(values[-1], right):
-                message = f"{key.tag!r} is a Python float that rises and falls inside a step, and only the last micro-batch's is kept."
+                message = f"{key.tag!r} is a Python float, so a step keeps only its last micro-batch's value."
                 self.report(key, message, f"{log_line(key, 'tensor')}  # without .item()", values[-1], right)
 
     def difference(self, difference: "Difference") -> bool:

@@ -133,3 +133,12 @@ def test_counters_of_the_module_numpy_numbers_and_hundreds_of_keys(lab, graphs):
     assert lab.values("n") == lab.values("e") == list(range(10))
     assert lab.values("w") == lab.values("199") == [1] * 10
     assert len(graphs) == 2
+
+
+def test_a_lightning_that_bars_its_own_log_from_compiled_code(lab, graphs, monkeypatch):
+    for name in ("log", "log_dict"):
+        stock = getattr(lab.lightning.LightningModule, name)
+        monkeypatch.setattr(lab.lightning.LightningModule, name, torch.compiler.disable(stock))
+    model = lab.module(training_step=lambda self, batch, i: self.log_dict({"t": batch.mean()}))
+    lab.trainer().fit(torch.compile(model, backend=graphs, fullgraph=True), data(3))
+    assert (lab.values("t"), len(graphs)) == ([0, 1, 2], 1)

@@ -136,7 +136,8 @@ def test_works_where_only_pytorch_lightning_is_installed(lab):
         "import pytorch_lightning as pl, lightning_logfix as top, lightning_logfix.pytorch_lightning as own\n"
         "from lightning_logfix._regression.lab import Lab, data\n"
         "lab = Lab('pytorch_lightning', '.')\n"
-        f"lab.trainer(top.LogFixProgressBar()).fit(lab.module(training_step=lambda s, *_: s.log('n', {BIG})), data(1))\n"
+        f"model = lab.module(training_step=lambda self, *_: self.log('n', {BIG}))\n"
+        "lab.trainer(top.LogFixProgressBar()).fit(model, data(1))\n"
         f"assert lab.values('n') == [{BIG}] and top.LogFixProgressBar is own.LogFixProgressBar"
     )
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
@@ -194,3 +195,8 @@ def test_a_trainer_copied_during_its_run_is_stock(lab):
     trainer.fit(model, data(1))
     copies[0].callbacks = []
     assert copies[0].validate(model, data(1), verbose=False) == [{"n": BIG - 1}]
+
+
+def test_logging_goes_on_if_a_library_replaces_the_callbacks(lab):
+    fit(lab, logs(), 2, module={"on_fit_start": lambda self: setattr(self.trainer, "callbacks", [])})
+    assert lab.values("t") == [0, 1]

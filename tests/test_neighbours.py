@@ -61,20 +61,25 @@ def test_plateau_scheduler_and_early_stopping_get_the_reduced_value(lab):
 @pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size", "callback"])
 def test_tuner_leaves_no_trace(lab, tool):
     def step(self, batch, i):
+        if self.trainer.max_steps < 0:
+            seen.setdefault(self.current_epoch, []).extend(batch.tolist())
         self.log("t", batch.mean(), on_epoch=True)
         self.log("f1", float("nan") if self.trainer.max_steps > 0 else 0.0)
 
     def loader(self):
         return data(8, self.batch_size)
 
+    seen = {}
     model = lab.module(training_step=step, train_dataloader=loader, batch_size=2, lr=1.0)
     finder = [lab.callbacks.LearningRateFinder(num_training_steps=5, update_attr=False)] if tool == "callback" else []
     trainer = lab.trainer(*finder, logger=lab.tensorboard(), max_epochs=2)
     if not finder:
         arguments = {"num_training": 5} if tool == "lr_find" else {"max_trials": 2}
         getattr(import_module(f"{NAMESPACE}.tuner").Tuner(trainer), tool)(model, **arguments)
+    seen.clear()
     trainer.fit(model)
-    assert lab.tensorboard_points("t_epoch", hidden_too=True) == [(0, 3.5), (1, 3.5)]
+    means = [(epoch, sum(values) / len(values)) for epoch, values in seen.items()]  # 2.3 skips a batch after the finder
+    assert lab.tensorboard_points("t_epoch", hidden_too=True) == means
     assert lab.tensorboard_points("t_step", hidden_too=True)[0][0] == 0
     assert (len(lab.logfix.history["t"]), lab.logfix.findings) == (2, [])
 

@@ -174,7 +174,8 @@ def test_from_hydra(lab):
 @pytest.mark.skipif(RELEASE < (2, 6), reason="older LightningCLIs do not run on today's jsonargparse")
 def test_from_lightning_cli(lab, monkeypatch):
     arguments = ALL_OPTIONS.replace("\n", "\n        ")
-    config = "trainer:\n  max_epochs: 1\n  accelerator: cpu\n  callbacks:\n    - class_path: lightning_logfix.LogFix\n      init_args:"
+    config = "trainer:\n  max_epochs: 1\n  accelerator: cpu\n  callbacks:\n"
+    config += "    - class_path: lightning_logfix.LogFix\n      init_args:"
     (lab.folder / "fit.yaml").write_text(config + arguments)
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "fit.yaml"])
     cli = pytest.importorskip(f"{NAMESPACE}.cli").LightningCLI(Model)

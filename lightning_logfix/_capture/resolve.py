@@ -104,10 +104,8 @@ class Resolver:
             for name in _FIXED
             if getattr(known, name) != getattr(key, name)
         ]:
-            raise self.misuse(
-                call,
-                f"it was called twice with different arguments ({'; '.join(changed)}). Use the same ones, or two names.",
-            )
+            problem = f"it was called twice with different arguments ({'; '.join(changed)})."
+            raise self.misuse(call, f"{problem} Use the same ones, or two names.")
         return known
 
     def adopt(self, children: list[Key]) -> None:

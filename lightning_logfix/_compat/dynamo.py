@@ -43,7 +43,7 @@ def eager(function: F) -> F:
     return torch._dynamo.disable(function)
 
 
-@torch._dynamo.assume_constant_result
+@torch._dynamo.assume_constant_result  # type: ignore[untyped-decorator]
 def is_first_in_graph() -> bool:
     """True for the first call in each graph. It runs while tracing, and its answer is compiled in."""
     context: Any = TracingContext.get()

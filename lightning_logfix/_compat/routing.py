@@ -95,28 +95,35 @@ def routed_log_dict(stock: Function, log: Function) -> Function:
         batch_size: Any = None,
         rank_zero_only: bool = False,
     ) -> None:
-        if is_tracing() and isinstance(dictionary, MetricCollection):
-            # Stock's own unpacking checks a version lazily, which costs a second graph.
-            dictionary = dict(dictionary.items(keep_base=False, copy_state=False))
-        # An override of `log` must see every entry, which stock's loop over the entries ensures.
-        if not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
-            trainer = self._trainer
-            capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-            if capture is not None and capture.fixes:
+        trainer = self._trainer
+        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        if capture is None or not capture.fixes:
+            # fmt: off
+            stock(
+                self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+                sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
+            )
+            # fmt: on
+        elif not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
+            # fmt: off
+            options = (
+                prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
+                add_dataloader_idx, None, rank_zero_only,
+            )
+            # fmt: on
+            capture.log_dict(self._current_fx_name, options, dictionary, batch_size)
+        else:  # an override of `log` must see every entry
+            # Copying a collection's states would break up its compute groups.
+            uncopied = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
+            for name, value in dictionary.items(**uncopied):
                 # fmt: off
-                options = (
-                    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
-                    add_dataloader_idx, None, rank_zero_only,
+                self.log(
+                    name=name, value=value, prog_bar=prog_bar, logger=logger, on_step=on_step, on_epoch=on_epoch,
+                    reduce_fx=reduce_fx, enable_graph=enable_graph, sync_dist=sync_dist,
+                    sync_dist_group=sync_dist_group, add_dataloader_idx=add_dataloader_idx, batch_size=batch_size,
+                    rank_zero_only=rank_zero_only,
                 )
                 # fmt: on
-                capture.log_dict(self._current_fx_name, options, dictionary, batch_size)
-                return
-        # fmt: off
-        stock(
-            self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
-            sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
-        )
-        # fmt: on
 
     return log_dict
 

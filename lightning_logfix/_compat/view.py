@@ -100,6 +100,11 @@ class TrainerView:
         except (TypeError, ValueError):
             return False
 
+    @property
+    def has_real_logger(self) -> bool:
+        dummy = self.namespace.module("loggers.logger").DummyLogger
+        return not all(isinstance(logger, dummy) for logger in self.trainer.loggers)
+
     def overrides(self, hook: str) -> bool:
         return self.namespace.module("utilities.model_helpers").is_overridden(hook, self.module)
 
@@ -168,7 +173,7 @@ class TrainerView:
                 if name == "_modules":
                     continue
                 small = type(held) in (dict, list) and len(held) <= 100
-                entries = [] if not small else held.items() if isinstance(held, dict) else enumerate(held)
+                entries: Any = [] if not small else held.items() if isinstance(held, dict) else enumerate(held)
                 for path, entry in [(name, held), *((f"{name}[{label!r}]", entry) for label, entry in entries)]:
                     for inner, metric in entry.named_modules(prefix=path) if isinstance(entry, Module) else ():
                         if isinstance(metric, Metric) and id(metric) not in known:

@@ -104,7 +104,7 @@ def _prepare(job: Job, rank: int) -> None:
         # LOCAL_RANK tells Lightning that the processes exist. They meet through a file, and talk over loopback.
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=loopback)
-        store = dist.FileStore(str(job.folder / "rendezvous"), job.ranks)
+        store = dist.FileStore(str(job.folder / "rendezvous"), job.ranks)  # type: ignore[attr-defined]
         store.set(f"ready{rank}", "")
         store.wait([f"ready{other}" for other in range(job.ranks)])  # a slow start must not use up the patience
         timeout = timedelta(seconds=job.patience)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_logfix._regression.case import case

@@ -189,7 +189,7 @@ class Resume(Saving):
         if saved["unlogged"] and run.options.fixes:
             warn(
                 f"The checkpoint was saved before the module's `on_train_batch_end`, so this epoch's"
-                f" {', '.join(map(repr, saved['unlogged']))} may lack one batch. Save with ModelCheckpoint, which waits."
+                f" {', '.join(map(repr, saved['unlogged']))} may lack one batch. ModelCheckpoint waits for it."
             )
         mine = self._mine(saved["sums"])
         for order, part in enumerate(mine):

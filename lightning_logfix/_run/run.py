@@ -79,8 +79,8 @@ class Run:
 
     @property
     def is_trial(self) -> bool:
-        """The Tuner has taken the callbacks away for a run that it will rewind."""
-        return self._callback not in self.view.trainer.callbacks
+        """The Tuner has taken the callbacks and loggers away for a run that it will rewind."""
+        return self._callback not in self.view.trainer.callbacks and not self.view.has_real_logger
 
     @property
     def writes(self) -> bool:

@@ -66,7 +66,7 @@ class MetricNeverReset(_Postponed):
 
     def _judge(self, use: Use) -> None:
         key, (path, metric, *_), span = use.key, use.origin, use.span
-        only_in_hooks = 0 < span.start == span.after_first_batch == span.end < use.updates
+        only_in_hooks = span.after_first_batch == span.end == span.start and 0 < span.start < use.updates
         shared = span.other_user or id(metric) in self.audit.metrics.changed_by_validation
         if not (span.carries or only_in_hooks) or shared or type(metric).__name__.startswith("Running"):
             return

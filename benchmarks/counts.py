@@ -1,0 +1,78 @@
+"""What is counted, not timed: tensor operations, host reads and memory."""
+
+import gc
+import tracemalloc
+
+import torch
+from harness import Step, Table, trainer
+from per_key import log, log_dict, values
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_logfix._regression.one_process import HostReads
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def _fit(settings, work, logfix, steps, **arguments):
+    batches = torch.utils.data.DataLoader([torch.ones(8, device=settings.device)] * steps, batch_size=None)
+    trainer(settings.device, logfix, max_epochs=1, **arguments).fit(Step(work), batches)
+
+
+def operations(settings):
+    """Over a whole fit, so that set-up, writes and the audit are in."""
+
+    def count(work, logfix):
+        with Operations() as counter:
+            _fit(settings, work, logfix, 200)
+        return counter.count
+
+    entries, bare = values(20, settings.device), count(None, False)
+    works = {
+        "stock": (log(entries), False),
+        "LogFix": (log(entries), True),
+        "LogFix, log_dict": (log_dict(entries), True),
+    }
+    rows = [{"": name, "operations": (count(*work) - bare) / 200 / 20} for name, work in works.items()]
+    return [Table("Tensor operations per key and step at 20 keys, views aside", rows)]
+
+
+def host_reads(settings):
+    def per_step(logfix):
+        marks, logging = [], log(values(20, settings.device), prog_bar=True)
+        with HostReads() as reads:
+            _fit(settings, lambda *step: (marks.append(reads.count), logging(*step)), logfix, 42)
+        return (marks[41] - marks[1]) / 40
+
+    rows = [{"": name, "reads": per_step(name == "LogFix")} for name in ("stock", "LogFix")]
+    return [Table("Host reads per step between writes, with 20 prog_bar keys and no bar", rows)]
+
+
+def memory(settings):
+    """The most that a fit holds in its last 128 steps; LogFix's buffers fill and empty in cycles."""
+
+    def held(steps):
+        logging, seen = log(values(100, settings.device)), []
+
+        def work(module, batch):
+            logging(module, batch)
+            if module.global_step >= steps - 128 and module.global_step % 8 == 7:
+                gc.collect()
+                tensors = [thing for thing in gc.get_objects() if type(thing) is torch.Tensor]
+                storages = {
+                    tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors
+                }
+                del tensors
+                seen.append((sum(storages.values()) / 1024, tracemalloc.get_traced_memory()[0] / 1024))
+
+        tracemalloc.start()
+        _fit(settings, work, True, steps)
+        tracemalloc.stop()
+        return {"steps": steps, "tensors, KiB": max(s[0] for s in seen), "Python objects, KiB": max(s[1] for s in seen)}
+
+    return [Table("Memory at 100 keys", [held(500), held(5000)])]

@@ -1,0 +1,64 @@
+"""Runs every benchmark: `python benchmarks/run.py [--device cuda] [--json] [names]`."""
+
+import argparse
+import json
+import logging
+import platform
+import sys
+import warnings
+from pathlib import Path
+
+import counts
+import lightning
+import per_key
+import ranks
+import torch
+import whole_steps
+
+BENCHMARKS = {
+    "per-key": per_key.cost_per_key,
+    "peers": per_key.peers,
+    "scaling": per_key.scaling,
+    "idle": whole_steps.idle_fit,
+    "compiled": whole_steps.compiled_step,
+    "transformer": whole_steps.transformer,
+    "ranks": ranks.two_ranks,
+    "operations": counts.operations,
+    "host-reads": counts.host_reads,
+    "memory": counts.memory,
+}
+
+
+def hardware(device):
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.processor()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rounds", type=int, default=9, help="times that each contender runs, in turn")
+    settings = parser.parse_args()
+    if unknown := set(settings.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    about = {"device": hardware(settings.device), "torch": torch.__version__, "lightning": lightning.__version__}
+    tables = []
+    for name in settings.names or BENCHMARKS:
+        print(f"running {name}", file=sys.stderr)
+        tables += BENCHMARKS[name](settings)
+    if settings.json:
+        print(json.dumps({**about, "rounds": settings.rounds, "tables": [t._asdict() for t in tables]}, indent=2))
+    else:
+        print(", ".join(f"{name} {value}" for name, value in about.items()), *tables, sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

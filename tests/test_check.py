@@ -1,0 +1,71 @@
+"""The `check` command, and the docs that are generated from it."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from support import NAMESPACE, ROOT
+
+from lightning_logfix.__main__ import main
+from lightning_logfix._regression import isolate, runner, versions
+from lightning_logfix._regression.case import CASES
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return lambda *arguments: (main(["check", "--namespace", NAMESPACE, *arguments]), capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "A1b-inductor"])  # that one takes a C++ build
+def test_logfix_is_right(tmp_path, name):
+    value, details = runner.outcome(CASES[name], NAMESPACE, True, tmp_path)
+    assert runner.matches(value, CASES[name].right), details
+
+
+def test_command_prints_json_and_progress_and_leaves_nothing(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    command = [sys.executable, "-m", "lightning_logfix", "check", "b1", "C1", "--json", "--namespace", NAMESPACE]
+    environment = {**os.environ, "LOGFIX": "fix", "TMPDIR": str(temporary)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+    first, second = json.loads(done.stdout)["cases"]
+    assert (done.returncode, first["stock"], first["logfix"], second["logfix"]) == (0, [4, 8], [2.5, 6.5], 1)
+    assert "[2/2]" in done.stderr
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_wrong_answer_fails_and_a_missing_tool_is_skipped(check, monkeypatch):
+    monkeypatch.setitem(CASES, "B1", dataclasses.replace(CASES["B1"], right=[0, 0]))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    status, output = check("B1", "A1b-inductor")
+    assert (status, output.out.splitlines()[-1]) == (1, "0 passed, 1 failed, 1 skipped")
+    assert "LOGFIX IS WRONG" in output.out and "skipped: no C++ compiler" in output.out
+
+
+def test_unknown_case_is_an_error(check, capsys):
+    with pytest.raises(SystemExit):
+        check("B99")
+    assert "no case 'B99'" in capsys.readouterr().err
+
+
+def hang(lab):
+    time.sleep(600)
+
+
+def crash(lab):
+    os._exit(3)
+
+
+def test_hangs_and_crashes_are_results(tmp_path):
+    jobs = isolate.Job(crash, NAMESPACE, tmp_path), isolate.Job(hang, NAMESPACE, tmp_path, timeout=1)
+    assert [isolate.run(job)[0].kind for job in jobs] == ["crashes", "hangs"]
+
+
+def test_table_and_readme_summary_match_the_record():
+    recorded = json.loads((ROOT / "tests" / "fixtures" / "stock_faults.json").read_text())
+    assert (ROOT / "docs" / "versions.md").read_text() == versions.page(recorded)
+    assert f"| stock | {' | '.join(map(str, versions.faults(recorded)))} |" in (ROOT / "README.md").read_text()

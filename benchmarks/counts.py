@@ -54,14 +54,14 @@ def host_reads(settings):
 
 
 def memory(settings):
-    """The most that a fit holds in its last 128 steps; LogFix's buffers fill and empty in cycles."""
+    """The most that a fit holds in its last 256 steps; LogFix's buffers fill and empty in cycles."""
 
     def held(steps):
         logging, seen = log(values(100, settings.device)), []
 
         def work(module, batch):
             logging(module, batch)
-            if module.global_step >= steps - 128 and module.global_step % 8 == 7:
+            if module.global_step >= steps - 256 and module.global_step % 16 == 15:
                 gc.collect()
                 tensors = [thing for thing in gc.get_objects() if type(thing) is torch.Tensor]
                 storages = {
@@ -70,9 +70,11 @@ def memory(settings):
                 del tensors
                 seen.append((sum(storages.values()) / 1024, tracemalloc.get_traced_memory()[0] / 1024))
 
+        gc.unfreeze()
+        gc.collect()
         tracemalloc.start()
         _fit(settings, work, True, steps)
         tracemalloc.stop()
         return {"steps": steps, "tensors, KiB": max(s[0] for s in seen), "Python objects, KiB": max(s[1] for s in seen)}
 
-    return [Table("Memory at 100 keys", [held(500), held(5000)])]
+    return [Table("Memory at 100 keys", [held(512), held(5120)])]

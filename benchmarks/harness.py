@@ -46,11 +46,11 @@ class Step(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-def trainer(device, logfix, **arguments):
+def trainer(device, logfix, others=(), **arguments):
     """With a logger that drops its rows, so that writes are paid for and no disk is."""
     defaults = {"accelerator": device, "devices": 1, "logger": DummyLogger(), "max_epochs": 2}
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-    return L.Trainer(callbacks=[LogFix()] if logfix else [], **{**defaults, **quiet, **arguments})
+    return L.Trainer(callbacks=[*others, LogFix()] if logfix else list(others), **{**defaults, **quiet, **arguments})
 
 
 def seconds_per_step(module, device, logfix, steps, batch=None, **arguments):
@@ -71,7 +71,10 @@ def seconds_per_step(module, device, logfix, steps, batch=None, **arguments):
 
     inner = getattr(module, "_orig_mod", module)
     inner.on_train_epoch_start = inner.on_train_end = mark
+    # The first epoch only warms up, and is cut short.
+    inner.on_train_batch_start = lambda batch, index: -1 if index == 3 and len(marks) == 1 else None
     gc.collect()
+    gc.freeze()  # or a full collection of torch's own objects lands in someone's time
     trainer(device, logfix, **arguments).fit(module, Batches())
     return (marks[2] - marks[1]) / steps
 
@@ -93,7 +96,7 @@ def summary(samples, unit):
 
 
 def compared(title, samples, unit, against):
-    """One row per contender, with the ratio of its median to each of `against`."""
+    """One row per contender, with the ratio of its median to that of each of `against`."""
     medians = {name: statistics.median(values) for name, values in samples.items()}
     rows = [
         {"": name, **summary(values, unit), **{f"/ {base}": medians[name] / medians[base] for base in against}}

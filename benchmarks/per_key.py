@@ -12,10 +12,10 @@ def values(count, device):
     return {f"key{n}": leaf[n] * 1 for n in range(count)}
 
 
-def log(entries, **arguments):
+def log(entries, prog_bar=False, sync_dist=False):
     def work(module, batch):
         for name, value in entries.items():
-            module.log(name, value, on_step=True, on_epoch=True, **arguments)
+            module.log(name, value, on_step=True, on_epoch=True, prog_bar=prog_bar, sync_dist=sync_dist)
 
     return work
 
@@ -55,14 +55,16 @@ def with_objects(entries, make, update):
 
 
 def microseconds(settings, count, works, steps):
-    """`works` maps a name to (work, with LogFix, share of the steps). The bare step is always stock's."""
-    timed = partial(seconds_per_step, device=settings.device)
-    contenders = {"bare": lambda: timed(Step(), logfix=False, steps=steps)}
-    for name, (work, logfix, share) in works.items():
-        contenders[name] = lambda w=work, f=logfix, s=share: timed(Step(w), logfix=f, steps=max(int(steps * s), 1))
-    seconds = in_turn(contenders, settings.rounds)
-    bare = seconds.pop("bare")
-    return {name: [(t - b) / count * 1e6 for t, b in zip(times, bare, strict=True)] for name, times in seconds.items()}
+    """`works` maps a name to (work, with LogFix, share of the steps).
+
+    Each short fit is paired with a bare stock fit right before it, because the machine's speed drifts.
+    """
+
+    def paired(work, logfix, share):
+        bare = seconds_per_step(Step(), settings.device, False, steps)
+        return (seconds_per_step(Step(work), settings.device, logfix, max(int(steps * share), 1)) - bare) / count * 1e6
+
+    return in_turn({name: partial(paired, *work) for name, work in works.items()}, settings.rounds)
 
 
 def cost_per_key(settings):
@@ -70,14 +72,14 @@ def cost_per_key(settings):
     for count in (100, 10, 1):
         entries = values(count, settings.device)
         works = {
-            "stock": (log(entries), False, {100: 0.05, 10: 0.2, 1: 1}[count]),
+            "stock": (log(entries), False, {100: 0.05, 10: 0.25, 1: 1}[count]),
             "LogFix": (log(entries), True, 1),
             "LogFix, log_dict": (log_dict(entries), True, 1),
             "floor": (floor(entries), False, 1),
         }
         title = f"Cost per key and step at {count} key{'s' * (count > 1)}"
         against = ["LogFix", "floor"] if count == 100 else ["LogFix"]
-        tables.append(compared(title, microseconds(settings, count, works, 1000), "µs", against))
+        tables.append(compared(title, microseconds(settings, count, works, 200), "µs", against))
     return tables
 
 
@@ -101,7 +103,7 @@ def peers(settings):
         "torcheval Mean": (torcheval, False, 0.3),
         "torchmetrics MeanMetric": (torchmetrics, False, 0.2),
     }
-    return [compared("Peers at 100 keys", microseconds(settings, 100, works, 500), "µs", ["LogFix"])]
+    return [compared("Peers at 100 keys", microseconds(settings, 100, works, 200), "µs", ["LogFix"])]
 
 
 def scaling(settings):

@@ -10,7 +10,7 @@ from per_key import log, values
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.distributed import counted_collectives
 
-STEPS = 100
+STEPS = 50
 
 
 def _on_rank(rounds, lab):
@@ -25,8 +25,8 @@ def _on_rank(rounds, lab):
             milliseconds(work, logfix, steps)
         return len(calls)
 
-    # The difference between two lengths leaves out the set-up. Each fit has two epochs.
-    counts = {name: (collectives(*work, 100) - collectives(*work, 50)) / 100 for name, work in works.items()}
+    # The difference between two lengths leaves out the set-up and the epoch's end.
+    counts = {name: (collectives(*work, 100) - collectives(*work, 50)) / 50 for name, work in works.items()}
     return in_turn({name: partial(milliseconds, *work) for name, work in works.items()}, rounds), counts
 
 

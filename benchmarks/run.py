@@ -42,7 +42,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--rounds", type=int, default=9, help="times that each contender runs, in turn")
+    parser.add_argument("--rounds", type=int, default=21, help="times that each contender runs, in turn")
     settings = parser.parse_args()
     if unknown := set(settings.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")

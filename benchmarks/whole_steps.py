@@ -7,11 +7,16 @@ from torch import nn
 
 
 def idle_fit(settings):
-    def contender(logfix):
-        return lambda: 1e6 * seconds_per_step(Step(), settings.device, logfix, steps=500)
+    def table(title, **arguments):
+        def contender(logfix):
+            return lambda: 1e6 * seconds_per_step(Step(), settings.device, logfix, 200, **arguments)
 
-    samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, 3 * settings.rounds)
-    return [compared("A trivial step that logs nothing", samples, "µs", ["stock"])]
+        samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, 3 * settings.rounds)
+        return compared(title, samples, "µs", ["stock"])
+
+    # With no other callback, LogFix can leave out the call of the callbacks' batch hooks.
+    title = "A trivial step that logs nothing"
+    return [table(title), table(f"{title}, beside another callback", others=[L.Callback()])]
 
 
 class Perceptron(L.LightningModule):
@@ -44,7 +49,7 @@ def compiled_step(settings):
     def contender(name, kind, logfix):
         def run():
             before = counters["unique_graphs"]
-            seconds = seconds_per_step(torch.compile(kind(), fullgraph=True), settings.device, logfix, 500, batch)
+            seconds = seconds_per_step(torch.compile(kind(), fullgraph=True), settings.device, logfix, 200, batch)
             graphs[name] = graphs.get(name, 0) + counters["unique_graphs"] - before
             return 1e6 * seconds
 

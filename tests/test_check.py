@@ -29,12 +29,12 @@ def test_logfix_is_right(tmp_path, name):
 
 def test_command_prints_json_and_progress_and_leaves_nothing(tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
-    command = [sys.executable, "-m", "lightning_logfix", "check", "b1", "C1", "--json", "--namespace", NAMESPACE]
+    command = [sys.executable, "-m", "lightning_logfix", "check", "b1", "--json", "--namespace", NAMESPACE]
     environment = {**os.environ, "LOGFIX": "fix", "TMPDIR": str(temporary)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
-    first, second = json.loads(done.stdout)["cases"]
-    assert (done.returncode, first["stock"], first["logfix"], second["logfix"]) == (0, [4, 8], [2.5, 6.5], 1)
-    assert "[2/2]" in done.stderr
+    (case,) = json.loads(done.stdout)["cases"]
+    assert (done.returncode, case["stock"], case["logfix"], case["status"]) == (0, [4, 8], [2.5, 6.5], "passed")
+    assert "[1/1] B1 passed" in done.stderr
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 

@@ -6,7 +6,7 @@ from support import EPOCH_ONLY, callback
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-STEPS = 150  # enough for the totals to be folded between writes
+STEPS = 300  # enough for the totals to be folded between writes
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def allow_syncs_again():
 
 
 def fit_without_syncs(lab, step, compile_mode=None, **arguments):
-    """Steps 5 to 139 run with any wait for the device turned into an error. The only write comes after."""
+    """Steps 5 to 289 run with any wait for the device turned into an error. The only write comes after."""
 
     def guard(self, trainer, module, batch, i):
         torch.cuda.set_sync_debug_mode("error" if 5 <= i < STEPS - 10 else "default")
@@ -40,9 +40,9 @@ def test_logging_and_reading_never_wait(lab):
     fit_without_syncs(lab, step, accumulate_grad_batches=2)
     ratio = sum(n * n for n in range(STEPS)) / sum(range(STEPS))
     assert [lab.values(tag) for tag in ("t_step", "t_epoch", "a", "ratio")] == [
-        [148.5],
-        [74.5],
-        [149],
+        [298.5],
+        [149.5],
+        [299],
         [pytest.approx(ratio)],
     ]
 
@@ -53,7 +53,7 @@ def test_cuda_graphs_do_not_overwrite_logged_values(lab):
         return self.weight * batch.mean()
 
     fit_without_syncs(lab, step, compile_mode="reduce-overhead", logfix={"step_values": "all"})
-    assert (lab.values("t_step"), lab.values("t_epoch")) == ([2 * n for n in range(STEPS)], [149])
+    assert (lab.values("t_step"), lab.values("t_epoch")) == ([2 * n for n in range(STEPS)], [299])
 
 
 def test_bf16_autocast_accumulates_in_higher_precision(lab):
@@ -73,4 +73,4 @@ def test_cpu_and_cuda_values_mix(lab):
         self.log_dict({"host": torch.tensor(1.0), "device": batch.mean()}, **EPOCH_ONLY)
 
     fit_without_syncs(lab, step)
-    assert [lab.values(tag) for tag in ("t", "host", "device")] == [[74.5], [1], [74.5]]
+    assert [lab.values(tag) for tag in ("t", "host", "device")] == [[149.5], [1], [149.5]]

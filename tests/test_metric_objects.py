@@ -82,9 +82,9 @@ def test_dict_result_becomes_one_key_per_entry(lab):
     wrapper = ClasswiseWrapper(tm.MulticlassRecall(3, average=None), labels=["a", "b", "c"])
     validate(lab, MetricCollection({"by": wrapper}), lambda self: self.log_dict(self.metric), epochs=2)
     expected = sk.recall_score(TRUTH, GUESS, average=None)
-    assert pytest.approx(
-        np.stack([expected] * 2)
-    ) == np.array([lab.values(f"by/multiclassrecall_{n}") for n in "abc"]).T
+    assert (
+        pytest.approx(np.stack([expected] * 2)) == np.array([lab.values(f"by/multiclassrecall_{n}") for n in "abc"]).T
+    )
 
 
 def test_matrix_is_refused_unless_nothing_must_show_it(lab):

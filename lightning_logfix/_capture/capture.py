@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch import is_grad_enabled as grad_is_enabled
 from torchmetrics import Metric
 
 from lightning_logfix._capture.resolve import Arguments, Resolver, not_scalar, note_dtype
 from lightning_logfix._compat import dynamo
+from lightning_logfix._compat.dynamo import set_grad_enabled
 from lightning_logfix._compat.view import TrainerView
 from lightning_logfix._keys import Key
 from lightning_logfix._reduce.device import Device
@@ -35,6 +37,7 @@ class _Sites:
 
     def __init__(self) -> None:
         self.fast: dict[tuple[Any, ...], Source] = {}
+        self.latest: dict[str, tuple[tuple[Any, ...], Any, type, Source]] = {}  # by name, one entry of `fast`
         self.keys: dict[tuple[Any, ...], Key] = {}
         self.sources: dict[tuple[Any, ...], Source] = {}
         self.blocks: dict[tuple[Any, ...], list[Source]] = {}
@@ -53,9 +56,10 @@ class Capture:
         self.batch: Any = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
         self._on_cpu = device.device.type == "cpu"
-        self._staging = device.zeros(_CELLS)
+        staging = device.zeros(_CELLS)
         with torch.inference_mode(False):
-            self._cells = [self._staging[i] for i in range(_CELLS)]
+            self._cells = [staging[i] for i in range(_CELLS)]
+            self._heads = [staging[:count] for count in range(_CELLS + 1)]
         self._used = 0
         self._pieces: list[Tensor] = []
         self._calls: list[Source] = []
@@ -70,18 +74,19 @@ class Capture:
         if (training, loader) not in self._scopes:
             self._scopes[training, loader] = _Sites()
         self._sites = self._scopes[training, loader]
-        self._fast = self._sites.fast
+        self._fast, self._latest = self._sites.fast, self._sites.latest
 
     @dynamo.never_compiled
     def log(self, call: tuple[Any, ...], value: Any, batch_size: Any) -> None:
         if self.traced is not None:
             self.drain()
         kind = type(value)
+        form = value.dtype if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu) else kind
         try:
-            if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu):
-                source = self._fast[call, value.dtype, type(batch_size)]
-            else:
-                source = self._fast[call, kind, type(batch_size)]
+            # Comparing with the name's last call is cheaper than hashing the call.
+            known, known_form, size_type, source = self._latest[call[1]]
+            if known != call or known_form is not form or size_type is not type(batch_size):
+                source = self._fast[call, form, type(batch_size)]
         except (KeyError, TypeError):
             source = None
         if source is None:
@@ -92,11 +97,20 @@ class Capture:
         elif self.size is None and source.infers_size:
             self._infer_size(source.key)
         if kind is Tensor:
-            if self._used == _CELLS:
+            used = self._used
+            if used == _CELLS:
                 self._spill()
+                used = 0
             # Copied now, because callers go on to change the tensor in place.
-            self._cells[self._used].copy_(value.detach() if value.requires_grad else value)
-            self._used += 1
+            if value.requires_grad and grad_is_enabled():
+                try:
+                    set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
+                    self._cells[used].copy_(value)
+                finally:
+                    set_grad_enabled(True)
+            else:
+                self._cells[used].copy_(value)
+            self._used = used + 1
         else:
             self._numbers.append(value)
         self._calls.append(source)
@@ -183,10 +197,10 @@ class Capture:
         self._calls, self._pieces, self._numbers, self._sizes = [], [], [], []
         return record
 
-    @dynamo.eager
+    @dynamo.never_compiled
     def _spill(self) -> None:
         if self._used:
-            self._pieces.append(self._staging[: self._used].clone())
+            self._pieces.append(self._heads[self._used].clone())
             self._used = 0
 
     def _add_block(self, sources: list[Source], block: Tensor, size: Number | None) -> None:
@@ -245,6 +259,7 @@ class Capture:
         unchanged = unchanged and "batch_size" not in overrides and type(batch_size) in _PLAIN_SIZES
         if key.per_batch and unchanged and _hashable(raw):
             self._fast[raw, dtype or type(value), type(batch_size)] = source
+            self._latest[call.name] = raw, dtype or type(value), type(batch_size), source
 
     def _key(self, call: Arguments, metric: Metric | None) -> Key:
         site = (call, id(metric))

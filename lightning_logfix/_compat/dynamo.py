@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 is_tracing: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", torch._dynamo.is_compiling
 )
+set_grad_enabled = torch._C._set_grad_enabled  # the public one builds a context manager, at the cost of a copy
 
 
 def with_changing_ints(function: F) -> F:

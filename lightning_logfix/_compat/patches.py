@@ -27,15 +27,25 @@ def run_of(trainer: Any) -> "Run | None":
 def _callback_hooks(stock: Function) -> Function:
     def call(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> None:
         run = getattr(trainer._logger_connector, "logfix_run", None)
-        around = None if run is None else run.around.get(hook_name)
-        if run is None or around is None:
+        if run is None:
             stock(trainer, hook_name, *args, **kwargs)
+            return
+        # LogFix's own batch hooks are empty, and calling them costs as much as all its other work in a step.
+        idle = hook_name in run.empty_hooks and trainer.callbacks == run.only_logfix
+        around = run.around.get(hook_name)
+        if around is None:
+            if not idle:
+                stock(trainer, hook_name, *args, **kwargs)
         elif kwargs.get("monitoring_callbacks"):
             run.training.around_monitors(partial(stock, trainer, hook_name, *args, **kwargs))
         else:
-            around(partial(stock, trainer, hook_name, *args, **kwargs), *args)
+            around(_nothing if idle else partial(stock, trainer, hook_name, *args, **kwargs), *args)
 
     return call
+
+
+def _nothing() -> None:
+    pass
 
 
 def _teardown_hook(stock: Function) -> Function:

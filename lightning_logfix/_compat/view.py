@@ -10,6 +10,7 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._compat.namespace import Namespace
+from lightning_logfix._keys import is_batch_hook
 
 
 class TrainerView:
@@ -99,6 +100,14 @@ class TrainerView:
             return "dataloader_iter" in inspect.signature(self.module.training_step).parameters
         except (TypeError, ValueError):
             return False
+
+    def empty_batch_hooks(self, callback: Any) -> set[str]:
+        """The per-batch hooks that a callback inherits unchanged from Lightning."""
+        hooks = (name for name in vars(self.namespace.root.Callback) if name.startswith("on_") and is_batch_hook(name))
+        inherited = {
+            name for name in hooks if getattr(getattr(callback, name), "__module__", "").endswith(".callbacks.callback")
+        }
+        return inherited - {"on_exception", "on_save_checkpoint", "on_load_checkpoint"}
 
     @property
     def has_real_logger(self) -> bool:

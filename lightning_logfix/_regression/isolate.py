@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -66,7 +67,8 @@ def _receive(pipe: Any) -> Any:
 
 
 def _context() -> Any:
-    if "forkserver" not in multiprocessing.get_all_start_methods():
+    # The server listens on a Unix socket in the temporary folder, and such a path has at most 104 bytes.
+    if "forkserver" not in multiprocessing.get_all_start_methods() or len(tempfile.gettempdir()) > 70:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["lightning_logfix._regression.preload"])  # importing takes longer than most cases

@@ -56,6 +56,7 @@ class Run:
         self.active: Stage = self.training if view.fitting else self.evaluation
         self.capture.enter(view.fitting, None)
         self._profiler_reported = False
+        self.only_logfix, self.empty_hooks = [callback], view.empty_batch_hooks(callback)
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self.training.around_start,
             "on_train_epoch_start": self.training.around_epoch_start,

@@ -21,7 +21,7 @@ from lightning_logfix._sync.merge import merged_points, merged_total
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run
 
-_FOLD_RECORDS = 64
+_FOLD_RECORDS = 256
 _FOLD_CALLS = 32_768
 _FIRST_NONFINITE = FirstNonFinite()
 # Besides key ids, `withheld` takes these two, and METRIC followed by a Metric's path.

@@ -54,7 +54,7 @@ def with_objects(entries, make, update):
     return work
 
 
-def microseconds(settings, count, works, steps):
+def microseconds(settings, count, works, steps, rounds=None):
     """`works` maps a name to (work, with LogFix, share of the steps).
 
     Each short fit is paired with a bare stock fit right before it, because the machine's speed drifts.
@@ -64,7 +64,7 @@ def microseconds(settings, count, works, steps):
         bare = seconds_per_step(Step(), settings.device, False, steps)
         return (seconds_per_step(Step(work), settings.device, logfix, max(int(steps * share), 1)) - bare) / count * 1e6
 
-    return in_turn({name: partial(paired, *work) for name, work in works.items()}, settings.rounds)
+    return in_turn({name: partial(paired, *work) for name, work in works.items()}, rounds or settings.rounds)
 
 
 def cost_per_key(settings):
@@ -108,7 +108,7 @@ def peers(settings):
 
 def scaling(settings):
     samples = {}
-    for count, steps in ((100, 200), (1000, 200), (10_000, 50)):
+    for count, steps in ((100, 200), (1000, 200), (10_000, 200)):
         works = {f"{count:,} keys": (log(values(count, settings.device)), True, 1)}
-        samples.update(microseconds(settings, count, works, steps))
+        samples.update(microseconds(settings, count, works, steps, max(settings.rounds // 3, 1)))
     return [compared("LogFix's cost per key and step, by the number of keys", samples, "µs", ["100 keys"])]

@@ -32,7 +32,9 @@ def _on_rank(rounds, lab):
 
 def two_ranks(settings):
     with tempfile.TemporaryDirectory() as folder:
-        job = isolate.Job(partial(_on_rank, settings.rounds), "lightning.pytorch", Path(folder), ranks=2, timeout=900)
+        job = isolate.Job(
+            partial(_on_rank, max(settings.rounds // 3, 1)), "lightning.pytorch", Path(folder), ranks=2, timeout=900
+        )
         result = isolate.run(job)[0]
     if isinstance(result, isolate.Failure):
         raise RuntimeError(result.details or result.kind)

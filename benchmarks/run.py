@@ -42,7 +42,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--rounds", type=int, default=21, help="times that each contender runs, in turn")
+    parser.add_argument("--rounds", type=int, default=15, help="turns of each contender; slow ones take a third")
     settings = parser.parse_args()
     if unknown := set(settings.names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
@@ -50,14 +50,17 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     about = {"device": hardware(settings.device), "torch": torch.__version__, "lightning": lightning.__version__}
+    if not settings.json:
+        print(", ".join(f"{name} {value}" for name, value in about.items()))
     tables = []
     for name in settings.names or BENCHMARKS:
         print(f"running {name}", file=sys.stderr)
-        tables += BENCHMARKS[name](settings)
+        for table in BENCHMARKS[name](settings):
+            tables.append(table._asdict())
+            if not settings.json:
+                print(f"\n{table}", flush=True)
     if settings.json:
-        print(json.dumps({**about, "rounds": settings.rounds, "tables": [t._asdict() for t in tables]}, indent=2))
-    else:
-        print(", ".join(f"{name} {value}" for name, value in about.items()), *tables, sep="\n\n")
+        print(json.dumps({**about, "rounds": settings.rounds, "tables": tables}, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The time of a whole step: with nothing logged, compiled, and in a realistic model."""
 
+import statistics
+
 import lightning as L
 import torch
 from harness import Step, compared, in_turn, seconds_per_step
@@ -11,10 +13,13 @@ def idle_fit(settings):
         def contender(logfix):
             return lambda: 1e6 * seconds_per_step(Step(), settings.device, logfix, 200, **arguments)
 
-        samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, 3 * settings.rounds)
-        return compared(title, samples, "µs", ["stock"])
+        samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, 2 * settings.rounds)
+        table = compared(title, samples, "µs", ["stock"])
+        for row in table.rows:  # neighbours in time share the machine's speed, so their ratio is steadier
+            pairs = zip(samples[row[""]], samples["stock"], strict=True)
+            row["median ratio within a round"] = statistics.median(ours / stock for ours, stock in pairs)
+        return table
 
-    # With no other callback, LogFix can leave out the call of the callbacks' batch hooks.
     title = "A trivial step that logs nothing"
     return [table(title), table(f"{title}, beside another callback", others=[L.Callback()])]
 
@@ -91,5 +96,5 @@ def transformer(settings):
     def contender(logfix):
         return lambda: 1e3 * seconds_per_step(Transformer(), settings.device, logfix, 10, tokens)
 
-    samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, settings.rounds)
+    samples = in_turn({"stock": contender(False), "LogFix": contender(True)}, max(settings.rounds // 3, 1))
     return [compared("A small transformer's step, 16 sequences of 64 tokens, 52 keys", samples, "ms", ["LogFix"])]

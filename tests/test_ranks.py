@@ -142,6 +142,19 @@ def test_windows_and_full_curves_across_ranks(on_ranks):
     assert on_ranks(windows) == [[[(1, 6.5), (2, 9.5)], [(0, 5.5), (1, 7.5), (2, 9.5)]]] * 2
 
 
+def own_bar_on_rank_zero(lab):
+    class Bar(lab.callbacks.TQDMProgressBar):
+        def on_train_epoch_end(self, trainer, module):
+            module.log("from_bar", 3.0, sync_dist=True)
+
+    fit(lab, logs(**EPOCH_ONLY), [lab.rank], *[Bar()] * (lab.rank == 0), max_epochs=2)
+    return lab.values("t"), lab.values("from_bar")
+
+
+def test_a_bar_on_one_rank_causes_no_hang(on_ranks):
+    assert on_ranks(own_bar_on_rank_zero) == [([0.5, 0.5], [3, 3])] * 2
+
+
 def collectives(lab):
     def count(keys, **arguments):
         marks = []

@@ -1,8 +1,6 @@
 """Who judges which key, and when: checkpoints, early stopping and plateau schedulers."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -76,29 +74,3 @@ def clear_deferred_save(checkpoint: Any, trainer: Any) -> None:
         checkpoint, "_defer_save_until_validation"
     ):
         checkpoint._defer_save_until_validation = False
-
-
-class _Once(list[Any]):
-    def __init__(self, trainer: Any, stand_ins: list[tuple[Any, Any]]) -> None:
-        super().__init__(trainer.callbacks)
-        self._trainer, self.real = trainer, trainer.callbacks
-        self._by_id = {id(callback): stand_in for callback, stand_in in stand_ins}
-
-    def __iter__(self) -> Iterator[Any]:
-        self._trainer.callbacks = self.real
-        return iter([chosen for cb in self.real if (chosen := self._by_id.get(id(cb), cb)) is not None])
-
-
-@contextmanager
-def standing_in(trainer: Any, stand_ins: list[tuple[Any, Any]]) -> Iterator[None]:
-    """For the next call of all callbacks, put an object in a callback's place; None leaves the callback out.
-
-    The real list is back as soon as Lightning starts to walk it, so no hook ever sees the change.
-    """
-    if stand_ins:
-        trainer.callbacks = _Once(trainer, stand_ins)
-    try:
-        yield
-    finally:
-        if isinstance(trainer.callbacks, _Once):
-            trainer.callbacks = trainer.callbacks.real

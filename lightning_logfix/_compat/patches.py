@@ -10,6 +10,7 @@ from functools import cache, partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._compat import routing
+from lightning_logfix._compat.callbacks import call_without
 from lightning_logfix._compat.connector import connector_class
 from lightning_logfix._compat.namespace import Namespace
 
@@ -30,22 +31,21 @@ def _callback_hooks(stock: Function) -> Function:
         if run is None:
             stock(trainer, hook_name, *args, **kwargs)
             return
-        # LogFix's own batch hooks are empty, and calling them costs as much as all its other work in a step.
-        idle = hook_name in run.empty_hooks and trainer.callbacks == run.only_logfix
         around = run.around.get(hook_name)
-        if around is None:
-            if not idle:
-                stock(trainer, hook_name, *args, **kwargs)
+        if hook_name in run.empty_hooks and not kwargs:
+            # Calling LogFix's own empty batch hooks would cost as much as all its other work in a step.
+            if around is None:
+                call_without(run.callback, stock, trainer, hook_name, *args)
+            else:
+                around(partial(call_without, run.callback, stock, trainer, hook_name, *args), *args)
+        elif around is None:
+            stock(trainer, hook_name, *args, **kwargs)
         elif kwargs.get("monitoring_callbacks"):
             run.training.around_monitors(partial(stock, trainer, hook_name, *args, **kwargs))
         else:
-            around(_nothing if idle else partial(stock, trainer, hook_name, *args, **kwargs), *args)
+            around(partial(stock, trainer, hook_name, *args, **kwargs), *args)
 
     return call
-
-
-def _nothing() -> None:
-    pass
 
 
 def _teardown_hook(stock: Function) -> Function:

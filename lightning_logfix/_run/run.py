@@ -40,7 +40,7 @@ class Run:
         if not options.fixes:  # the audit measures stock against LogFix's defaults
             options = replace(options, step_values="latest", nonfinite="keep", keys={}, drop_padding=False)
         self.options, self.memory = options, memory
-        self._callback, self._on_end = callback, on_end
+        self.callback, self._on_end = callback, on_end
         self.view = view = TrainerView(trainer, lightning)
         self.device = Device(trainer.strategy.root_device)
         self.ranks = Ranks(trainer.strategy, view.world_size)
@@ -56,7 +56,7 @@ class Run:
         self.active: Stage = self.training if view.fitting else self.evaluation
         self.capture.enter(view.fitting, None)
         self._profiler_reported = False
-        self.only_logfix, self.empty_hooks = [callback], view.empty_batch_hooks(callback)
+        self.empty_hooks = view.empty_batch_hooks(callback)
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self.training.around_start,
             "on_train_epoch_start": self.training.around_epoch_start,
@@ -81,7 +81,7 @@ class Run:
     @property
     def is_trial(self) -> bool:
         """The Tuner has taken the callbacks and loggers away for a run that it will rewind."""
-        return self._callback not in self.view.trainer.callbacks and not self.view.has_real_logger
+        return self.callback not in self.view.trainer.callbacks and not self.view.has_real_logger
 
     @property
     def writes(self) -> bool:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._compat import monitors
+from lightning_logfix._compat.callbacks import standing_in
 from lightning_logfix._keys import Key
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class Timing:
         stand_ins = [
             (c, SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c))) for c in checkpoints
         ]
-        with monitors.standing_in(self._view.trainer, [*stand_ins, *((m, None) for m in self._starved_monitors())]):
+        with standing_in(self._view.trainer, [*stand_ins, *((m, None) for m in self._starved_monitors())]):
             call()
 
     def without_starved_monitors(self) -> AbstractContextManager[None]:
@@ -128,7 +129,7 @@ class Timing:
         return [monitor.owner for monitor in self.monitors if monitor.name in names]
 
     def _without(self, callbacks: list[Any]) -> AbstractContextManager[None]:
-        return monitors.standing_in(self._view.trainer, [(callback, None) for callback in callbacks])
+        return standing_in(self._view.trainer, [(callback, None) for callback in callbacks])
 
     def bar_held_back(self) -> AbstractContextManager[None]:
         """The bar would draw the epoch's line before the module and the monitors have logged."""

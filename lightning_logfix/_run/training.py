@@ -32,7 +32,7 @@ class Training(Stage):
         self._written_step = -1
         self._has_met = run.ranks.size == 1
         self._flushed = False
-        self._hooks_settled = False
+        self._hooks_settled = self._settles_late = False
         self._unwritten_epoch: tuple[int, int] | None = None
         self._shown_rounds: list[Round | None] = [None, None]
 
@@ -209,7 +209,9 @@ class Training(Stage):
         self.leave_steps()
         self.board.retire()
         cut = None if self.view.saw_all_batches else self.run.resume.own_sums()
-        points, messages = self.settle("epoch", self._take_steps() if self._flushed else (), cut=cut)
+        late = self.run.ranks.size == 1 or monitors.late_hooks_may_log(self.view)
+        points, messages = self.settle("epoch", self._take_steps() if self._flushed else (), cut=cut, late=late)
+        self._settles_late = any(message["late"] for message in messages)  # one rank alone may have a bar
         self.closed, self._hooks_settled = True, False
         self._unwritten_epoch = self.view.trainer.current_epoch, max(self.view.step - 1, 0)
         if self.run.options.fixes:  # now, for a checkpoint that an ordinary callback saves
@@ -240,7 +242,7 @@ class Training(Stage):
 
     def end_epoch_hooks(self) -> None:
         self.timing.release_bar()
-        if not self._hooks_settled or self.run.ranks.size == 1 or monitors.late_hooks_may_log(self.view):
+        if not self._hooks_settled or self._settles_late:
             self._settle_hooks()
         if self._unwritten_epoch is not None and not self.run.options.fixes:
             self.record_history(*self._unwritten_epoch)

@@ -162,3 +162,18 @@ def test_unset_factory_imports_next_to_nothing():
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
     assert output.strip() == "['lightning_logfix', 'lightning_logfix._factory']"
+
+
+def test_programs_close_to_stocks_faults_are_clean(lab):
+    def step(self, batch, i):
+        self.log("constant", torch.tensor(2.0))  # the last micro-batch is the mean
+        self.log("count", 2**24 - 3 + i, on_epoch=True, reduce_fx="max")
+        self.log("empty", 5.0, batch_size=i, **EPOCH_ONLY)
+
+    def run(path):
+        checkpoint = lab.checkpoint(monitor="v")
+        trainer = lab.trainer(checkpoint, accumulate_grad_batches=2, max_epochs=2 if path else 1, logfix=AUDIT)
+        trainer.fit(lab.module(training_step=step, validation_step=logs("v")), data(4), data(2), ckpt_path=path)
+        return lab.logfix.findings
+
+    assert run(None) == run("2.ckpt") == []

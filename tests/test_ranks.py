@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from support import EPOCH_ONLY, NAMESPACE, ROOT, callback, fit, logs
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchmetrics import MeanMetric, SumMetric
-from torchmetrics.classification import BinaryAUROC
+from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
 from lightning_logfix import LogFixWarning
 from lightning_logfix._regression.distributed import counted_collectives
@@ -140,6 +140,26 @@ def windows(lab):
 
 def test_windows_and_full_curves_across_ranks(on_ranks):
     assert on_ranks(windows) == [[[(1, 6.5), (2, 9.5)], [(0, 5.5), (1, 7.5), (2, 9.5)]]] * 2
+
+
+def options_under_compile(lab):
+    def step(self, batch, i):
+        self.log("error", batch.mean(), on_epoch=True, sync_dist=True)
+        self.log("recall", self.recall, **EPOCH_ONLY)
+
+    def update(self, batch, i):
+        self.recall.update(torch.tensor([0]), torch.tensor([lab.rank]))
+
+    recall = MulticlassRecall(2, average=None)
+    model = lab.module(training_step=step, on_train_batch_start=update, recall=recall)
+    options = {"keys": {"err*": {"reduce_fx": "rms"}}, "nonfinite": "skip", "step_values": "all"}
+    trainer = lab.trainer(logfix=options, log_every_n_steps=9)
+    trainer.fit(torch.compile(model, backend="aot_eager", fullgraph=True), data([[1, 5], [7, math.nan]][lab.rank]))
+    return [lab.values(tag) for tag in ("error_step", "error_epoch", "recall/0", "recall/1")]
+
+
+def test_options_work_compiled_on_two_ranks(on_ranks):
+    assert on_ranks(options_under_compile) == [[[5, 5], [5], [1], [0]]] * 2
 
 
 def own_bar_on_rank_zero(lab):

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from support import EPOCH_ONLY, NAMESPACE, RELEASE, ROOT, StatefulBatches, callback, fit, found, logs
-from torchmetrics import CatMetric, MeanMetric, MetricCollection, SumMetric
+from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoef, RunningMean, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
@@ -122,6 +122,19 @@ def test_a_counter_in_the_modules_own_state_survives_a_resume_at_the_last_batch(
     lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(counting(), data(2))
     lab.trainer(max_epochs=2).fit(counting(), data(2), ckpt_path="2.ckpt")
     assert lab.values("n")[-1] == 4
+
+
+def test_a_running_window_resumes(lab):
+    def windowed():
+        def step(self, batch, i):
+            self.window.update([1.0, 2.0, 30.0][i])
+            self.log("w", self.window, **EPOCH_ONLY)
+
+        return lab.module(training_step=step, window=RunningMean(3))
+
+    lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(windowed(), data(3))
+    lab.trainer().fit(windowed(), data(3), ckpt_path="2.ckpt")
+    assert lab.values("w") == [11]
 
 
 def test_a_metric_of_another_shape_is_withheld(lab):
@@ -265,6 +278,23 @@ def test_world_size_may_change(lab, on_ranks, ranks):
     for row in rows:
         assert [row[name] for name in ("t", "mean", "sum")] == pytest.approx([sum(seen) / len(seen)] * 2 + [sum(seen)])
     assert [row["n"] for row in rows] == {1: [40], 2: [10, 100], 3: [10, 100, 133]}[ranks]
+
+
+def correlation(lab):
+    def step(self, batch, i):
+        self.r.update(torch.tensor([0.0, 1.0, i]), torch.tensor([0.0, 1.0, lab.rank]))
+
+    module = {"on_train_epoch_end": lambda self: self.log("r", self.r), "r": PearsonCorrCoef()}
+    path = "2.ckpt" if lab.ranks == 1 else None
+    trainer = lab.trainer(lab.checkpoint(every_n_train_steps=2))
+    trainer.fit(lab.module(training_step=step, **module), data(4), ckpt_path=path)
+    return lab.values("r")
+
+
+def test_metric_that_cannot_be_merged_over_ranks_is_withheld(lab, on_ranks):
+    assert len(on_ranks(correlation, 2, folder=lab.folder)[0]) == 1
+    with pytest.warns(LogFixWarning, match="cannot be merged over ranks"):
+        assert correlation(lab) == []
 
 
 def crash(lab):

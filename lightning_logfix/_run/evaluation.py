@@ -172,7 +172,7 @@ class Evaluation(Stage):
         self._write_points(points)
         self._show_synced_steps(points)
         if self.run.options.fixes:
-            self.view.set_evaluation_results([self._results(loader) for loader in sorted({0, *self.counts})])
+            self.view.set_evaluation_results([self._result_row(loader) for loader in sorted({0, *self.counts})])
         self.run.nonfinite.stop_if_asked()
 
     def _show_synced_steps(self, points: list[Point]) -> None:
@@ -180,7 +180,7 @@ class Evaluation(Stage):
         if last:
             self.board.set_steps(list(last), self.run.device.upload([float(value) for value in last.values()]))
 
-    def _results(self, loader: int | None) -> dict[str, Number]:
+    def _result_row(self, loader: int | None) -> dict[str, Number]:
         """One dataloader's values, or with None those of the epoch-level hooks, which Lightning adds to each."""
         return {
             key.epoch_tag: plain(value.number)
@@ -206,7 +206,7 @@ class Evaluation(Stage):
         self.run.nonfinite.stop_if_asked()
 
     def hook_results(self) -> dict[str, Number]:
-        return self._results(None) if self._hooks_settled else {}
+        return self._result_row(None) if self._hooks_settled else {}
 
     def write_epoch(self) -> None:
         self.running = self._loaders_settled = False

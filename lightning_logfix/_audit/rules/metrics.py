@@ -85,8 +85,9 @@ class MetricNeverReset(_Postponed):
     @staticmethod
     def _is_meant_to_last(key: Key, metric: Metric) -> bool:
         kind = type(metric)
-        own_counter = not kind.__module__.startswith("torchmetrics.") and bool(_CUMULATIVE & set(words(key.name)))
-        counter = key.training and (kind.__name__ == "SumMetric" or own_counter)
+        is_sum, named = kind.__name__ == "SumMetric", bool(_CUMULATIVE & set(words(key.name)))
+        own_class = not kind.__module__.startswith("torchmetrics.")
+        counter = (is_sum and (key.training or named)) or (own_class and key.training and named)
         return counter or kind.__name__ == "MinMaxMetric" or metric_state.keeps_extremes(metric)
 
 

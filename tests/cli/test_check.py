@@ -1,17 +1,15 @@
-"""The `check` command, and the docs that are generated from it."""
+"""The `check` command."""
 
 import dataclasses
 import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
-from support import NAMESPACE, ROOT
+from support import NAMESPACE
 
 from lightning_logfix.__main__ import main
-from lightning_logfix._regression import isolate, runner, versions
 from lightning_logfix._regression.case import CASES
 
 
@@ -19,12 +17,6 @@ from lightning_logfix._regression.case import CASES
 def check(monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     return lambda *arguments: (main(["check", "--namespace", NAMESPACE, *arguments]), capsys.readouterr())
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name != "A1b-inductor"])  # that one takes a C++ build
-def test_logfix_is_right(tmp_path, name):
-    value, details = runner.outcome(CASES[name], NAMESPACE, True, tmp_path)
-    assert runner.matches(value, CASES[name].right), details
 
 
 def test_command_prints_json_and_progress_and_leaves_nothing(tmp_path):
@@ -50,22 +42,3 @@ def test_unknown_case_is_an_error(check, capsys):
     with pytest.raises(SystemExit):
         check("B99")
     assert "no case 'B99'" in capsys.readouterr().err
-
-
-def hang(lab):
-    time.sleep(600)
-
-
-def crash(lab):
-    os._exit(3)
-
-
-def test_hangs_and_crashes_are_results(tmp_path):
-    jobs = isolate.Job(crash, NAMESPACE, tmp_path), isolate.Job(hang, NAMESPACE, tmp_path, timeout=1)
-    assert [isolate.run(job)[0].kind for job in jobs] == ["crashes", "hangs"]
-
-
-def test_table_and_readme_summary_match_the_record():
-    recorded = json.loads((ROOT / "tests" / "fixtures" / "stock_faults.json").read_text())
-    assert (ROOT / "docs" / "versions.md").read_text() == versions.page(recorded)
-    assert f"| stock | {' | '.join(map(str, versions.faults(recorded)))} |" in (ROOT / "README.md").read_text()

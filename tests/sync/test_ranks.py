@@ -315,7 +315,7 @@ def test_padding_that_cannot_be_dropped_is_named(on_ranks):
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
 def test_history_and_findings_reach_the_parent(tmp_path, strategy):
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "tests" / "launched.py", NAMESPACE, strategy]
+    command = [sys.executable, ROOT / "tests" / "sync" / "launched.py", NAMESPACE, strategy]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
     assert done.stdout.splitlines()[-1] == "[(0, 1, 1.5), (1, 3, 1.5)] ['unsynced-sum'] 1.5", done.stderr
     assert done.stdout.count("warning[unsynced-sum]") == 1

@@ -6,11 +6,10 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
 
 from lightning_logfix._regression.lab import Lab
 
-Program = Callable[[Lab], Any]
+Program = Callable[[Lab], object]
 
 
 class CannotRun(Exception):
@@ -19,9 +18,11 @@ class CannotRun(Exception):
 
 @dataclass(frozen=True)
 class Case:
+    """A program, its right answer, and what it takes to run it."""
+
     name: str
     program: Program
-    right: Any
+    right: object
     ranks: int
     needs: str | None
     patience: float  # seconds that stock gets in one collective
@@ -46,7 +47,7 @@ CASES: dict[str, Case] = {}
 
 
 def case(
-    name: str, right: Any, ranks: int = 1, needs: str | None = None, patience: float = 60
+    name: str, right: object, ranks: int = 1, needs: str | None = None, patience: float = 60
 ) -> Callable[[Program], Program]:
     """Register a program. Its docstring says what it does; `needs` is a module, or "compiler"."""
 
@@ -57,10 +58,10 @@ def case(
     return register
 
 
-def matches(value: Any, right: Any) -> bool:
+def matches(value: object, right: object) -> bool:
     """Whole numbers must be exact, and others good to float32."""
     if isinstance(right, list):
         return isinstance(value, list) and len(value) == len(right) and all(map(matches, value, right))
     if isinstance(right, float) and isinstance(value, int | float):
         return math.isclose(value, right, rel_tol=1e-6)
-    return bool(value == right)
+    return value == right

@@ -2,16 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch.distributed as dist
+from torch import Tensor
 from torchmetrics import MeanMetric
 
 from lightning_logfix._regression.case import case
 from lightning_logfix._regression.lab import Lab, data
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 
 @contextlib.contextmanager
@@ -19,10 +23,10 @@ def counted_collectives() -> Iterator[list[str]]:
     """The names of the collectives that run, as a list that grows."""
     calls: list[str] = []
 
-    def counting(name: str) -> Any:
+    def counting(name: str) -> Callable[..., object]:
         real = getattr(dist.ProcessGroup, name)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             calls.append(name)
             return real(*args, **kwargs)
 
@@ -35,14 +39,14 @@ def counted_collectives() -> Iterator[list[str]]:
 
 
 @case("C1", right=1, ranks=2)
-def uneven_samples(lab: Lab) -> Any:
+def uneven_samples(lab: Lab) -> object:
     """The synced mean of the constant 1, with 4 and 3 samples on two ranks"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", 1.0, sync_dist=True))
     return lab.trainer().validate(model, data(4 - lab.rank, batch_size=4), verbose=False)[0]["v"]
 
 
 @case("C2", right=[10, 0.5], ranks=2)
-def key_order(lab: Lab) -> Any:
+def key_order(lab: Lab) -> object:
     """Two ranks log loss = 10 and acc = 0.5 in different order"""
     entries = [("loss", 10.0), ("acc", 0.5)][:: -1 if lab.rank else 1]
     model = lab.module(validation_step=lambda self, batch, i: self.log_dict(dict(entries), sync_dist=True))
@@ -51,7 +55,7 @@ def key_order(lab: Lab) -> Any:
 
 
 @case("C3", right=7, ranks=2, patience=4)
-def key_on_one_rank(lab: Lab) -> Any:
+def key_on_one_rank(lab: Lab) -> object:
     """A synced key that only rank 0 logs"""
     model = lab.module(validation_step=lambda self, b, i: None if lab.rank else self.log("v", 7.0, sync_dist=True))
     result = lab.trainer().validate(model, data(1), verbose=False)[0]
@@ -60,7 +64,7 @@ def key_on_one_rank(lab: Lab) -> Any:
 
 
 @case("C4", right=1, ranks=2)
-def forgotten_sync(lab: Lab) -> Any:
+def forgotten_sync(lab: Lab) -> object:
     """The best of two epochs without `sync_dist`: rank 0 sees 1 then 2, rank 1 sees 9 then 2"""
     values = [[1.0, 2.0], [9.0, 2.0]][lab.rank]
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", values[self.current_epoch]))
@@ -70,7 +74,7 @@ def forgotten_sync(lab: Lab) -> Any:
 
 
 @case("C5", right=10 / 7, ranks=2)
-def padded_sampler(lab: Lab) -> Any:
+def padded_sampler(lab: Lab) -> object:
     """The mean of one 10 and six 0 on two ranks, with `drop_padding=True`"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", batch.mean(), sync_dist=True))
     trainer = lab.trainer(logfix={"drop_padding": True}, use_distributed_sampler=True)
@@ -78,13 +82,13 @@ def padded_sampler(lab: Lab) -> Any:
 
 
 @case("C6", right=1, ranks=2)
-def collectives_per_step(lab: Lab) -> Any:
+def collectives_per_step(lab: Lab) -> object:
     """Collectives that 20 step keys with `sync_dist=True` add to a step"""
 
     def per_step(keys: int) -> float:
         marks = []
 
-        def step(self: Any, batch: Any, i: int) -> None:
+        def step(self: "LightningModule", batch: Tensor, i: int) -> None:
             marks.append(len(calls))
             self.log_dict({f"k{k}": batch.mean() for k in range(keys)}, sync_dist=True)
 
@@ -96,7 +100,7 @@ def collectives_per_step(lab: Lab) -> Any:
 
 
 @case("C7", right="nan", ranks=2)
-def nan_on_one_rank(lab: Lab) -> Any:
+def nan_on_one_rank(lab: Lab) -> object:
     """The synced maximum of 1 on rank 0 and NaN on rank 1"""
     value = math.nan if lab.rank else 1.0
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", value, reduce_fx="max", sync_dist=True))
@@ -104,10 +108,10 @@ def nan_on_one_rank(lab: Lab) -> Any:
 
 
 @case("C8", right=[2.5, 2.5])
-def resume_in_mid_epoch(lab: Lab) -> Any:
+def resume_in_mid_epoch(lab: Lab) -> object:
     """The mean of 1 to 4, resumed after the second batch: a number, and a Metric"""
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: Any, batch: Tensor, i: int) -> None:
         self.mean.update(i + 1.0)
         self.log_dict({"number": i + 1.0, "metric": self.mean}, on_step=False, on_epoch=True)
 
@@ -117,7 +121,7 @@ def resume_in_mid_epoch(lab: Lab) -> Any:
 
 
 @case("C9", right=[2, 3])
-def validation_axis_after_resume(lab: Lab) -> Any:
+def validation_axis_after_resume(lab: Lab) -> object:
     """The x of validation steps in the second epoch, after a resume"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", 1.0, on_step=True))
     lab.trainer(lab.checkpoint()).fit(model, data(2), data(2))
@@ -126,26 +130,24 @@ def validation_axis_after_resume(lab: Lab) -> Any:
 
 
 @case("C10", right=[2.5])
-def crash_in_validation(lab: Lab) -> Any:
+def crash_in_validation(lab: Lab) -> object:
     """The validation mean of 1 to 4, resumed from a crash in its third batch"""
-    crash_at = [2]
+    crash_at, values = [2], data([1, 2, 3, 4])
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: "LightningModule", batch: Tensor, i: int) -> None:
         if i in crash_at:
             raise OSError(crash_at.pop())
         self.log("v", batch.mean())
 
     with contextlib.suppress(OSError):
         saver = lab.callbacks.OnExceptionCheckpoint(lab.folder, "crash")
-        lab.trainer(saver).fit(lab.module(validation_step=step), data(2), data([1, 2, 3, 4]))
-    lab.trainer().fit(
-        lab.module(validation_step=step), data(2), data([1, 2, 3, 4]), ckpt_path=lab.folder / "crash.ckpt"
-    )
+        lab.trainer(saver).fit(lab.module(validation_step=step), data(2), values)
+    lab.trainer().fit(lab.module(validation_step=step), data(2), values, ckpt_path=lab.folder / "crash.ckpt")
     return lab.values("v")
 
 
 @case("C11", right=2)
-def early_stopping_after_resume(lab: Lab) -> Any:
+def early_stopping_after_resume(lab: Lab) -> object:
     """Epochs reached with `EarlyStopping`, resumed from the end of the first validation"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", 1.0))
     checkpoint = lab.checkpoint(save_on_train_epoch_end=False)
@@ -156,7 +158,7 @@ def early_stopping_after_resume(lab: Lab) -> Any:
 
 
 @case("C12", right=4)
-def step_checkpoint(lab: Lab) -> Any:
+def step_checkpoint(lab: Lab) -> object:
     """The step kept by a checkpoint every 2 steps, when the validation after step 4 is best"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", abs(self.global_step - 4.0)))
     checkpoint = lab.checkpoint(monitor="v", every_n_train_steps=2, save_top_k=1)
@@ -165,7 +167,7 @@ def step_checkpoint(lab: Lab) -> Any:
 
 
 @case("C13", right=20 / 3)
-def training_value_at_validation_end(lab: Lab) -> Any:
+def training_value_at_validation_end(lab: Lab) -> object:
     """A checkpoint's score for the training values 10, 10, 0, with `check_val_every_n_epoch=2`"""
     model = lab.module(
         training_step=lambda self, batch, i: self.log("t", batch.mean(), on_epoch=True),

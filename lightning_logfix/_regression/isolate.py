@@ -12,21 +12,28 @@ from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_logfix._regression.lab import Lab
+
+if TYPE_CHECKING:
+    from multiprocessing.context import ForkServerContext, SpawnContext
 
 _LAUNCHER_VARIABLES = ("LOGFIX", "RANK", "GROUP_RANK", "SLURM_NTASKS", "SLURM_PROCID", "TORCHELASTIC_RUN_ID")
 
 
 class Failure(NamedTuple):
+    """How a rank ended without a result."""
+
     kind: str  # the exception's class, "hangs" or "crashes"
     details: str = ""
     message: str = ""
 
 
 class Job(NamedTuple):
-    program: Callable[[Lab], Any]
+    """A program, and where and on how many ranks to run it."""
+
+    program: Callable[[Lab], object]
     namespace: str
     folder: Path
     fix: bool = True
@@ -35,7 +42,7 @@ class Job(NamedTuple):
     timeout: float = 240
 
 
-def run(job: Job) -> list[Any]:
+def run(job: Job) -> list[object]:
     """Each rank's result, or its `Failure`."""
     context = _context()
     pipes, processes = [], []
@@ -46,12 +53,12 @@ def run(job: Job) -> list[Any]:
         sender.close()
         pipes.append(receiver)
         processes.append(process)
-    results: dict[Any, Any] = {}
+    results: dict[object, object] = {}
     deadline = time.monotonic() + job.timeout
     try:
         while len(results) < job.ranks and (left := deadline - time.monotonic()) > 0:
-            for pipe in wait([pipe for pipe in pipes if pipe not in results], left):
-                results[pipe] = _receive(pipe)
+            ready = wait([pipe for pipe in pipes if pipe not in results], left)
+            results.update({pipe: _receive(pipe) for pipe in pipes if pipe in ready})
     finally:
         for process in processes:
             process.kill()
@@ -59,14 +66,14 @@ def run(job: Job) -> list[Any]:
     return [results.get(pipe, Failure("hangs")) for pipe in pipes]
 
 
-def _receive(pipe: Any) -> Any:
+def _receive(pipe: Connection) -> object:
     try:
         return pipe.recv()
     except EOFError:
         return Failure("crashes")
 
 
-def _context() -> Any:
+def _context() -> "SpawnContext | ForkServerContext":
     # The server listens on a Unix socket in the temporary folder, and such a path has at most 104 bytes.
     if "forkserver" not in multiprocessing.get_all_start_methods() or len(tempfile.gettempdir()) > 70:
         return multiprocessing.get_context("spawn")

@@ -1,6 +1,6 @@
 """What a case's program is written with: a Lightning namespace, a folder, and LogFix or not."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ import lightning_logfix
 
 
 class Lab:
+    """Builds small modules and Trainers, and keeps what they write."""
+
     def __init__(self, namespace: str, folder: Path, fix: bool = True, rank: int = 0, ranks: int = 1) -> None:
-        self.lightning: Any = import_module(namespace)
-        self.callbacks: Any = import_module(f"{namespace}.callbacks")
-        self.loggers: Any = import_module(f"{namespace}.loggers")
+        self.lightning = import_module(namespace)
+        self.callbacks = import_module(f"{namespace}.callbacks")
+        self.loggers = import_module(f"{namespace}.loggers")
         self.folder, self.fix, self.rank, self.ranks = folder, fix, rank, ranks
         self.rows: list[tuple[int, dict[str, float]]] = []  # what the latest Trainer has written
         self.logfix: Any = None  # its LogFix
@@ -29,27 +31,24 @@ class Lab:
                 super().__init__()
                 self.weight = torch.nn.Parameter(torch.zeros(()))
 
-            def training_step(self, batch: Any, batch_idx: int) -> Any:
+            def training_step(self, batch: object, batch_idx: int) -> object:
                 loss = step(self, batch, batch_idx)
                 return loss if isinstance(loss, torch.Tensor) or not self.automatic_optimization else self.weight * 1
 
-            def configure_optimizers(self) -> Any:
+            def configure_optimizers(self) -> torch.optim.Optimizer:
                 return torch.optim.SGD(self.parameters(), lr=1.0)
 
-        model = type("Model", (Model,), {name: hook for name, hook in hooks.items() if _is_function(hook)})()
+        methods = {name: h for name, h in hooks.items() if callable(h) and not isinstance(h, torch.nn.Module)}
+        model = type("Model", (Model,), methods)()
         for name, attribute in hooks.items():
-            if not _is_function(attribute):
+            if name not in methods:
                 setattr(model, name, attribute)
         return model
 
-    def trainer(self, *callbacks: Any, logfix: Any = True, **arguments: Any) -> Any:
-        """A quiet one-epoch Trainer on the CPU that writes every step to `rows`.
-
-        `logfix` is a dict of LogFix's options, or False for stock.
-        """
-        self.logfix = (
-            lightning_logfix.LogFix(**({} if logfix is True else logfix)) if self.fix and logfix is not False else None
-        )
+    def trainer(self, *callbacks: object, logfix: Any = True, **arguments: object) -> Any:
+        """A quiet one-epoch CPU Trainer that writes every step to `rows`. `logfix`: its options, or False for stock."""
+        options = {} if logfix is True else logfix
+        self.logfix = lightning_logfix.LogFix(**options) if self.fix and logfix is not False else None
         defaults = {
             "accelerator": "cpu",
             "callbacks": [*callbacks, *([self.logfix] if self.logfix else [])],
@@ -66,7 +65,7 @@ class Lab:
             defaults.update(strategy="ddp", devices=self.ranks, use_distributed_sampler=False)
         return self.lightning.Trainer(**{**defaults, **arguments})
 
-    def recorder(self) -> Any:
+    def recorder(self) -> object:
         rows = self.rows = []
 
         class Recorder(self.loggers.Logger):  # type: ignore[name-defined, misc]
@@ -75,7 +74,7 @@ class Lab:
             def log_metrics(self, metrics: dict[str, float], step: int) -> None:
                 rows.append((step, dict(metrics)))
 
-            def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+            def log_hyperparams(self, *args: object, **kwargs: object) -> None:
                 pass
 
         return Recorder()
@@ -86,17 +85,12 @@ class Lab:
     def values(self, tag: str) -> list[float]:
         return [value for _, value in self.points(tag)]
 
-    def checkpoint(self, **arguments: Any) -> Any:
+    def checkpoint(self, **arguments: object) -> Any:
         """A `ModelCheckpoint` that keeps every file, as `<step>.ckpt`."""
-        defaults = {
-            "dirpath": str(self.folder),
-            "filename": "{step}",
-            "auto_insert_metric_name": False,
-            "save_top_k": -1,
-        }
-        return self.callbacks.ModelCheckpoint(**{**defaults, **arguments})
+        names = {"dirpath": str(self.folder), "filename": "{step}", "auto_insert_metric_name": False}
+        return self.callbacks.ModelCheckpoint(**{**names, "save_top_k": -1, **arguments})
 
-    def tensorboard(self) -> Any:
+    def tensorboard(self) -> object:
         return self.loggers.TensorBoardLogger(self.folder, name="tensorboard", version=0, default_hp_metric=False)
 
     def tensorboard_points(self, tag: str, hidden_too: bool = False) -> list[tuple[int, float]]:
@@ -112,11 +106,7 @@ class Lab:
         return points
 
 
-def _is_function(hook: Any) -> bool:
-    return isinstance(hook, Callable) and not isinstance(hook, torch.nn.Module)  # type: ignore[arg-type]
-
-
-def data(values: int | Iterable[float], batch_size: int = 1, **arguments: Any) -> DataLoader[Any]:
+def data(values: int | Iterable[float], batch_size: int = 1, **arguments: Any) -> DataLoader[torch.Tensor]:
     """Batches of these numbers, or of 0, 1, 2 ... up to a count."""
     numbers = torch.tensor(list(range(values) if isinstance(values, int) else values), dtype=torch.float32)
     return DataLoader(numbers, batch_size=batch_size, **arguments)  # type: ignore[arg-type]

@@ -1,12 +1,16 @@
 """Cases B: wrong numbers and wasted work in one process."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_logfix._regression.case import case
 from lightning_logfix._regression.lab import Lab, data
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 
 class HostReads(TorchFunctionMode):
@@ -14,13 +18,13 @@ class HostReads(TorchFunctionMode):
 
     count = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         self.count += getattr(func, "__name__", "") in ("item", "tolist", "numpy", "__float__", "__int__", "__bool__")
         return func(*args, **(kwargs or {}))
 
 
 @case("B1", right=[2.5, 6.5])
-def accumulation(lab: Lab) -> Any:
+def accumulation(lab: Lab) -> object:
     """Step values of 1 to 8 with `accumulate_grad_batches=4`"""
     model = lab.module(training_step=lambda self, batch, i: self.log("t", batch.mean()))
     lab.trainer(accumulate_grad_batches=4).fit(model, data(range(1, 9)))
@@ -28,7 +32,7 @@ def accumulation(lab: Lab) -> Any:
 
 
 @case("B2", right=[0])
-def logged_once(lab: Lab) -> Any:
+def logged_once(lab: Lab) -> object:
     """The steps at which a key is written that is logged at step 0 of 5"""
     model = lab.module(training_step=lambda self, batch, i: self.log("t", 1.0) if i == 0 else None)
     lab.trainer().fit(model, data(5))
@@ -36,10 +40,10 @@ def logged_once(lab: Lab) -> Any:
 
 
 @case("B3", right=[2**24 + 1, 2**24 + 3])
-def large_counts(lab: Lab) -> Any:
+def large_counts(lab: Lab) -> object:
     """The int 2**24 + 1, and the sum 2**24 + 1 + 1 + 1"""
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: "LightningModule", batch: Tensor, i: int) -> None:
         self.log("count", 2**24 + 1)
         self.log("sum", batch.sum(), reduce_fx="sum", on_step=False, on_epoch=True)
 
@@ -48,7 +52,7 @@ def large_counts(lab: Lab) -> Any:
 
 
 @case("B4", right=14001)
-def step_key(lab: Lab) -> Any:
+def step_key(lab: Lab) -> object:
     """The x of a row whose `step` key is 14001 in each of 40 batches of 33"""
     model = lab.module(validation_step=lambda self, batch, i: self.log_dict({"step": 14001, "v": 1.0}, batch_size=33))
     lab.trainer().validate(model, data(40), verbose=False)
@@ -56,12 +60,12 @@ def step_key(lab: Lab) -> Any:
 
 
 @case("B5", right=4)
-def hooks_in_turn(lab: Lab) -> Any:
+def hooks_in_turn(lab: Lab) -> object:
     """Four 1s summed under manual optimization, with another hook logging in between"""
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: "LightningModule", batch: Tensor, i: int) -> None:
         self.log("n", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
-        self.manual_backward(self.weight * 1)
+        self.manual_backward(self.get_parameter("weight") * 1)
         self.log("n", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
 
     model = lab.module(
@@ -72,7 +76,7 @@ def hooks_in_turn(lab: Lab) -> Any:
 
 
 @case("B6", right=2)
-def empty_batch(lab: Lab) -> Any:
+def empty_batch(lab: Lab) -> object:
     """The mean of 1, NaN, 3, where the NaN has `batch_size=0`"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", batch.mean(), batch_size=int(i != 1)))
     lab.trainer().validate(model, data([1, math.nan, 3]), verbose=False)
@@ -80,11 +84,11 @@ def empty_batch(lab: Lab) -> Any:
 
 
 @case("B7", right=0)
-def host_reads(lab: Lab) -> Any:
+def host_reads(lab: Lab) -> object:
     """Host reads a step with 20 `prog_bar` keys, and no bar or logger"""
     reads, marks = HostReads(), []
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: "LightningModule", batch: Tensor, i: int) -> None:
         marks.append(reads.count)
         self.log_dict({f"k{k}": batch.mean() for k in range(20)}, prog_bar=True)
 
@@ -94,7 +98,7 @@ def host_reads(lab: Lab) -> Any:
 
 
 @case("B8", right=0)
-def csv_saves(lab: Lab) -> Any:
+def csv_saves(lab: Lab) -> object:
     """Saves between 20 writes to `CSVLogger(flush_logs_every_n_steps=100)`"""
     saves, marks = [], []
 
@@ -103,7 +107,7 @@ def csv_saves(lab: Lab) -> Any:
             saves.append(1)
             super().save()
 
-    def step(self: Any, batch: Any, i: int) -> None:
+    def step(self: "LightningModule", batch: Tensor, i: int) -> None:
         marks.append(len(saves))
         self.log("t", 1.0)
 

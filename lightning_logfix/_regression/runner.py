@@ -35,7 +35,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
     return [case for name, case in CASES.items() if not patterns or any(fits(name, p) for p in patterns)]
 
 
-def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[Any, str]:
+def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[object, str]:
     """The program's answer on rank 0 or how it failed, and any traceback."""
     if reason := case.obstacle():
         raise CannotRun(reason)
@@ -51,7 +51,7 @@ def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[Any, str
     return "hangs or crashes" if stuck else failures[0].kind, failures[0].details
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, float) and not math.isfinite(value):
@@ -80,44 +80,36 @@ def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, A
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("LOGFIX_COMPILE_CACHE") or f"{root}/inductor"
         os.environ.update(TMPDIR=root, TORCHINDUCTOR_COMPILE_THREADS="1")
         rows = list(pool.map(one, cases))
-    lightning = import_module(namespace)
     return {
         "version": VERSION,
         "namespace": namespace,
-        "lightning": lightning.__version__,
+        "lightning": import_module(namespace).__version__,
         "torch": str(torch.__version__),
         "python": sys.version.split()[0],
         "cases": rows,
     }
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(shown, value)) or "nothing"
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def table(result: dict[str, Any]) -> str:
-    rows = [("fault", "stock", "LogFix", "right", "")]
+    rows, failures = [("fault", "stock", "LogFix", "right", "")], []
     for case in result["cases"]:
+        answers = shown(case["stock"]), shown(case["logfix"])
+        verdict = "right in stock too" if case["stock_is_right"] else "fixed"
         if case["status"] == "skipped":
-            rows.append((case["name"], "-", "-", shown(case["right"]), f"skipped: {case['reason']}"))
-        else:
-            verdict = (
-                "LOGFIX IS WRONG"
-                if case["status"] == "failed"
-                else "right in stock too"
-                if case["stock_is_right"]
-                else "fixed"
-            )
-            rows.append((case["name"], shown(case["stock"]), shown(case["logfix"]), shown(case["right"]), verdict))
+            answers, verdict = ("-", "-"), f"skipped: {case['reason']}"
+        elif case["status"] == "failed":
+            verdict = "LOGFIX IS WRONG"
+            failures.append(f"\n{case['name']}: {case['description']}\n{case['reason'] or ''}")
+        rows.append((case["name"], *answers, shown(case["right"]), verdict))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    counts = {
-        status: sum(case["status"] == status for case in result["cases"]) for status in ("passed", "failed", "skipped")
-    }
-    failures = [
-        f"\n{c['name']}: {c['description']}\n{c['reason'] or ''}" for c in result["cases"] if c["status"] == "failed"
-    ]
+    statuses = [case["status"] for case in result["cases"]]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("passed", "failed", "skipped"))
     head = f"{result['namespace']} {result['lightning']}, torch {result['torch']}\n"
-    return "\n".join([head, *lines, *failures, "", ", ".join(f"{count} {status}" for status, count in counts.items())])
+    return "\n".join([head, *lines, *failures, "", counts])

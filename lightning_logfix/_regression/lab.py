@@ -74,8 +74,7 @@ class Lab:
             def log_metrics(self, metrics: dict[str, float], step: int) -> None:
                 rows.append((step, dict(metrics)))
 
-            def log_hyperparams(self, *args: object, **kwargs: object) -> None:
-                pass
+            def log_hyperparams(self, *args: object, **kwargs: object) -> None: ...
 
         return Recorder()
 

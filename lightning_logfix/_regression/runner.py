@@ -19,6 +19,8 @@ from lightning_logfix._regression.case import CASES, CannotRun, Case, matches
 
 for _module in ("founding", "one_process", "distributed"):
     import_module(f"{__package__}.{_module}")
+for _name in sorted(CASES, key=lambda name: name[0]):  # A, B, C, whichever module was imported first
+    CASES[_name] = CASES.pop(_name)
 
 VERSION = 1
 
@@ -79,6 +81,7 @@ def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, A
         # For the workers, which all start from here. torch has filled in its default cache folder on import.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("LOGFIX_COMPILE_CACHE") or f"{root}/inductor"
         os.environ.update(TMPDIR=root, TORCHINDUCTOR_COMPILE_THREADS="1")
+        os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"  # they would be built in TMPDIR, for one use
         rows = list(pool.map(one, cases))
     return {
         "version": VERSION,

@@ -37,7 +37,7 @@ def overlay(session, release, namespace):
             python(session, "-m", "pip", "install", "--quiet", "--upgrade", "--target", str(folder), *requirements)
             (folder / "complete").touch()
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        "PYTHONPATH": os.pathsep.join(map(str, [*folders, ROOT / "tests" / "startup"])),
         "LOGFIX_TEST_NAMESPACE": namespace,
         "LOGFIX_COMPILE_CACHE": str(ROOT / ".nox" / "compile-cache"),
     }
@@ -73,7 +73,8 @@ def cases(session, release, namespace):
 @nox.parametrize("release", RELEASES)
 def tests(session, release, namespace):
     """The whole test suite."""
-    python(session, "-m", "pytest", "-q", "-n", "2", *session.posargs, env=overlay(session, release, namespace))
+    command = "-m", "pytest", "-q", "--numprocesses", "2", "--dist", "worksteal"
+    python(session, *command, *session.posargs, env=overlay(session, release, namespace))
 
 
 @nox.session

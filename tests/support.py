@@ -6,11 +6,13 @@ import os
 from importlib import import_module
 from pathlib import Path
 
+from packaging.version import Version
+
 from lightning_logfix._regression.lab import data
 
 NAMESPACE = os.environ.get("LOGFIX_TEST_NAMESPACE", "lightning.pytorch")
 L = import_module(NAMESPACE)
-RELEASE = tuple(map(int, L.__version__.split(".")[:2]))
+RELEASE = Version(L.__version__).release[:2]
 ROOT = Path(__file__).parent.parent
 Misconfiguration = import_module(f"{NAMESPACE}.utilities.exceptions").MisconfigurationException
 EPOCH_ONLY = {"on_step": False, "on_epoch": True}

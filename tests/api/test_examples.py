@@ -15,6 +15,7 @@ def run(name, folder, *arguments):
     return subprocess.check_output(command, cwd=folder, text=True, timeout=240)
 
 
+@pytest.mark.slow
 def test_digits_agrees_with_scikit_learn(tmp_path):
     lines = run("digits.py", tmp_path, "--epochs", "2", "--plot", "curves.png").splitlines()[-4:]
     rows = {line.split()[0]: [float(cell) for cell in line.split()[1:]] for line in lines}
@@ -24,6 +25,7 @@ def test_digits_agrees_with_scikit_learn(tmp_path):
     assert (tmp_path / "curves.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_readme_shows_the_real_report(tmp_path):
     def without_figures(text):
         return re.sub(r"\d+\.\d+", "N", text.replace(f"{ROOT}/", ""))

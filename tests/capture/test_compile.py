@@ -8,6 +8,8 @@ from torchmetrics import MeanMetric, MetricCollection, SumMetric
 
 from lightning_logfix._regression.lab import data
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def graphs():

@@ -206,6 +206,7 @@ def test_version_1_state_opens_whole(lab):
     assert lab.logfix.history["t"] == [(0, 3, 2.5), (1, 7, 2.5)]
 
 
+@pytest.mark.slow
 def test_checkpoint_resumes_where_logfix_is_not_installed(lab):
     fit(lab, logs(**EPOCH_ONLY), 2, lab.checkpoint())
     program = f"""

@@ -19,6 +19,7 @@ def check(monkeypatch, capsys):
     return lambda *arguments: (main(["check", "--namespace", NAMESPACE, *arguments]), capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_command_prints_json_and_progress_and_leaves_nothing(tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     command = [sys.executable, "-m", "lightning_logfix", "check", "b1", "--json", "--namespace", NAMESPACE]
@@ -30,6 +31,7 @@ def test_command_prints_json_and_progress_and_leaves_nothing(tmp_path):
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
+@pytest.mark.slow
 def test_wrong_answer_fails_and_a_missing_tool_is_skipped(check, monkeypatch):
     monkeypatch.setitem(CASES, "B1", dataclasses.replace(CASES["B1"], right=[0, 0]))
     monkeypatch.setenv("CXX", "no-such-compiler")

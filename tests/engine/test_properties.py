@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from programs import programs
 from support import RELEASE
 
+pytestmark = pytest.mark.slow
 seeded = settings(
     derandomize=True,
     phases=[Phase.generate, Phase.shrink],

@@ -100,6 +100,7 @@ def test_all_writes_every_step_and_an_exception_flushes(lab):
     assert written == [0, 0, 0, 0, 4, 4, 4]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_steps_even_with_changing_keys(lab):
     counts = []
 

@@ -130,6 +130,7 @@ def test_one_class_serves_both_namespaces(lab, namespace):
     assert other.values("n") == [BIG]
 
 
+@pytest.mark.slow
 def test_works_where_only_pytorch_lightning_is_installed(lab):
     program = (
         "import sys; sys.modules['lightning'] = None\n"

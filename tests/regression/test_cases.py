@@ -12,6 +12,7 @@ from lightning_logfix._regression.case import CASES
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "A1b-inductor"])  # that one takes a C++ build
+@pytest.mark.slow
 def test_logfix_is_right(tmp_path, name):
     value, details = runner.outcome(CASES[name], NAMESPACE, True, tmp_path)
     assert runner.matches(value, CASES[name].right), details
@@ -25,6 +26,7 @@ def crash(lab):
     os._exit(3)
 
 
+@pytest.mark.slow
 def test_hangs_and_crashes_are_results(tmp_path):
     jobs = isolate.Job(crash, NAMESPACE, tmp_path), isolate.Job(hang, NAMESPACE, tmp_path, timeout=1)
     assert [isolate.run(job)[0].kind for job in jobs] == ["crashes", "hangs"]

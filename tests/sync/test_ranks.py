@@ -313,6 +313,7 @@ def test_padding_that_cannot_be_dropped_is_named(on_ranks):
 
 
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+@pytest.mark.slow
 def test_history_and_findings_reach_the_parent(tmp_path, strategy):
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, ROOT / "tests" / "sync" / "launched.py", NAMESPACE, strategy]

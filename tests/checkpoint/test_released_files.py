@@ -1,0 +1,135 @@
+"""Files that a release wrote still open whole. `released.py` has their programs."""
+
+import json
+import math
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoint import released
+from checkpoint.released import BATCHES, CUTS, EPOCHS, value
+
+from lightning_logfix import LogFix
+
+V1 = Path(__file__).parent.parent / "fixtures" / "v1"
+TRAINING_KEYS = "loss_epoch", "total", "least", "spiky", "mean", "by_hand"
+
+
+def weighted(epoch, batches, ranks):
+    pairs = [(value(epoch, i, rank), i + 1) for i in batches for rank in range(ranks)]
+    return sum(number * size for number, size in pairs) / sum(size for _, size in pairs)
+
+
+def whole(key, epoch, ranks=1):
+    numbers = [value(epoch, i, rank) for i in range(BATCHES) for rank in range(ranks)]
+    right = {
+        "loss_epoch": weighted(epoch, range(BATCHES), ranks),
+        "total": sum(numbers),
+        "least": min(numbers),
+        "spiky": math.nan,
+        "mean": sum(numbers) / len(numbers),
+        "by_hand": sum(numbers),
+        "val_epoch": (value(epoch, 0) + value(epoch, 1)) / 2,
+    }
+    return pytest.approx(right[key], nan_ok=True)
+
+
+def history(cut, epochs):
+    steps = BATCHES // cut.accumulate
+    points = {
+        key: [(epoch, (epoch + 1) * steps - 1, whole(key, epoch, cut.ranks)) for epoch in epochs]
+        for key in (*TRAINING_KEYS, "val_epoch")
+    }
+    return {**points, "loss": points["loss_epoch"], "val": points["val_epoch"]}
+
+
+def steps(cut, first):
+    """(x, value) of `loss_step`, from that step to the run's end."""
+    windows = [(e, range(i, i + cut.accumulate)) for e in range(EPOCHS) for i in range(0, BATCHES, cut.accumulate)]
+    return [(x, pytest.approx(weighted(*window, cut.ranks))) for x, window in enumerate(windows)][first:]
+
+
+def stored_state(name):
+    return torch.load(V1 / f"{name}.ckpt", weights_only=True)["callbacks"]["LogFix"]
+
+
+def resume(name, lab, mode="fix"):
+    released.fit(lab, name, mode=mode, ckpt_path=V1 / f"{name}.ckpt")
+    curves = {tag: lab.points(tag) for _, row in lab.rows for tag in row}
+    if mode is None:
+        return curves
+    points = {key: [tuple(point) for point in points] for key, points in lab.logfix.history.items()}
+    return curves, points, {(finding.rule, finding.key): finding.message for finding in lab.logfix.findings}
+
+
+def assert_whole(name, first_step, curves, points, findings):
+    cut = CUTS[name]
+    epochs = range(cut.epoch + (name == "epoch_end"), EPOCHS)
+    for key in (*TRAINING_KEYS, "val_epoch"):
+        assert curves[key] == [(epoch, whole(key, epoch, cut.ranks)) for epoch in epochs], key
+    assert curves["loss_step"] == steps(cut, first_step)
+    assert curves["val_step"] == [(2 * epoch + i, value(epoch, i)) for epoch in epochs for i in range(2)]
+    assert points == history(cut, range(EPOCHS))
+    assert list(findings) == [("nonfinite-value", "spiky")]
+    assert f"{2 * EPOCHS * cut.ranks} times, first in epoch 0, batch 0" in findings["nonfinite-value", "spiky"]
+
+
+# Writes follow steps 3 and 7, and the file holds the steps since. A crash has written them itself.
+@pytest.mark.parametrize(
+    ("name", "first_step"), [("mid_epoch", 8), ("mid_accumulation", 4), ("epoch_end", 4), ("crash", 10)]
+)
+def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step):
+    assert_whole(name, first_step, *resume(name, lab))
+
+
+def test_two_ranks_resume_as_if_never_stopped(on_ranks):
+    first, second = on_ranks(partial(resume, "two_ranks"))
+    assert_whole("two_ranks", 8, *first)
+    assert second[1] == history(CUTS["two_ranks"], range(EPOCHS))
+
+
+def test_audit_checkpoint_resumes_in_audit_mode_with_stocks_rows(lab):
+    resume("audit", lab, mode=None)
+    stock = list(lab.rows)
+    _, points, _ = resume("audit", lab, mode="audit")
+    assert stock
+    assert lab.rows == [(x, pytest.approx(row, rel=0, abs=0, nan_ok=True)) for x, row in stock]
+    # Stock has only a part of the cut epoch.
+    assert {key: [p for p in found if p[0] != 1] for key, found in points.items()} == history(CUTS["audit"], (0, 2))
+
+
+def test_audit_checkpoint_resumes_in_fix_mode_with_whole_epochs(lab):
+    curves, points, _ = resume("audit", lab)
+    for key in TRAINING_KEYS:  # on the step axis, where stock began these curves
+        assert curves[key] == [(11, whole(key, 1)), (17, whole(key, 2))], key
+    assert points == history(CUTS["audit"], range(EPOCHS))
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_state_keeps_its_history_when_loaded_and_saved_again(name):
+    first, second = LogFix(), LogFix()
+    first.load_state_dict(stored_state(name))
+    second.load_state_dict(first.state_dict())
+    assert first.history == history(CUTS[name], [0])
+    assert second.history == history(CUTS[name], [0])
+
+
+def test_report_keeps_every_field_and_its_meaning(lab):
+    stored = json.loads((V1 / "logfix-report.json").read_text())
+    today = json.loads(Path(released.write_report(lab)).read_text())
+    assert stored.keys() <= today.keys()
+    assert today["version"] >= stored["version"]
+    assert today["mode"] == stored["mode"]
+    findings = {(finding["rule"], finding["key"]): finding for finding in today["findings"]}
+    source = Path(released.__file__).read_text().splitlines()
+    assert len(stored["findings"]) == 4
+    for old in stored["findings"]:
+        new = findings[old["rule"], old["key"]]
+        assert {name: type(new[name]) for name in old} == {name: type(old[name]) for name in old}
+        assert (new["logged"], new["correct"]) == pytest.approx((old["logged"], old["correct"]))
+        # The wording may improve, and the program's lines may move.
+        assert repr(old["key"]) in new["message"]
+        assert new["fix"].startswith("self.")
+        assert new["location"]["file"] == old["location"]["file"]
+        assert f'self.log("{old["key"]}"' in source[new["location"]["line"] - 1]

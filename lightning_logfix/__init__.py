@@ -7,21 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_logfix._audit.finding import Finding
     from lightning_logfix._callback import LogFix
-    from lightning_logfix._errors import LogFixError, LogFixWarning
+    from lightning_logfix._model.errors import LogFixError, LogFixWarning
+    from lightning_logfix._model.findings import Finding
     from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
 
 __all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning"]
 
 # Loaded on first use, because Lightning imports this package for every Trainer through the entry point.
 _HOMES = {
-    "Finding": "_audit.finding",
+    "Finding": "_model.findings",
     "LogFix": "_callback",
-    "LogFixError": "_errors",
+    "LogFixError": "_model.errors",
     "LogFixProgressBar": "_progress",
     "LogFixRichProgressBar": "_progress",
-    "LogFixWarning": "_errors",
+    "LogFixWarning": "_model.errors",
 }
 
 

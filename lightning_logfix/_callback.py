@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_logfix._audit.finding import Finding
 from lightning_logfix._audit.rules import checked_ignores
 from lightning_logfix._compat import namespace, spawn
 from lightning_logfix._compat.patches import run_of
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.history import History
 from lightning_logfix._options import Options, plain_overrides
-from lightning_logfix._publish.history import History
 from lightning_logfix._run import state
 from lightning_logfix._run.memory import Memory
 from lightning_logfix._run.run import Run

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_logfix._errors import nearest
+from lightning_logfix._model.errors import nearest
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
 
 _CHOICES: dict[str, tuple[Any, ...]] = {

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from lightning_logfix._audit import report
 from lightning_logfix._audit.compare import Comparison
-from lightning_logfix._audit.finding import Finding
 from lightning_logfix._audit.metric_watch import MetricWatch
 from lightning_logfix._audit.rule import Watcher
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._compat.monitors import Monitor
-from lightning_logfix._errors import LogFixError, warn
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.reductions import Number
+from lightning_logfix._model.errors import LogFixError, warn
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
 
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run

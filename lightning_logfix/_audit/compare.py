@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lightning_logfix._audit.rule import Watcher, differs
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._keys import AXIS, Key
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.values import Number, StepValue, Total
 from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.points import Point
-from lightning_logfix._reduce.records import Record
-from lightning_logfix._reduce.reductions import Extreme, Number, Total
+from lightning_logfix._reduce.reductions import Extreme
 from lightning_logfix._reduce.totals import Totals
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class _Peak(Extreme):
 class Comparison(Watcher):
     def start(self) -> None:
         peak = _Peak(largest=True)
-        self._peaks = Totals(self.run.device, lambda source: peak if source.key.on_epoch else None)
+        self._peaks = Totals(self.run.device, lambda signature: peak if signature.key.on_epoch else None)
         self._scales: dict[Key, float] = {}
-        self._records: list[Record] = []
+        self._records: list[BatchValues] = []
         self._whole: set[str] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
         self._messages: dict[tuple[str, str], str] = {}
@@ -58,13 +58,13 @@ class Comparison(Watcher):
         if not value.is_floating_point() if isinstance(value, Tensor) else float(value).is_integer():
             self._whole.add(key.id)
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         self._records += records
         if len(self._records) >= 64:
             self._peaks.add(self._records)
             self._records = []
 
-    def steps_written(self, stage: "Stage", points: list[Point]) -> None:
+    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
         right = {self.run.table[point.key]: point.value for point in points}
         claims = Counter(tag for key in self.run.table for tag in key.tags)
         stock = self.audit.read_callback_metrics({key: key.step_tag for key in right if claims[key.step_tag] == 1})

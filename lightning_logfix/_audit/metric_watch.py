@@ -18,8 +18,8 @@ from torchmetrics import Metric
 from lightning_logfix._audit.rule import Watcher
 from lightning_logfix._compat import metric_state
 from lightning_logfix._compat.metric_state import State, updates
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.records import Record
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.keys import Key
 
 if TYPE_CHECKING:
     from lightning_logfix._run.stage import Stage
@@ -109,7 +109,7 @@ class MetricWatch(Watcher):
         self._uses = []
         self.audit.watch_batches(self, bool(spans))
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         self.audit.watch_batches(self, False)
         for metric in self.metrics.values():
             if (span := self.spans[stage.training].get(id(metric))) is not None:

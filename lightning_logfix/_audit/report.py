@@ -12,10 +12,10 @@ from typing import Any
 
 import fsspec
 
-from lightning_logfix._audit.finding import Finding
 from lightning_logfix._compat import loggers
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._errors import warn
+from lightning_logfix._model.errors import warn
+from lightning_logfix._model.findings import Finding
 
 VERSION = 1
 _WIDTH = 100

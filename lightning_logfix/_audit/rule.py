@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchmetrics import Metric
 
-from lightning_logfix._audit.finding import Finding
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.points import Point
-from lightning_logfix._reduce.records import Record
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.steps import Step
 
 if TYPE_CHECKING:
     from lightning_logfix._audit.auditor import Auditor
     from lightning_logfix._audit.compare import Difference
-    from lightning_logfix._run.nonfinite import Tally
+    from lightning_logfix._model.values import NonFiniteCount
     from lightning_logfix._run.stage import Stage
 
 
@@ -41,13 +41,13 @@ class Watcher:
     def batches_started(self, stage: "Stage") -> None:
         """A training epoch's or an evaluation dataloader's first batch is about to run."""
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         """A batch has ended. Runs only between `audit.watch_batches(self, True)` and `(self, False)`."""
 
     def step(self, step: Step) -> None:
         """An optimizer step of several micro-batches has ended."""
 
-    def steps_written(self, stage: "Stage", points: list[Point]) -> None:
+    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
         """A training write."""
 
     def step_judged(self, checkpoints: list[Any]) -> None:
@@ -71,7 +71,7 @@ class Watcher:
     def evaluation_ended(self, stage: "Stage") -> None:
         """The evaluation's Metrics have been reset."""
 
-    def nonfinite(self, key: Key, tally: "Tally") -> None:
+    def nonfinite(self, key: Key, tally: "NonFiniteCount") -> None:
         """The count of a key's NaN and inf has grown."""
 
     def difference(self, difference: "Difference") -> bool:

@@ -14,11 +14,12 @@ from lightning_logfix._capture.resolve import Arguments, Resolver, not_scalar, n
 from lightning_logfix._compat import dynamo
 from lightning_logfix._compat.dynamo import set_grad_enabled
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._keys import Key
+from lightning_logfix._model.batches import BatchValues, CallSignature, Layout, Sizing
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.expand import expand
-from lightning_logfix._reduce.records import Layout, Record, Sizing, Source
-from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Number
+from lightning_logfix._reduce.reductions import REDUCTIONS, Mean
 
 _CELLS = 128
 _MAX_CACHED = 64  # layouts and dict shapes; a program that logs a random subset makes a new one each batch
@@ -36,15 +37,15 @@ class _Sites:
     """Resolved call sites of one stage and dataloader."""
 
     def __init__(self) -> None:
-        self.fast: dict[tuple[Any, ...], Source] = {}
-        self.latest: dict[str, tuple[tuple[Any, ...], Any, type, Source]] = {}  # by name, one entry of `fast`
+        self.fast: dict[tuple[Any, ...], CallSignature] = {}
+        self.latest: dict[str, tuple[tuple[Any, ...], Any, type, CallSignature]] = {}  # by name, one entry of `fast`
         self.keys: dict[tuple[Any, ...], Key] = {}
-        self.sources: dict[tuple[Any, ...], Source] = {}
-        self.blocks: dict[tuple[Any, ...], list[Source]] = {}
+        self.signatures: dict[tuple[Any, ...], CallSignature] = {}
+        self.blocks: dict[tuple[Any, ...], list[CallSignature]] = {}
 
 
 class Capture:
-    """Collects calls until `cut` packs them into a `Record`."""
+    """Collects calls until `cut` packs them into a `BatchValues`."""
 
     def __init__(self, view: TrainerView, resolver: Resolver, device: Device, listener: Listener, fixes: bool) -> None:
         self._view = view
@@ -62,10 +63,10 @@ class Capture:
             self._heads = [staging[:count] for count in range(_CELLS + 1)]
         self._used = 0
         self._pieces: list[Tensor] = []
-        self._calls: list[Source] = []
+        self._calls: list[CallSignature] = []
         self._numbers: list[Number] = []
         self._sizes: list[Number] = []
-        self._layouts: dict[tuple[Source, ...], Layout] = {}
+        self._layouts: dict[tuple[CallSignature, ...], Layout] = {}
         self._scopes: dict[tuple[bool, int | None], _Sites] = {}
         self.enter(True, None)
 
@@ -84,18 +85,18 @@ class Capture:
         form = value.dtype if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu) else kind
         try:
             # Comparing with the name's last call is cheaper than hashing the call.
-            known, known_form, size_type, source = self._latest[call[1]]
+            known, known_form, size_type, signature = self._latest[call[1]]
             if known != call or known_form is not form or size_type is not type(batch_size):
-                source = self._fast[call, form, type(batch_size)]
+                signature = self._fast[call, form, type(batch_size)]
         except (KeyError, TypeError):
-            source = None
-        if source is None:
+            signature = None
+        if signature is None:
             self._log_slowly(call, value, batch_size)
             return
         if batch_size is not None:
             self._sizes.append(batch_size)
-        elif self.size is None and source.infers_size:
-            self._infer_size(source.key)
+        elif self.size is None and signature.infers_size:
+            self._infer_size(signature.key)
         if kind is Tensor:
             used = self._used
             if used == _CELLS:
@@ -113,7 +114,7 @@ class Capture:
             self._used = used + 1
         else:
             self._numbers.append(value)
-        self._calls.append(source)
+        self._calls.append(signature)
 
     @dynamo.eager
     def log_dict(self, hook: str, options: tuple[Any, ...], entries: dict[str, Any], batch_size: Any) -> None:
@@ -133,9 +134,9 @@ class Capture:
             self._remember_blocks(hook, options, size_type, alike)
             return
         others = alike.pop(None, ())
-        for sources, names in zip(blocks, alike.values(), strict=True):
+        for signatures, names in zip(blocks, alike.values(), strict=True):
             if batch_size is None and self.size is None:
-                self._infer_size(next((source.key for source in sources if source.infers_size), None))
+                self._infer_size(next((signature.key for signature in signatures if signature.infers_size), None))
             values = itemgetter(*names)(entries) if len(names) > 1 else (entries[names[0]],)
             try:
                 with torch.no_grad():
@@ -143,7 +144,7 @@ class Capture:
             except RuntimeError:  # the values are on several devices
                 others = [*others, *names]
                 continue
-            self._add_block(sources, block, batch_size)
+            self._add_block(signatures, block, batch_size)
         for name in others:
             self.log((hook, name, *options), entries[name], batch_size)
 
@@ -156,8 +157,8 @@ class Capture:
         try:
             for dtype, names in alike.items():
                 if dtype is not None:
-                    sources = [self._fast[(hook, name, *options), dtype, size_type] for name in names]
-                    blocks[(hook, options, size_type, dtype, *names)] = sources
+                    signatures = [self._fast[(hook, name, *options), dtype, size_type] for name in names]
+                    blocks[(hook, options, size_type, dtype, *names)] = signatures
         except (KeyError, TypeError):
             pass  # these calls do not take the fast path at all
 
@@ -178,7 +179,7 @@ class Capture:
         finally:
             self._resolver.traced = False
 
-    def cut(self) -> Record | None:
+    def cut(self) -> BatchValues | None:
         """Pack the calls made since the last cut."""
         if self.traced is not None:
             self.drain()
@@ -193,7 +194,7 @@ class Capture:
         self._spill()
         pieces = self._pieces
         row = None if not pieces else pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        record = Record(layout, row, self._numbers, self._sizes, 1 if self.size is None else self.size)
+        record = BatchValues(layout, row, self._numbers, self._sizes, 1 if self.size is None else self.size)
         self._calls, self._pieces, self._numbers, self._sizes = [], [], [], []
         return record
 
@@ -203,12 +204,12 @@ class Capture:
             self._pieces.append(self._heads[self._used].clone())
             self._used = 0
 
-    def _add_block(self, sources: list[Source], block: Tensor, size: Number | None) -> None:
+    def _add_block(self, signatures: list[CallSignature], block: Tensor, size: Number | None) -> None:
         self._spill()
         self._pieces.append(block.to(self._device.device, self._device.dtype))
-        self._calls += sources
+        self._calls += signatures
         if size is not None:
-            self._sizes += [size] * len(sources)
+            self._sizes += [size] * len(signatures)
 
     @dynamo.eager
     def _infer_size(self, key: Key | None) -> None:
@@ -250,16 +251,16 @@ class Capture:
                 self._record_result(key, step_value, size)
             return
         dtype = value.dtype if isinstance(value, Tensor) else None
-        known = len(self._sites.sources)
-        source = self._source(key, dtype, plain, size)
-        if not key.per_batch or len(self._sites.sources) > known:
+        known = len(self._sites.signatures)
+        signature = self._signature(key, dtype, plain, size)
+        if not key.per_batch or len(self._sites.signatures) > known:
             self._listener.value_logged(key, value)
-        self._record(source, plain, size)
+        self._record(signature, plain, size)
         unchanged = type(value) in (float, int, bool) or (plain is value and type(value) is Tensor)
         unchanged = unchanged and "batch_size" not in overrides and type(batch_size) in _PLAIN_SIZES
         if key.per_batch and unchanged and _hashable(raw):
-            self._fast[raw, dtype or type(value), type(batch_size)] = source
-            self._latest[call.name] = raw, dtype or type(value), type(batch_size), source
+            self._fast[raw, dtype or type(value), type(batch_size)] = signature
+            self._latest[call.name] = raw, dtype or type(value), type(batch_size), signature
 
     def _key(self, call: Arguments, metric: Metric | None) -> Key:
         site = (call, id(metric))
@@ -269,12 +270,12 @@ class Capture:
             self._sites.keys[site] = self._resolver.key(call, metric, self._training, self._loader)
         return self._sites.keys[site]
 
-    def _source(self, key: Key, dtype: torch.dtype | None, value: Any, size: Any) -> Source:
+    def _signature(self, key: Key, dtype: torch.dtype | None, value: Any, size: Any) -> CallSignature:
         sizing: Sizing = "implicit" if size is None else "tensor" if isinstance(size, Tensor) else "number"
         on_device = isinstance(value, Tensor) or sizing == "tensor"
         integer = isinstance(value, int) if dtype is None else not dtype.is_floating_point
         form = (key, dtype, on_device, sizing, integer)
-        if form not in self._sites.sources:
+        if form not in self._sites.signatures:
             note_dtype(key, dtype)
             weighted = (
                 (key.on_epoch or key.shares_steps)
@@ -282,14 +283,14 @@ class Capture:
                 and isinstance(REDUCTIONS[key.reduction], Mean)
             )
             infers = weighted and size is None
-            self._sites.sources[form] = Source(key, on_device, sizing, dtype is None, integer, infers)
-        return self._sites.sources[form]
+            self._sites.signatures[form] = CallSignature(key, on_device, sizing, dtype is None, integer, infers)
+        return self._sites.signatures[form]
 
-    def _record(self, source: Source, value: Any, size: Any) -> None:
-        if source.infers_size and self.size is None:
-            self._infer_size(source.key)
-        cells = [value] if source.on_device else []
-        if source.sizing == "tensor":
+    def _record(self, signature: CallSignature, value: Any, size: Any) -> None:
+        if signature.infers_size and self.size is None:
+            self._infer_size(signature.key)
+        cells = [value] if signature.on_device else []
+        if signature.sizing == "tensor":
             cells.append(size)
         if self._used + len(cells) > _CELLS:
             self._spill()
@@ -300,24 +301,24 @@ class Capture:
             else:
                 cell.fill_(content)
         self._used += len(cells)
-        if not source.on_device:
+        if not signature.on_device:
             self._numbers.append(value)
-        if source.sizing == "number":
+        if signature.sizing == "number":
             self._sizes.append(size)
-        self._calls.append(source)
+        self._calls.append(signature)
 
     def _record_result(self, key: Key, result: Any, size: Any) -> None:
         for block in expand(key, result):
             if block.whole:
                 continue
             self._resolver.adopt(block.keys)
-            sources = [self._source(child, block.tensor.dtype, block.tensor, size) for child in block.keys]
+            signatures = [self._signature(child, block.tensor.dtype, block.tensor, size) for child in block.keys]
             if isinstance(size, Tensor):
-                pairs = self._device.zeros(len(sources), 2)
+                pairs = self._device.zeros(len(signatures), 2)
                 pairs[:, 0], pairs[:, 1] = block.tensor, size.detach()
-                self._add_block(sources, pairs.view(-1), None)
+                self._add_block(signatures, pairs.view(-1), None)
             else:
-                self._add_block(sources, block.tensor.clone(), size)
+                self._add_block(signatures, block.tensor.clone(), size)
 
     def _plain_value(self, call: Arguments, value: Any) -> Tensor | Number:
         if isinstance(value, Tensor):

@@ -5,7 +5,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from lightning_logfix._keys import Location
+from lightning_logfix._model.keys import Location
 
 _LIBRARIES = ("lightning_logfix.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "torch.")
 _PROGRAMS = "lightning_logfix._regression."

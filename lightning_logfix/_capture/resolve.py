@@ -8,11 +8,11 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture import location
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._errors import nearest, warn
-from lightning_logfix._keys import Key, Location, is_batch_hook
+from lightning_logfix._model.errors import nearest, warn
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key, Location, is_batch_hook
 from lightning_logfix._options import Options
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
-from lightning_logfix._sync.table import KeyTable
 
 _POOLED_UNASKED = ("mean", "min", "max", "rms", "geomean")
 _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist", "rank_zero_only", "group", "metric")
@@ -153,7 +153,7 @@ class Resolver:
 
 
 def note_dtype(key: Key, dtype: torch.dtype | None) -> None:
-    """Record the dtypes that stock would publish for a value of this dtype; None is a Python number."""
+    """BatchValues the dtypes that stock would publish for a value of this dtype; None is a Python number."""
     default = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
     step = dtype if key.metric is not None or dtype in (torch.float32, torch.float64) else default
     key.step_dtype = str(step).removeprefix("torch.")

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_logfix._compat import routing
 from lightning_logfix._compat.connector import REPLACED
 from lightning_logfix._compat.namespace import Namespace
-from lightning_logfix._errors import LogFixError, warn
+from lightning_logfix._model.errors import LogFixError, warn
 
 OLDEST, NEWEST = (2, 0), (2, 6)
 _HARMLESS = ("on_epoch_start", "_first_loop_iter", "should_update_logs", "reset_metrics", "teardown")

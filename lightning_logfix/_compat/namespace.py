@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from lightning_logfix._errors import LogFixError
+from lightning_logfix._model.errors import LogFixError
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
 

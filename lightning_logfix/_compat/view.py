@@ -10,7 +10,7 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._compat.namespace import Namespace
-from lightning_logfix._keys import is_batch_hook
+from lightning_logfix._model.keys import is_batch_hook
 
 
 class TrainerView:

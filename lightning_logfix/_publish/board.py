@@ -1,27 +1,15 @@
 """One stage's entries in `callback_metrics`, `logged_metrics` and `progress_bar_metrics`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._keys import Key
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import EpochValue, Number, plain
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.reductions import Number
-
-
-class Value(NamedTuple):
-    """An epoch value. A Metric's unsplit tensor has no number."""
-
-    number: Number | None
-    tensor: Tensor
-
-
-def plain(number: Number) -> Number:
-    """A float, as in stock, unless that would round an integer."""
-    return number if isinstance(number, int) and abs(number) > 2**53 else float(number)
 
 
 def split(dtypes: list[str], values: Tensor) -> list[Tensor]:
@@ -31,11 +19,11 @@ def split(dtypes: list[str], values: Tensor) -> list[Tensor]:
     return [converted[name][i] for i, name in enumerate(dtypes)]
 
 
-def as_values(numbers: Mapping[Key, Number], device: Device) -> dict[Key, Value]:
+def as_values(numbers: Mapping[Key, Number], device: Device) -> dict[Key, EpochValue]:
     if not numbers:
         return {}
     tensors = split([key.epoch_dtype for key in numbers], device.upload([float(n) for n in numbers.values()]))
-    return {key: Value(number, tensor) for (key, number), tensor in zip(numbers.items(), tensors, strict=True)}
+    return {key: EpochValue(number, tensor) for (key, number), tensor in zip(numbers.items(), tensors, strict=True)}
 
 
 class Board:
@@ -58,7 +46,7 @@ class Board:
     def set_bar(self, tag: str, number: Number) -> None:
         self._live[2][tag] = plain(number)
 
-    def set_epoch(self, values: Mapping[Key, Value], monitors_only: bool = False) -> None:
+    def set_epoch(self, values: Mapping[Key, EpochValue], monitors_only: bool = False) -> None:
         callback, logged, _ = self._live
         for key, (number, tensor) in values.items():
             callback[key.tag] = callback[key.epoch_tag] = tensor

@@ -7,12 +7,10 @@ from typing import Any
 
 from lightning_logfix._compat import loggers
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._keys import AXIS
-from lightning_logfix._publish.axes import Axes
-from lightning_logfix._publish.board import plain
-from lightning_logfix._reduce.points import Point
-from lightning_logfix._reduce.reductions import Number
-from lightning_logfix._sync.table import KeyTable
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import AXIS
+from lightning_logfix._model.values import Number, StepValue, plain
 
 SAVE_EVERY_SECONDS = 30
 _EPOCH_AXIS_BY_DEFAULT = ("tensorboard", "mlflow", "wandb")
@@ -30,7 +28,7 @@ class Writer:
         self._saved_at = time.monotonic()
         self._unsaved = False
 
-    def write_training_steps(self, points: list[Point]) -> None:
+    def write_training_steps(self, points: list[StepValue]) -> None:
         for first, row in self._rows(points):
             x = _user_x(row, first.x)
             if x is None:
@@ -38,7 +36,7 @@ class Writer:
             else:
                 self._write_at_user_x(row, x)
 
-    def write_evaluation_steps(self, points: list[Point], starts: Mapping[int, int]) -> None:
+    def write_evaluation_steps(self, points: list[StepValue], starts: Mapping[int, int]) -> None:
         for first, row in self._rows(points):
             for x, tags in self._axes().on_steps(row, starts[first.loader] + first.step, gap=1).items():
                 for logger in self._view.trainer.loggers:
@@ -66,8 +64,8 @@ class Writer:
         if self._unsaved and time.monotonic() - self._saved_at >= SAVE_EVERY_SECONDS:
             self.save()
 
-    def _rows(self, points: list[Point]) -> list[tuple[Point, Row]]:
-        rows: dict[tuple[int, int], tuple[Point, Row]] = {}
+    def _rows(self, points: list[StepValue]) -> list[tuple[StepValue, Row]]:
+        rows: dict[tuple[int, int], tuple[StepValue, Row]] = {}
         for point in points:
             key = self._table[point.key]
             if key.logger:

@@ -7,17 +7,12 @@ the rows of a matrix with one column per key.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Number = int | float
-
-
-class Total(NamedTuple):
-    total: Number = 0
-    weight: Number = 0
+from lightning_logfix._model.values import Number, Total
 
 
 class Reduction:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_logfix._keys import AXIS, Key
+from lightning_logfix._model.batches import BatchValues, Call, Layout
+from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device, Readable, fetch
-from lightning_logfix._reduce.points import Point, reduce_values
-from lightning_logfix._reduce.records import Call, Layout, Record
-from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Number, Reduction
+from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Reduction
+from lightning_logfix._reduce.step_values import reduce_values
 
-Sample = tuple[Record, Call]
+Sample = tuple[BatchValues, Call]
 
 
 @dataclass(eq=False, slots=True)
@@ -23,9 +24,9 @@ class Step:
     x: int
     epoch: int
     loader: int = 0
-    records: list[Record] = field(default_factory=list)
+    records: list[BatchValues] = field(default_factory=list)
     anchor: Sample | None = None  # the newest call that logged the `step` key
-    earlier: dict[str, Point] = field(default_factory=dict)  # micro-batches from before a resume
+    earlier: dict[str, StepValue] = field(default_factory=dict)  # micro-batches from before a resume
 
     def samples(self) -> dict[Key, list[Sample]]:
         """For each key, the calls that make up its value."""
@@ -41,8 +42,8 @@ class Step:
                 calls.append((record, call))
         return {key: calls[-1:] if _keeps_last(calls) else calls for key, calls in samples.items()}
 
-    def seed(self, samples: list[Sample]) -> Point | None:
-        return None if not self.earlier or _keeps_last(samples) else self.earlier.get(samples[0][1].source.key.id)
+    def seed(self, samples: list[Sample]) -> StepValue | None:
+        return None if not self.earlier or _keeps_last(samples) else self.earlier.get(samples[0][1].signature.key.id)
 
 
 Selection = dict[Key, tuple[Step, list[Sample]]]
@@ -50,16 +51,16 @@ Selection = dict[Key, tuple[Step, list[Sample]]]
 
 def _keeps_last(samples: list[Sample]) -> bool:
     """Python numbers and integers are mostly counters and learning rates, which a mean would blur."""
-    key = samples[0][1].source.key
+    key = samples[0][1].signature.key
     return key.name == AXIS or (
-        key.reduction == "mean" and all(c.source.python or c.source.integer for _, c in samples)
+        key.reduction == "mean" and all(c.signature.python or c.signature.integer for _, c in samples)
     )
 
 
 def rank_scale(samples: list[Sample]) -> Number:
     """Without a `batch_size` micro-batches count equally, but ranks count by their samples."""
-    source = samples[0][1].source
-    if source.sizing != "implicit" or not source.key.shares_steps:
+    signature = samples[0][1].signature
+    if signature.sizing != "implicit" or not signature.key.shares_steps:
         return 1
     return sum(record.size for record, _ in samples) / len(samples)
 
@@ -91,7 +92,7 @@ class Steps:
         self._anchor: Sample | None = None
         self._limit = 16
 
-    def add(self, record: Record) -> None:
+    def add(self, record: BatchValues) -> None:
         step = self.open
         if step is None or not record.layout.steps:
             return
@@ -113,7 +114,7 @@ class Steps:
         self._anchor = None
 
 
-def to_points(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[Point]:
+def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[StepValue]:
     """Step values on the host. `also` rides along in the one transfer, if there is one."""
     entries = [entry for selection in selections for entry in selection.items()]
     steps = dict.fromkeys(step for _, (step, _) in entries)
@@ -125,16 +126,18 @@ def to_points(selections: Iterable[Selection], skip: bool, also: Iterable[Readab
     points = []
     for key, (step, samples) in entries:
         record, call = samples[-1]
-        source = call.source
+        signature = call.signature
         value, weight = record.value(call), record.step_weight(call)
         if len(samples) > 1 or step.earlier or not math.isfinite(value):
             values, weights = [r.value(c) for r, c in samples], [r.step_weight(c) for r, c in samples]
             if seed := step.seed(samples):
                 values, weights = [seed.value, *values], [seed.weight, *weights]
             value, weight = reduce_values(key, values, weights, skip)
-        counter = key.name == AXIS or (key.reduction == "mean" and all(c.source.integer for _, c in samples))
-        sized, scale = source.sizing != "implicit", rank_scale(samples) if key.shares_steps else 1
-        points.append(Point(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step], scale))
+        counter = key.name == AXIS or (key.reduction == "mean" and all(c.signature.integer for _, c in samples))
+        sized, scale = signature.sizing != "implicit", rank_scale(samples) if key.shares_steps else 1
+        points.append(
+            StepValue(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step], scale)
+        )
     return points
 
 
@@ -148,8 +151,8 @@ def _user_x(step: Step) -> int | None:
 class _Pool:
     """Device rows and host numbers, laid end to end so that one index reaches them all."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._starts: dict[Record, int] = {}
+    def __init__(self, records: Iterable[BatchValues]) -> None:
+        self._starts: dict[BatchValues, int] = {}
         self._rows: list[Tensor] = []
         self._numbers: list[Number] = [1]
         self._size = 0
@@ -163,13 +166,13 @@ class _Pool:
         self._numbers.append(value)
         return self._size + len(self._numbers) - 1
 
-    def places(self, record: Record, call: Call) -> tuple[int, int]:
+    def places(self, record: BatchValues, call: Call) -> tuple[int, int]:
         """Where the call's value and weight are."""
-        source = call.source
-        value = self._starts[record] + call.at if source.on_device else self.number(record.value(call))
-        if source.sizing == "implicit":
+        signature = call.signature
+        value = self._starts[record] + call.at if signature.on_device else self.number(record.value(call))
+        if signature.sizing == "implicit":
             return value, self._size
-        if source.sizing == "number":
+        if signature.sizing == "number":
             return value, self.number(record.step_weight(call))
         return value, self._starts[record] + call.size_at
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._keys import Key
+from lightning_logfix._model.batches import BatchValues, Call, CallSignature, Layout, Sizing
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Total
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.records import Call, Layout, Record, Sizing, Source
-from lightning_logfix._reduce.reductions import Reduction, Total
+from lightning_logfix._reduce.reductions import Reduction
 
 
 class _Group(NamedTuple):
@@ -31,15 +32,15 @@ class _Plan(NamedTuple):
 class Totals:
     """Adds records on the device, many batches at a time, and hands the totals over when fetched.
 
-    `select` names the reduction for each source, or None to leave it out.
+    `select` names the reduction for each signature, or None to leave it out.
     """
 
     def __init__(
         self,
         device: Device,
-        select: Callable[[Source], Reduction | None],
+        select: Callable[[CallSignature], Reduction | None],
         skip_nonfinite: bool = False,
-        stamp: Callable[[Record], int] = attrgetter("order"),
+        stamp: Callable[[BatchValues], int] = attrgetter("order"),
     ) -> None:
         self._device = device
         self._select = select
@@ -53,8 +54,8 @@ class Totals:
         self._touched: dict[Key, None] = {}
         self._host: dict[Key, Total] = {}
 
-    def add(self, records: Sequence[Record]) -> None:
-        by_layout: dict[Layout, list[Record]] = {}
+    def add(self, records: Sequence[BatchValues]) -> None:
+        by_layout: dict[Layout, list[BatchValues]] = {}
         for record in records:
             # Reinserted, so that the layout of the newest record is added last.
             same = by_layout[record.layout] = by_layout.pop(record.layout, [])
@@ -72,7 +73,7 @@ class Totals:
                 if len(self._on_device) > 64:
                     self._on_device.clear()
                 self._on_device.add(layout)
-                self._touched.update((c.source.key, None) for c in layout.calls if c.source.key in self._columns)
+                self._touched.update((c.signature.key, None) for c in layout.calls if c.signature.key in self._columns)
 
     def unread(self) -> Tensor | None:
         return self._state.reshape(-1) if self._touched else None
@@ -99,14 +100,14 @@ class Totals:
         numbers = []
         repeats: dict[tuple[Key, Sizing], list[Call]] = {}
         for call in layout.calls:
-            source = call.source
-            reduction = self._select(source)
+            signature = call.signature
+            reduction = self._select(signature)
             if reduction is None:
                 continue
-            self._reductions[source.key] = reduction
-            if source.on_device:
-                self._columns.setdefault(source.key, len(self._columns))
-                repeats.setdefault((source.key, source.sizing), []).append(call)
+            self._reductions[signature.key] = reduction
+            if signature.on_device:
+                self._columns.setdefault(signature.key, len(self._columns))
+                repeats.setdefault((signature.key, signature.sizing), []).append(call)
             else:
                 numbers.append((reduction, call))
         rows, width = self._state.shape
@@ -122,7 +123,7 @@ class Totals:
             _Group(
                 reduction,
                 sizing,
-                index([self._columns[calls[0].source.key] for calls in members]),
+                index([self._columns[calls[0].signature.key] for calls in members]),
                 index([[calls[i].at for calls in members] for i in range(count)]),
                 index([[calls[i].size_at for calls in members] for i in range(count)]),
             )
@@ -130,15 +131,15 @@ class Totals:
         ]
         return _Plan(groups, numbers)
 
-    def _add_numbers(self, calls: list[tuple[Reduction, Call]], records: list[Record], stamps: list[int]) -> None:
+    def _add_numbers(self, calls: list[tuple[Reduction, Call]], records: list[BatchValues], stamps: list[int]) -> None:
         values = list(zip(*(record.numbers for record in records), strict=True))
         given = list(zip(*(record.sizes for record in records), strict=True))
         inferred = [record.size for record in records]
         for reduction, call in calls:
-            sizes = given[call.size_at] if call.source.sizing == "number" else inferred
-            self._merge(call.source.key, reduction.add(values[call.at], sizes, stamps, self._skip))
+            sizes = given[call.size_at] if call.signature.sizing == "number" else inferred
+            self._merge(call.signature.key, reduction.add(values[call.at], sizes, stamps, self._skip))
 
-    def _add_rows(self, groups: list[_Group], records: list[Record], stamps: list[int]) -> None:
+    def _add_rows(self, groups: list[_Group], records: list[BatchValues], stamps: list[int]) -> None:
         rows = torch.stack([record.row for record in records if record.row is not None])
         host = self._device.upload([[stamp, r.size, *r.sizes] for stamp, r in zip(stamps, records, strict=True)])
         for group in groups:

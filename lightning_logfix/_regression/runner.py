@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lightning_logfix._errors import nearest
+from lightning_logfix._model.errors import nearest
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.case import CASES, CannotRun, Case, matches
 

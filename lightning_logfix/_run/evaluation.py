@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lightning_logfix._keys import Key
-from lightning_logfix._publish.board import plain
-from lightning_logfix._reduce.points import Point
-from lightning_logfix._reduce.records import Layout
-from lightning_logfix._reduce.reductions import Number
+from lightning_logfix._model.batches import Layout
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number, StepValue, plain
 from lightning_logfix._reduce.steps import Step
 from lightning_logfix._run.padding import Repeats
 from lightning_logfix._run.stage import Stage
@@ -98,7 +96,7 @@ class Evaluation(Stage):
             if record.layout not in self._layouts:
                 self._layouts.add(record.layout)
                 for call in record.layout.calls:
-                    self.note_loader(call.source.key)
+                    self.note_loader(call.signature.key)
         if self.muted:
             self.repeats.end_batch()
         super().end_batch()
@@ -123,7 +121,7 @@ class Evaluation(Stage):
                 self._write_points(self.backlog.take(lambda key: not key.shares_steps))
             self.run.writer.save_if_due()
 
-    def _write_points(self, points: list[Point]) -> None:
+    def _write_points(self, points: list[StepValue]) -> None:
         if not points or not self.run.writes:
             return
         axes = self.run.memory.axes
@@ -175,7 +173,7 @@ class Evaluation(Stage):
             self.view.set_evaluation_results([self._result_row(loader) for loader in sorted({0, *self.counts})])
         self.run.nonfinite.stop_if_asked()
 
-    def _show_synced_steps(self, points: list[Point]) -> None:
+    def _show_synced_steps(self, points: list[StepValue]) -> None:
         last = {self.run.table[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}
         if last:
             self.board.set_steps(list(last), self.run.device.upload([float(value) for value in last.values()]))

@@ -5,9 +5,9 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_logfix._audit.finding import Finding
-from lightning_logfix._publish.axes import Axes
-from lightning_logfix._publish.history import History
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.history import History
 
 
 @dataclass

@@ -10,8 +10,8 @@ import torch
 from torchmetrics import Metric
 
 from lightning_logfix._compat import metric_state
-from lightning_logfix._keys import Key
-from lightning_logfix._publish.board import Value
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import EpochValue
 from lightning_logfix._reduce.expand import expand
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class LoggedMetrics:
     def announce(self, batches_only: bool) -> dict[str, Status]:
         return {i: e.status for i, e in self.entries.items() if e.stale and (e.key.per_batch or not batches_only)}
 
-    def compute(self, announced: list[dict[str, Status]], final: bool) -> dict[Key, Value]:
+    def compute(self, announced: list[dict[str, Status]], final: bool) -> dict[Key, EpochValue]:
         """Compute what any rank has logged. Each rank takes the same path in the same order, so none waits alone."""
         ranks = self._run.ranks
         ids = list(dict.fromkeys(key_id for statuses in announced for key_id in statuses))
@@ -82,7 +82,7 @@ class LoggedMetrics:
                 self._run.nonfinite.note_result(key, self._run.view.trainer.current_epoch)
         return values
 
-    def local_results(self, which: Callable[[Key], bool]) -> dict[Key, Value]:
+    def local_results(self, which: Callable[[Key], bool]) -> dict[Key, EpochValue]:
         """Results for a read, which must not start a collective."""
         alone = self._run.ranks.size == 1
         results = {}
@@ -117,7 +117,7 @@ class LoggedMetrics:
         with metric_state.gathering_with(metric, self._run.ranks.gather_ragged) if has_idle_rank else nullcontext():
             return metric.compute() if entry.held is None else metric_state.compute_aside(metric, entry.held, sync=True)
 
-    def _values(self, results: dict[Key, Any]) -> dict[Key, Value]:
+    def _values(self, results: dict[Key, Any]) -> dict[Key, EpochValue]:
         blocks = [block for key, result in results.items() for block in expand(key, result)]
         numbers = iter(self._run.device.read([block.tensor for block in blocks if not block.whole]))
         values = {}
@@ -125,7 +125,9 @@ class LoggedMetrics:
             for keys, tensor, whole in blocks:
                 tensor = tensor.clone()  # a result can be the Metric's own state
                 if whole:
-                    values[keys[0]] = Value(None, tensor)
+                    values[keys[0]] = EpochValue(None, tensor)
                 else:
-                    values.update({key: Value(next(numbers), part) for key, part in zip(keys, tensor, strict=True)})
+                    values.update(
+                        {key: EpochValue(next(numbers), part) for key, part in zip(keys, tensor, strict=True)}
+                    )
         return values

@@ -1,35 +1,18 @@
 """Counts NaN and inf over all ranks, and acts on the `nonfinite` option."""
 
-from typing import NamedTuple
-
-from lightning_logfix._errors import LogFixError, warn
-from lightning_logfix._keys import Key
-
-
-class Tally(NamedTuple):
-    """Where a key first had a value that is not finite, and how many it has had."""
-
-    epoch: int
-    step: int
-    batch: int
-    values: int
-
-    def plus(self, other: "Tally | None") -> "Tally":
-        return self if other is None else min(self, other)._replace(values=self.values + other.values)
-
-    def place(self, key: Key) -> str:
-        batch = f", batch {self.batch}" if key.per_batch else ""
-        return f"epoch {self.epoch}{batch} (step {self.step})"
+from lightning_logfix._model.errors import LogFixError, warn
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import NonFiniteCount
 
 
 class NonFinite:
     def __init__(self, mode: str) -> None:
         self._mode = mode
-        self.tallies: dict[str, tuple[Key, Tally]] = {}
+        self.tallies: dict[str, tuple[Key, NonFiniteCount]] = {}
         self._result: tuple[Key, str] | None = None
         self._told: dict[str, int] = {}
 
-    def note(self, key: Key, tally: Tally) -> Tally:
+    def note(self, key: Key, tally: NonFiniteCount) -> NonFiniteCount:
         if key.id in self.tallies:
             tally = tally.plus(self.tallies[key.id][1])
         self.tallies[key.id] = key, tally

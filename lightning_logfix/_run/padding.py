@@ -7,7 +7,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._compat import metric_state
 from lightning_logfix._compat.sampler import Padding, find_padding, trim_last_sample
-from lightning_logfix._errors import warn
+from lightning_logfix._model.errors import warn
 
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from torchmetrics import Metric
 
 from lightning_logfix._compat import metric_state
-from lightning_logfix._errors import warn
-from lightning_logfix._keys import Key
-from lightning_logfix._publish.axes import Axes
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.errors import warn
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
 from lightning_logfix._publish.board import split
-from lightning_logfix._reduce.points import Point, merge_points
-from lightning_logfix._reduce.reductions import REDUCTIONS, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.step_values import merge_step_values
 from lightning_logfix._reduce.steps import Step
 from lightning_logfix._run import state
-from lightning_logfix._run.nonfinite import Tally
 from lightning_logfix._run.saving import Saving
 from lightning_logfix._run.stage import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
 
@@ -67,7 +67,7 @@ class Resume(Saving):
             values = run.device.upload([number for number, _ in saved.values()])
             entries.update(zip(saved, split([dtype for _, dtype in saved.values()], values), strict=True))
         for key_id, tally in self.pending["nonfinite"].items() if run.options.nonfinite != "raise" else ():
-            run.nonfinite.tallies[key_id] = run.table[key_id], Tally(*tally)
+            run.nonfinite.tallies[key_id] = run.table[key_id], NonFiniteCount(*tally)
         bar.update(self.pending["published"]["bar"])
         if self.pending["validating"]:
             self._view.repeat_validation()
@@ -162,15 +162,15 @@ class Resume(Saving):
         training, table = self._run.training, self._run.table
         if not self._run.options.fixes:
             return
-        restored: dict[str, list[Point]] = {}
+        restored: dict[str, list[StepValue]] = {}
         for name in ("unwritten", "open"):
-            same: dict[tuple[str, int], list[Point]] = {}
+            same: dict[tuple[str, int], list[StepValue]] = {}
             for order, part in enumerate(self._mine(saved["steps"])):
-                for point in (Point(*fields) for fields in part[name]):
+                for point in (StepValue(*fields) for fields in part[name]):
                     if order == 0 or table[point.key].shares_steps:
                         same.setdefault((point.key, point.step), []).append(point)
             restored[name] = [
-                merge_points(table[key_id], points, training.skip) for (key_id, _), points in same.items()
+                merge_step_values(table[key_id], points, training.skip) for (key_id, _), points in same.items()
             ]
         training.backlog.points = restored["unwritten"]
         if continues and restored["open"]:
@@ -194,7 +194,7 @@ class Resume(Saving):
         mine = self._mine(saved["sums"])
         for order, part in enumerate(mine):
             for key_id, tally in part["nonfinite"].items():
-                training.untold[key_id] = Tally(*tally).plus(training.untold.get(key_id))
+                training.untold[key_id] = NonFiniteCount(*tally).plus(training.untold.get(key_id))
             for key_id, (reduction, *total) in part["totals"].items():
                 if order == 0 or not run.table[key_id].rank_zero_only:
                     known = training.earlier.get(key_id, (reduction, Total()))[1]

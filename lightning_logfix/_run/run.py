@@ -13,8 +13,9 @@ from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._compat import namespace, patches, profiler
 from lightning_logfix._compat.check import check
 from lightning_logfix._compat.view import TrainerView
-from lightning_logfix._errors import warn
-from lightning_logfix._keys import Key
+from lightning_logfix._model.errors import warn
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
 from lightning_logfix._options import Options
 from lightning_logfix._publish.writer import Writer
 from lightning_logfix._reduce.device import Device
@@ -26,7 +27,6 @@ from lightning_logfix._run.resume import Resume
 from lightning_logfix._run.stage import Stage
 from lightning_logfix._run.training import Training
 from lightning_logfix._sync.ranks import Ranks
-from lightning_logfix._sync.table import KeyTable
 
 Call = Callable[[], None]
 

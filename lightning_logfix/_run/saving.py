@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lightning_logfix._compat import metric_state
-from lightning_logfix._reduce.steps import Step, newest, to_points
+from lightning_logfix._reduce.steps import Step, newest, to_step_values
 from lightning_logfix._run import state
 from lightning_logfix._run.stage import ALL_BATCH_KEYS, ALL_END_KEYS
 
@@ -115,7 +115,7 @@ class Saving:
         training = self._run.training
         if not (training.in_callbacks and training.open) or not self._view.overrides("on_train_batch_end"):
             return []
-        logged = {call.source.key for record in training.open for call in record.layout.calls}
+        logged = {call.signature.key for record in training.open for call in record.layout.calls}
         late = (key for key in self._run.table.local.values() if key.hook == "on_train_batch_end" and key.on_epoch)
         return [key.tag for key in late if key not in logged and key.metric is None]
 
@@ -130,7 +130,7 @@ class Saving:
         if step is not None:
             owed = training.batches + 1 if training.in_batch and not trained else None
             step = replace(step, records=[record for record in step.records if record.order != owed])
-            fresh = to_points([newest([step], wanted)], training.skip) if step.records else []
+            fresh = to_step_values([newest([step], wanted)], training.skip) if step.records else []
             opened = list({**step.earlier, **{point.key: point for point in fresh}}.values())
         if ends_step:
             # If a write is due, it follows at once, and the resumed run must not make it again.

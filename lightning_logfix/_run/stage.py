@@ -4,18 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lightning_logfix._keys import Key
-from lightning_logfix._publish import history
-from lightning_logfix._publish.board import Board, Value, as_values, plain
-from lightning_logfix._reduce.backlog import Backlog
+from lightning_logfix._model import history
+from lightning_logfix._model.batches import BatchValues, CallSignature
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import EpochValue, NonFiniteCount, Number, StepValue, Total, plain
+from lightning_logfix._publish.board import Board, as_values
 from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.points import Point
-from lightning_logfix._reduce.records import Record, Source
-from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Number, Reduction, Total
-from lightning_logfix._reduce.steps import Selection, Steps, newest, to_points, to_tensors
+from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Reduction
+from lightning_logfix._reduce.steps import Selection, Steps, newest, to_step_values, to_tensors
 from lightning_logfix._reduce.totals import Totals
+from lightning_logfix._reduce.unwritten import UnwrittenSteps
 from lightning_logfix._run.metrics import LoggedMetrics
-from lightning_logfix._run.nonfinite import Tally
 from lightning_logfix._sync.merge import merged_points, merged_total
 
 if TYPE_CHECKING:
@@ -28,8 +27,8 @@ _FIRST_NONFINITE = FirstNonFinite()
 ALL_BATCH_KEYS, ALL_END_KEYS, METRIC = "*batches", "*end", "metric:"
 
 
-def _epoch_reduction(source: Source) -> Reduction | None:
-    key = source.key
+def _epoch_reduction(signature: CallSignature) -> Reduction | None:
+    key = signature.key
     return REDUCTIONS[key.reduction] if key.on_epoch and key.metric is None else None
 
 
@@ -45,16 +44,16 @@ class Stage(ABC):
         self.board = Board(run.view, shown=run.options.fixes)
         self.metrics = LoggedMetrics(run)
         self.steps = Steps()
-        self.backlog = Backlog(self.steps, step_values, self.skip, run.table.__getitem__)
+        self.backlog = UnwrittenSteps(self.steps, step_values, self.skip, run.table.__getitem__)
         self._totals = Totals(run.device, _epoch_reduction, self.skip)
-        self._bad = Totals(run.device, lambda source: _FIRST_NONFINITE, stamp=lambda record: record.index)
-        self.untold: dict[str, Tally] = {}
+        self._bad = Totals(run.device, lambda signature: _FIRST_NONFINITE, stamp=lambda record: record.index)
+        self.untold: dict[str, NonFiniteCount] = {}
         self.loader: int | None = None
         self.index = 0  # of the current batch
         self.in_batch = False
         self.muted = False  # the current batch does not count
-        self.open: list[Record] = []  # of the current batch
-        self._pending: list[Record] = []  # not yet added to the totals
+        self.open: list[BatchValues] = []  # of the current batch
+        self._pending: list[BatchValues] = []  # not yet added to the totals
         self._pending_calls = 0
         self.serial = 0  # of the newest record
         self._shown = self._shown_on_bar = 0
@@ -66,7 +65,7 @@ class Stage(ABC):
         self.earlier: dict[str, tuple[str, Total]] = {}  # from before a resume, with the reduction that made it
         self.withheld: set[str] = set()  # keys of which only a part of the epoch is known
         self.by_rank: list[dict[str, Total]] = [{} for _ in range(self.run.ranks.size)]
-        self.values: dict[Key, Value] = {}
+        self.values: dict[Key, EpochValue] = {}
         self.changed: dict[str, None] = {}
         self.hooks_logged = False
 
@@ -120,7 +119,7 @@ class Stage(ABC):
         self._totals.add(records)
         self._bad.add(records)
 
-    def absorb(self, also: Sequence[Record] = ()) -> None:
+    def absorb(self, also: Sequence[BatchValues] = ()) -> None:
         """Bring the totals to the host."""
         self._fold()
         fetch([self._totals, self._bad, *also])
@@ -157,7 +156,7 @@ class Stage(ABC):
                 keys, values = to_tensors(selection, self.run.device, self.skip)
                 self.board.set_steps(keys, values[0], selection)
         if bar and self._shown_on_bar < self.serial:
-            points = to_points([self._bar_steps()], self.skip)
+            points = to_step_values([self._bar_steps()], self.skip)
             self._shown_on_bar = self.serial
             for point in points:
                 self.board.set_bar(self.run.table[point.key].step_tag, point.value)
@@ -204,7 +203,9 @@ class Stage(ABC):
             return lambda key: key.logger
         return (lambda key: key.logger and key.shares_steps) if self.run.ranks.size > 1 else None
 
-    def meet(self, topic: str, points: Sequence[Point] = (), **news: Any) -> tuple[list[Point], list[dict[str, Any]]]:
+    def meet(
+        self, topic: str, points: Sequence[StepValue] = (), **news: Any
+    ) -> tuple[list[StepValue], list[dict[str, Any]]]:
         """Exchange news with the other ranks. Returns the points, merged where they are synced, and all messages."""
         run, table = self.run, self.run.table
         if run.ranks.size > 1:
@@ -218,21 +219,21 @@ class Stage(ABC):
                 points += merged_points(table, sent, stage.step_values, self.skip)
         return list(points), messages
 
-    def count_nonfinite(self) -> dict[str, Tally]:
+    def count_nonfinite(self) -> dict[str, NonFiniteCount]:
         """What this rank has fetched, and not yet told the others."""
         found = {key: total for key, total in self._bad.take().items() if total.weight}
         if found and not (self.view.trainer.sanity_checking or self.run.is_trial):
             for key, (first, count) in found.items():
                 step = self.step_of(int(first) if key.per_batch else self.index)
-                tally = Tally(self.view.trainer.current_epoch, step, int(first), int(count))
+                tally = NonFiniteCount(self.view.trainer.current_epoch, step, int(first), int(count))
                 self.untold[key.id] = tally.plus(self.untold.get(key.id))
         return self.untold
 
-    def _take_tallies(self) -> dict[str, Tally]:
+    def _take_tallies(self) -> dict[str, NonFiniteCount]:
         tallies, self.untold = self.count_nonfinite(), {}
         return tallies
 
-    def _note_tallies(self, by_rank: list[dict[str, Tally]]) -> None:
+    def _note_tallies(self, by_rank: list[dict[str, NonFiniteCount]]) -> None:
         for tallies in by_rank:
             for key_id, tally in tallies.items():
                 key = self.run.table[key_id]
@@ -245,8 +246,8 @@ class Stage(ABC):
         self._note_tallies([self._take_tallies()])
 
     def settle(
-        self, topic: str, points: Sequence[Point] = (), final: bool = True, batches_only: bool = False, **news: Any
-    ) -> tuple[list[Point], list[dict[str, Any]]]:
+        self, topic: str, points: Sequence[StepValue] = (), final: bool = True, batches_only: bool = False, **news: Any
+    ) -> tuple[list[StepValue], list[dict[str, Any]]]:
         """Merge what was logged since the last call over the ranks, and publish the epoch values.
 
         Unless `final`, the epoch may still change, and only monitors get to see them. With `batches_only`,

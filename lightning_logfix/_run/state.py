@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from lightning_logfix._errors import LogFixError
-from lightning_logfix._publish.axes import Axes
-from lightning_logfix._publish.history import HistoryPoint
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.history import HistoryPoint
 from lightning_logfix._run.memory import Memory
 
 VERSION = 1

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._compat import monitors
 from lightning_logfix._compat.callbacks import standing_in
-from lightning_logfix._keys import Key
+from lightning_logfix._model.keys import Key
 
 if TYPE_CHECKING:
     from lightning_logfix._run.run import Run

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._capture.resolve import check_loss
 from lightning_logfix._compat import monitors
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.points import Point
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.steps import Selection, Step
 from lightning_logfix._run.stage import Stage
 from lightning_logfix._run.timing import Timing
@@ -132,7 +132,7 @@ class Training(Stage):
     def wanted_steps(self) -> Callable[[Key], bool] | None:
         return None if self.view.trainer.log_every_n_steps == 0 else super().wanted_steps()
 
-    def _take_steps(self) -> list[Point]:
+    def _take_steps(self) -> list[StepValue]:
         self.read_steps(self.wanted_steps())
         self._written_step = self._step
         self.shared.written()
@@ -150,11 +150,11 @@ class Training(Stage):
         if self.run.options.fixes and self.shared.adopt_agreed_keys():
             self.shared.share(self.steps, self.serial)
 
-    def write_points(self, points: list[Point]) -> None:
+    def write_points(self, points: list[StepValue]) -> None:
         if points and self.run.writes:
             self.run.writer.write_training_steps(points)
 
-    def take_colliding_steps(self) -> list[Point]:
+    def take_colliding_steps(self) -> list[StepValue]:
         """Unwritten step values whose tag an epoch row is about to move past them."""
         keys = [key for key in self.run.table if key.logger]
         tags = {key.step_tag for key in keys if key.on_step and key.training}

@@ -1,9 +1,10 @@
 """Merges what the ranks sent: totals and step values."""
 
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.points import Point, merge_points
-from lightning_logfix._reduce.reductions import REDUCTIONS, Total
-from lightning_logfix._sync.table import KeyTable
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.step_values import merge_step_values
 
 
 def merged_total(key: Key, table: KeyTable, by_rank: list[dict[str, Total]], rank: int) -> Total | None:
@@ -13,9 +14,9 @@ def merged_total(key: Key, table: KeyTable, by_rank: list[dict[str, Total]], ran
     return REDUCTIONS[key.reduction].merge(totals) if totals else None
 
 
-def merged_points(table: KeyTable, by_rank: list[list[Point]], mode: str, skip: bool) -> list[Point]:
+def merged_points(table: KeyTable, by_rank: list[list[StepValue]], mode: str, skip: bool) -> list[StepValue]:
     """One point per key and step. `mode` is the `step_values` option."""
-    by_key: dict[str, list[Point]] = {}
+    by_key: dict[str, list[StepValue]] = {}
     members: dict[str, set[int]] = {}
     for rank, points in enumerate(by_rank):
         for point in points:
@@ -26,7 +27,7 @@ def merged_points(table: KeyTable, by_rank: list[list[Point]], mode: str, skip: 
     merged = []
     for key_id, points in by_key.items():
         key = table[key_id]
-        by_step: dict[tuple[int, int], list[Point]] = {}
+        by_step: dict[tuple[int, int], list[StepValue]] = {}
         for point in points:
             by_step.setdefault((point.loader, point.step), []).append(point)
         if mode == "all":
@@ -35,5 +36,5 @@ def merged_points(table: KeyTable, by_rank: list[list[Point]], mode: str, skip: 
             groups = [points]
         else:
             groups = [by_step[max(by_step)]]
-        merged += [merge_points(key, group, skip) for group in groups]
+        merged += [merge_step_values(key, group, skip) for group in groups]
     return merged

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._keys import Key
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.points import Point, merge_points
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.step_values import merge_step_values
 from lightning_logfix._reduce.steps import Steps, newest, rank_scale, reduce_rows, to_tensors
 from lightning_logfix._sync.ranks import Ranks
-from lightning_logfix._sync.table import KeyTable
 
 
 class Round(NamedTuple):
@@ -77,16 +78,16 @@ class SharedSteps:
             parts.append(reduce_rows(REDUCTIONS[name], values, weights, self._skip)[0])
         return [self._table[keys[c].id] for columns in alike.values() for c in columns], torch.cat(parts)
 
-    def points(self, rounds: list[Round]) -> list[Point]:
+    def points(self, rounds: list[Round]) -> list[StepValue]:
         """The merged values on the host, oldest first."""
-        found: dict[tuple[str, int], Point] = {}
+        found: dict[tuple[str, int], StepValue] = {}
         numbers = iter(self._device.read([gathered.permute(2, 0, 1) for _, gathered, _ in rounds]))
         for keys, _, _ in rounds:
             for key in keys:
                 by_rank = [[next(numbers) for _ in range(4)] for _ in range(self._ranks.size)]
                 rows = [by_rank[rank] for rank in self._table.members(key, self._ranks.size)]
                 last = max(step for _, _, step, _ in rows)
-                parts = [Point(key.id, int(s) - 1, int(e), 0, v, w) for v, w, s, e in rows if s == last and s]
+                parts = [StepValue(key.id, int(s) - 1, int(e), 0, v, w) for v, w, s, e in rows if s == last and s]
                 if parts:
-                    found[key.id, parts[0].step] = merge_points(key, parts, self._skip)
+                    found[key.id, parts[0].step] = merge_step_values(key, parts, self._skip)
         return list(found.values())

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_logfix._keys import Key
+from lightning_logfix._model.batches import BatchValues, CallSignature, Layout
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Total
 from lightning_logfix._reduce.device import Device, fetch
-from lightning_logfix._reduce.records import Layout, Record, Source
-from lightning_logfix._reduce.reductions import REDUCTIONS, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
 
 FORMULAS = {
@@ -30,10 +31,12 @@ every_place = pytest.mark.parametrize("place", PLACES)
 def total(name, place, values, sizes, skip=False, chunk=7, first=1):
     dtype = PLACES[place]
     key = Key("k", "training_step", True, None, name, *[False] * 7, None, None, None)
-    layout = Layout([Source(key, dtype is not None, "number", False, False, False)])
-    totals = Totals(Device(torch.device("cpu"), dtype), lambda source: REDUCTIONS[name], skip)
+    layout = Layout([CallSignature(key, dtype is not None, "number", False, False, False)])
+    totals = Totals(Device(torch.device("cpu"), dtype), lambda signature: REDUCTIONS[name], skip)
     records = [
-        Record(layout, dtype and torch.tensor([value], dtype=dtype), [] if dtype else [value], [size], 1, order=order)
+        BatchValues(
+            layout, dtype and torch.tensor([value], dtype=dtype), [] if dtype else [value], [size], 1, order=order
+        )
         for order, (value, size) in enumerate(zip(values, sizes, strict=True), first)
     ]
     for start in range(0, len(records), chunk):

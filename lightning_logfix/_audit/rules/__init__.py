@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.rules import batch_size, metrics, monitors, ranks, stock, values
-from lightning_logfix._errors import nearest
+from lightning_logfix._model.errors import nearest
 
 _ALL: tuple[type[Rule], ...] = (
     values.BatchAveragedMetric,

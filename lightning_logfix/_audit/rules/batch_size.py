@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lightning_logfix._audit.rule import Rule, differs, log_line, words
+from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.records import Record
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
 
@@ -98,7 +98,7 @@ class BatchSizeGuess(Rule):
             self._guesses[stage.training] = _Guesses(self, stage, loaders[0])
         self.audit.watch_batches(self, bool(self._guesses))
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         guesses = self._guesses.get(stage.training)
         if guesses is not None and not guesses.check(records):
             del self._guesses[stage.training]
@@ -150,7 +150,7 @@ class _Guesses:
         self.reader: str | None = None
         self.example = (0, 0)
         self._sizes: set[int] = set()
-        self._changes: list[Record] = []
+        self._changes: list[BatchValues] = []
         self._totals: Totals | None = None
 
     @property
@@ -158,7 +158,7 @@ class _Guesses:
         # A count that never varies may be anything, and would weigh all batches alike.
         return self.reader is not None and len(self._sizes) > 1
 
-    def check(self, records: list[Record]) -> bool:
+    def check(self, records: list[BatchValues]) -> bool:
         """False once there is nothing more to learn."""
         stage = self.stage
         guess = stage.capture.size

@@ -8,8 +8,8 @@ from lightning_logfix._audit.metric_watch import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule, differs, log_line, words
 from lightning_logfix._compat import metric_state
 from lightning_logfix._compat.metric_state import State, updates
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.points import Point
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 
 if TYPE_CHECKING:
     from lightning_logfix._run.stage import Stage
@@ -161,7 +161,7 @@ class MetricWithoutStepValue(Rule):
         if key.on_step and not self._has_value.get(key) and (has_step_value or updates(metric)):
             self._has_value[key] = has_step_value
 
-    def steps_written(self, stage: "Stage", points: list[Point]) -> None:
+    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
         self.epoch_ended(stage)
 
     def epoch_ended(self, stage: "Stage") -> None:

@@ -10,10 +10,11 @@ from lightning_logfix._audit.rule import Rule, differs, log_line, words
 from lightning_logfix._audit.rules.batch_size import leading_size
 from lightning_logfix._compat import monitors
 from lightning_logfix._compat.monitors import Monitor
-from lightning_logfix._keys import Key
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.records import Record
-from lightning_logfix._reduce.reductions import REDUCTIONS, Number
+from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
 
 if TYPE_CHECKING:
@@ -40,9 +41,10 @@ class LastBatchMonitor(Rule):
 
     def start(self) -> None:
         self._watched: dict[Key, Monitor] = {}
-        self._records: list[Record] = []
+        self._records: list[BatchValues] = []
         self._means = Totals(
-            self.run.device, lambda source: REDUCTIONS[source.key.reduction] if source.key in self._watched else None
+            self.run.device,
+            lambda signature: REDUCTIONS[signature.key.reduction] if signature.key in self._watched else None,
         )
 
     def value_logged(self, key: Key, value: Any) -> None:
@@ -70,7 +72,7 @@ class LastBatchMonitor(Rule):
             self._watched[key] = by_epoch[0]
             self.audit.watch_batches(self, True)
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         if stage.training:
             self._records += [replace(record, size=leading_size(stage.capture.batch)) for record in records]
             if len(self._records) >= 64:

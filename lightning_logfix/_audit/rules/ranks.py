@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 from torchmetrics import Metric
 
 from lightning_logfix._audit.rule import Rule, differs, log_line
-from lightning_logfix._keys import AXIS, Key
-from lightning_logfix._reduce.reductions import REDUCTIONS, Number
+from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.reductions import REDUCTIONS
 
 if TYPE_CHECKING:
     from lightning_logfix._audit.compare import Difference

@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING
 
 from lightning_logfix._audit.rule import Rule, differs
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.points import Point
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 
 if TYPE_CHECKING:
     from lightning_logfix._audit.compare import Difference
@@ -127,7 +127,7 @@ class RepeatedStepValue(Rule):
     def start(self) -> None:
         self._writes: dict[Key, int] = {}
 
-    def steps_written(self, stage: "Stage", points: list[Point]) -> None:
+    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
         if self.run.training.closed or not self.run.training.write_is_due or not self.view.trainer.loggers:
             return
         fresh = {self.run.table[point.key] for point in points if point.epoch == self.view.trainer.current_epoch}

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 from lightning_logfix._audit.metric_watch import Origin
 from lightning_logfix._audit.rule import Rule, differs, log_line, words
 from lightning_logfix._compat.metric_state import updates
-from lightning_logfix._keys import AXIS, Key
-from lightning_logfix._reduce.records import Layout, Record
-from lightning_logfix._reduce.reductions import REDUCTIONS, Number
+from lightning_logfix._model.batches import BatchValues, Layout
+from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Step
 
 if TYPE_CHECKING:
     from lightning_logfix._audit.compare import Difference
-    from lightning_logfix._run.nonfinite import Tally
+    from lightning_logfix._model.values import NonFiniteCount
     from lightning_logfix._run.stage import Stage
 
 _NOT_MEANS = {
@@ -86,12 +87,12 @@ class BatchAveragedMetric(Rule):
             self._suspects[key] = origin
             self.audit.watch_batches(self, True)
 
-    def batch(self, stage: "Stage", records: list[Record]) -> None:
+    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
         if len(self._layouts) < 1024:
             self._layouts.update(record.layout for record in records)
 
     def _calls(self, key: Key) -> int:
-        return sum(n for layout, n in self._layouts.items() if any(call.source.key is key for call in layout.calls))
+        return sum(n for layout, n in self._layouts.items() if any(call.signature.key is key for call in layout.calls))
 
     def batches_ended(self, stage: "Stage") -> None:
         watch = self.audit.metrics
@@ -116,7 +117,7 @@ class BatchAveragedMetric(Rule):
                 self._judge(stage, key, published[key])
         self._measured = {key: number for key, number in self._measured.items() if key.training != stage.training}
         self._layouts = Counter(
-            {k: n for k, n in self._layouts.items() if k.calls[0].source.key.training != stage.training}
+            {k: n for k, n in self._layouts.items() if k.calls[0].signature.key.training != stage.training}
         )
         self.audit.watch_batches(self, bool(self._suspects))
 
@@ -206,7 +207,7 @@ class NonFiniteValue(Rule):
     bad = 'self.log("error", errors[mask].mean())'
     good = 'self.log("error", errors[mask].mean(), batch_size=mask.sum())'
 
-    def nonfinite(self, key: Key, tally: "Tally") -> None:
+    def nonfinite(self, key: Key, tally: "NonFiniteCount") -> None:
         if self.run.options.nonfinite != "skip":
             times = "1 time" if tally.values == 1 else f"{tally.values} times"
             fix = log_line(key, arguments="batch_size=mask.sum()") + "  # if the batch was empty; or nonfinite='skip'"
@@ -247,7 +248,11 @@ class LastMicroBatch(Rule):
         series: dict[Key, dict[int, tuple[Number, Number]]] = {}
         for record in step.records:
             for key, call in record.layout.steps.items() if record.numbers else ():
-                if not (call.source.on_device or call.source.integer) and key.reduction == "mean" and key.name != AXIS:
+                if (
+                    not (call.signature.on_device or call.signature.integer)
+                    and key.reduction == "mean"
+                    and key.name != AXIS
+                ):
                     series.setdefault(key, {})[record.order] = record.value(call), record.step_weight(call)
         for key, by_batch in series.items():
             values, weights = zip(*by_batch.values(), strict=True)

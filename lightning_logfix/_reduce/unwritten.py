@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_logfix._keys import Key
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Readable
-from lightning_logfix._reduce.points import Point, window
-from lightning_logfix._reduce.steps import Step, Steps, newest, to_points
+from lightning_logfix._reduce.step_values import window
+from lightning_logfix._reduce.steps import Step, Steps, newest, to_step_values
 
 MAX_STEPS = 1024  # on the device; beyond that they move to the host
 
 
-class Backlog:
+class UnwrittenSteps:
     """Keeps, by `mode`, each key's "latest" value, its "mean" over the steps, or "all" of them."""
 
     def __init__(self, steps: Steps, mode: str, skip: bool, lookup: Callable[[str], Key]) -> None:
@@ -20,7 +21,7 @@ class Backlog:
         self._lookup = lookup
         self._sealed: list[Step] = []
         self._since = -1
-        self.points: list[Point] = []
+        self.points: list[StepValue] = []
 
     def add(self, step: Step, wanted: Callable[[Key], bool] | None) -> None:
         if self._mode != "latest" and step.records and wanted is not None:
@@ -45,9 +46,9 @@ class Backlog:
             selections = [newest(finished, wanted, since)]
         else:
             selections = [newest([step], wanted) for step in sealed]
-        self.points = self.condensed(self.points + to_points(selections, self._skip, also))
+        self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))
 
-    def take(self, wanted: Callable[[Key], bool] | None = None) -> list[Point]:
+    def take(self, wanted: Callable[[Key], bool] | None = None) -> list[StepValue]:
         points = self.points
         if wanted is None:
             self.points = []
@@ -55,13 +56,13 @@ class Backlog:
         self.points = [point for point in points if not wanted(self._lookup(point.key))]
         return [point for point in points if wanted(self._lookup(point.key))]
 
-    def condensed(self, points: list[Point]) -> list[Point]:
+    def condensed(self, points: list[StepValue]) -> list[StepValue]:
         """One point a key, unless all are kept. The points come oldest first."""
         if self._mode == "all":
             return points
         if self._mode == "latest":
             return list({point.key: point for point in points}.values())
-        by_key: dict[str, list[Point]] = {}
+        by_key: dict[str, list[StepValue]] = {}
         for point in points:
             by_key.setdefault(point.key, []).append(point)
         return [window(self._lookup(key), same, self._skip) for key, same in by_key.items()]

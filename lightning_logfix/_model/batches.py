@@ -1,7 +1,7 @@
 """Captured calls in packed form: the input of every reduction.
 
 A batch nearly always makes the same calls as the one before. So the work per key is done once, for a
-`Layout`, and each batch adds only a `Record`: one device row and two short lists.
+`Layout`, and each batch adds only a `BatchValues`: one device row and two short lists.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.reductions import Number
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
 
 Sizing = Literal["implicit", "number", "tensor"]
 
 
 @dataclass(eq=False, slots=True)
-class Source:
+class CallSignature:
     """A key, and the form in which a call passed its value and its `batch_size`."""
 
     key: Key
@@ -29,34 +29,34 @@ class Source:
 
 
 class Call(NamedTuple):
-    source: Source
+    signature: CallSignature
     at: int  # in the row if the value is on the device, else in the numbers
-    size_at: int  # in the row or in the sizes, by `source.sizing`
+    size_at: int  # in the row or in the sizes, by `signature.sizing`
 
 
 class Layout:
     """Where each call of a batch left its value."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, signatures: Sequence[CallSignature]) -> None:
         self.calls: list[Call] = []
         cells = numbers = sizes = 0
-        for source in sources:
-            if source.on_device:
+        for signature in signatures:
+            if signature.on_device:
                 at, cells = cells, cells + 1
             else:
                 at, numbers = numbers, numbers + 1
-            size_at = cells if source.sizing == "tensor" else sizes
-            cells += source.sizing == "tensor"
-            sizes += source.sizing == "number"
-            self.calls.append(Call(source, at, size_at))
+            size_at = cells if signature.sizing == "tensor" else sizes
+            cells += signature.sizing == "tensor"
+            sizes += signature.sizing == "number"
+            self.calls.append(Call(signature, at, size_at))
         # Of repeated calls in a batch, the last is the step value.
-        self.steps = {call.source.key: call for call in self.calls if call.source.key.on_step}
+        self.steps = {call.signature.key: call for call in self.calls if call.signature.key.on_step}
         self.axis = next((call for key, call in self.steps.items() if key.is_axis), None)
         self.plans: dict[object, Any] = {}  # what each reader worked out about this layout
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class BatchValues:
     """The calls of one batch or hook. Reading metrics in mid-batch splits a batch into several."""
 
     layout: Layout
@@ -77,10 +77,10 @@ class Record:
 
     def value(self, call: Call) -> Number:
         """A call's value; the record must have been fetched."""
-        return self._host[call.at] if call.source.on_device else self.numbers[call.at]
+        return self._host[call.at] if call.signature.on_device else self.numbers[call.at]
 
     def step_weight(self, call: Call) -> Number:
         """The explicit `batch_size`, else 1; the record must have been fetched."""
-        if call.source.sizing == "implicit":
+        if call.signature.sizing == "implicit":
             return 1
-        return self.sizes[call.size_at] if call.source.sizing == "number" else self._host[call.size_at]
+        return self.sizes[call.size_at] if call.signature.sizing == "number" else self._host[call.size_at]

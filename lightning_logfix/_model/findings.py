@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_logfix._keys import Location
+from lightning_logfix._model.keys import Location
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,10 @@
 """Step values on the host, and how they merge over micro-batches, steps and ranks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from lightning_logfix._keys import Key
-from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Number, reduce_numbers
-
-
-class Point(NamedTuple):
-    """One key's value at one step."""
-
-    key: str
-    step: int
-    epoch: int
-    loader: int
-    value: Number
-    weight: Number
-    sized: bool = True  # the weight is a sum of explicit batch sizes, not a count of micro-batches
-    counter: bool = False  # not to be averaged over steps
-    x: int | None = None  # the user's `step` key at that step
-    scale: Number = 1  # of the weight, among ranks
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number, StepValue
+from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, reduce_numbers
 
 
 def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number], skip: bool) -> tuple[Number, Number]:
@@ -32,7 +17,7 @@ def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number],
     return values[0] if alone else reduction.result(total), weight
 
 
-def merge_points(key: Key, points: Sequence[Point], skip: bool) -> Point:
+def merge_step_values(key: Key, points: Sequence[StepValue], skip: bool) -> StepValue:
     """One point from the parts of a step, or from several steps; it stands at the newest."""
     if len(points) == 1:
         return points[0]
@@ -40,9 +25,9 @@ def merge_points(key: Key, points: Sequence[Point], skip: bool) -> Point:
     return max(points, key=lambda p: p.step)._replace(value=value, weight=weight, scale=1)
 
 
-def window(key: Key, points: Sequence[Point], skip: bool) -> Point:
+def window(key: Key, points: Sequence[StepValue], skip: bool) -> StepValue:
     """One point for the steps between two writes. Steps count equally unless they have a `batch_size`."""
     if len(points) == 1 or all(point.counter for point in points):
         return points[-1]
     steps = [p if p.sized else p._replace(weight=min(p.weight, 1), sized=True, scale=1) for p in points]
-    return merge_points(key, steps, skip)._replace(counter=False)
+    return merge_step_values(key, steps, skip)._replace(counter=False)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_logfix._errors import LogFixError
-from lightning_logfix._keys import Key
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.keys import Key
 
 
 class KeyTable:

@@ -1,0 +1,1 @@
+"""Plain data that all layers share: keys, values, options, events, findings and errors."""

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_logfix._audit.rules import checked_ignores
+from lightning_logfix._capture.overrides import checked_overrides
 from lightning_logfix._compat import namespace, spawn
 from lightning_logfix._compat.patches import run_of
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
-from lightning_logfix._options import Options, plain_overrides
+from lightning_logfix._model.options import Options
 from lightning_logfix._run import state
 from lightning_logfix._run.memory import Memory
 from lightning_logfix._run.run import Run
@@ -57,7 +58,7 @@ class LogFix(Callback):
         strict: bool = False,
     ) -> None:
         super().__init__()
-        overrides, ignores = plain_overrides(keys), checked_ignores(ignore)
+        overrides, ignores = checked_overrides(keys), checked_ignores(ignore)
         self._options = Options(
             mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores
         )

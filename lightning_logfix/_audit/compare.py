@@ -74,6 +74,7 @@ class Comparison(Watcher):
     def epoch_ended(self, stage: "Stage") -> None:
         self._peaks.add(self._records)
         self._records = []
+        self._peaks.fold()
         fetch([self._peaks])
         self._scales.update({key: float(total.total) for key, total in self._peaks.take().items()})
         if self.in_sanity_check(stage):

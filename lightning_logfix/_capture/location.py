@@ -3,7 +3,6 @@
 import inspect
 import sys
 from types import FrameType
-from typing import Any
 
 from lightning_logfix._model.keys import Location
 
@@ -11,13 +10,13 @@ _LIBRARIES = ("lightning_logfix.", "lightning.", "pytorch_lightning.", "lightnin
 _PROGRAMS = "lightning_logfix._regression."
 
 
-def caller(module: Any) -> Location | None:
+def caller(module: object) -> Location | None:
     """The user's frame that called `log` or `log_dict`, above any override with its helpers and decorators."""
     entries = {getattr(getattr(type(module), name), "__code__", None) for name in ("log", "log_dict")}
     found = None
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frame.f_globals.get("__name__", "").endswith(".trainer.call"):
-        name, code = frame.f_globals.get("__name__", ""), frame.f_code
+    while frame is not None and not (name := str(frame.f_globals.get("__name__"))).endswith(".trainer.call"):
+        code = frame.f_code
         if code in entries or code.co_name in ("log", "log_dict"):
             found = None
         elif found is None and (not name.startswith(_LIBRARIES) or name.startswith(_PROGRAMS)):
@@ -26,7 +25,7 @@ def caller(module: Any) -> Location | None:
     return found
 
 
-def search(module: Any, hook: str, *needles: str) -> Location | None:
+def search(module: object, hook: str, *needles: str) -> Location | None:
     """The first line of a hook's source with the first needle that occurs, else its `def`.
 
     For calls that left no frame: those inside a compiled graph, and `return` statements.

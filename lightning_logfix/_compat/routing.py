@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_logfix._compat.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
+from lightning_logfix._capture.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
 
 Function = Callable[..., Any]
 _RESULTS_DEFAULTS = {
@@ -49,7 +49,7 @@ def routed_log(stock: Function) -> Function:
     ) -> None:
         trainer = self._trainer
         capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        if capture is None or not capture.fixes:
+        if capture is None or not capture.replaces_stock:
             # fmt: off
             stock(
                 self, name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
@@ -65,7 +65,7 @@ def routed_log(stock: Function) -> Function:
         )
         # fmt: on
         if is_tracing():
-            # Only copies and one assignment enter the graph. `Capture.drain` does the rest, outside it.
+            # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
             entry = _traced_entry(call, value, batch_size)
             # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
             if is_first_in_graph():
@@ -97,7 +97,7 @@ def routed_log_dict(stock: Function, log: Function) -> Function:
     ) -> None:
         trainer = self._trainer
         capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        if capture is None or not capture.fixes:
+        if capture is None or not capture.replaces_stock:
             # fmt: off
             stock(
                 self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,

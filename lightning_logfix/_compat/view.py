@@ -24,8 +24,12 @@ class TrainerView:
         self.batch_size = namespace.module("utilities.data").extract_batch_size
         validator = namespace.module("trainer.connectors.logger_connector.fx_validator")._FxValidator
         self.logging_levels = validator.check_logging_and_get_default_levels
+        self.predicting: bool = trainer.state.fn == "predict"
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
+
+    def has_logger(self) -> bool:
+        return bool(self.trainer.loggers)
 
     @property
     def published(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Every transfer between the host and the device."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -28,12 +28,12 @@ class Device:
         with torch.inference_mode(False):
             return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def upload(self, data: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    def upload(self, data: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
         host = torch.tensor(data, dtype=dtype or self.dtype, device="cpu")
         # CUDA stages pageable memory before it returns, so the temporary may die. Others do not promise that.
         return host.to(self.device, non_blocking=self.device.type == "cuda")
 
-    def index(self, positions: Sequence[Any]) -> Tensor:
+    def index(self, positions: Sequence[object]) -> Tensor:
         return self.upload(positions, torch.int64)
 
     def read(self, tensors: Sequence[Tensor]) -> list[float]:

@@ -1,7 +1,7 @@
 """Splits a Metric's vector or dict result into named entries."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,16 +19,17 @@ class Block(NamedTuple):
     whole: bool = False
 
 
-def expand(key: Key, result: Any) -> list[Block]:
+def expand(key: Key, result: object) -> list[Block]:
     # Stock puts any tensor into `callback_metrics`, as long as no logger or bar must show it.
-    unseen = isinstance(result, Tensor) and result.numel() != 1 and not (key.logger or key.prog_bar)
-    if unseen and (result.ndim > 1 or result.numel() > MAX_ENTRIES):
-        return [Block([key], result.detach(), whole=True)]
+    blocks = []
+    if isinstance(result, Tensor) and result.numel() != 1 and not (key.logger or key.prog_bar):
+        blocks.append(Block([key], result.detach(), whole=True))
+        if result.ndim > 1 or result.numel() > MAX_ENTRIES:
+            return blocks
     leaves = _leaves(key, "", result)
     count = sum(tensor.numel() for _, tensor in leaves)
     if count > MAX_ENTRIES:
         raise _refusal(key, f"has {count:,} entries, and at most {MAX_ENTRIES:,} become keys")
-    blocks = [Block([key], result.detach(), whole=True)] if unseen else []
     for part, tensor in leaves:
         parent = key.child(part)
         keys = [parent] if tensor.numel() == 1 else [parent.child(str(i)) for i in range(tensor.numel())]
@@ -36,7 +37,7 @@ def expand(key: Key, result: Any) -> list[Block]:
     return blocks
 
 
-def _leaves(key: Key, part: str, result: Any) -> list[tuple[str, Tensor]]:
+def _leaves(key: Key, part: str, result: object) -> list[tuple[str, Tensor]]:
     if isinstance(result, Mapping):
         prefix = f"{part}/" if part else ""
         return [leaf for name, entry in result.items() for leaf in _leaves(key, f"{prefix}{name}", entry)]

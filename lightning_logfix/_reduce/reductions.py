@@ -1,13 +1,12 @@
 """The reductions. Each keeps a (total, weight) pair and divides last; weight 0 means empty.
 
 Each has a host form for Python numbers, which stay exact, and a device form that reduces
-the rows of a matrix with one column per key.
+the rows of a matrix with one column per key. A new one is a class here, and a line in `REDUCTIONS`.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import mul
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,9 @@ from lightning_logfix._model.values import Number, Total
 class Reduction:
     """A sum, and the base of the others."""
 
-    additive = True
+    additive = True  # totals and weights merge by adding
+    weighted = False  # by the batch size
+    pools_unasked = False  # covers all ranks without `sync_dist`, as that cannot count a value twice
 
     def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
         """Reduce values, given the batch size and the order of each."""
@@ -68,6 +69,8 @@ class Reduction:
 
 class Mean(Reduction):
     """sum(w * x) / sum(w)"""
+
+    weighted = pools_unasked = True
 
     def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
         return Total(sum(map(mul, values, sizes)), sum(sizes))
@@ -120,7 +123,7 @@ class GeometricMean(Mean):
 class Extreme(Reduction):
     """min(x) or max(x); NaN if any x is."""
 
-    additive = False
+    additive, pools_unasked = False, True
 
     def __init__(self, largest: bool) -> None:
         self._largest = largest
@@ -195,7 +198,7 @@ REDUCTIONS: dict[str, Reduction] = {
     "rms": RootMeanSquare(),
     "geomean": GeometricMean(),
 }
-_FUNCTIONS: dict[str, tuple[Callable[..., Any], ...]] = {
+_FUNCTIONS: dict[str, tuple[Callable[..., object], ...]] = {
     "mean": (torch.mean,),
     "sum": (torch.sum, sum),
     "min": (torch.min, min),
@@ -203,13 +206,9 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], ...]] = {
 }
 
 
-def reduction_name(reduce_fx: Any) -> str | None:
+def reduction_name(reduce_fx: object) -> str | None:
     """The name for a `reduce_fx` argument, or None if it is not supported."""
     if isinstance(reduce_fx, str):
         name = "mean" if reduce_fx.lower() == "avg" else reduce_fx.lower()
         return name if name in REDUCTIONS else None
     return next((name for name, functions in _FUNCTIONS.items() if any(reduce_fx is f for f in functions)), None)
-
-
-def reduce_numbers(reduction: Reduction, values: Sequence[Number], sizes: Sequence[Number], skip: bool) -> Total:
-    return reduction.add(values, sizes, [1] * len(values), skip)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number, StepValue
-from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, reduce_numbers
+from lightning_logfix._reduce.reductions import REDUCTIONS
 
 
 def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number], skip: bool) -> tuple[Number, Number]:
     """The result and its weight, which is 0 if nothing counted."""
     reduction = REDUCTIONS[key.reduction]
-    total = reduce_numbers(reduction, values, weights, skip)
-    weight = total.weight if isinstance(reduction, Mean) else min(total.weight, 1)
+    total = reduction.add(values, weights, [1] * len(values), skip)
+    weight = total.weight if reduction.weighted else min(total.weight, 1)
     # A lone value is passed on untouched: x * w / w can differ from x.
     alone = len(values) == 1 and (weight or not skip or values[0] - values[0] == 0)
     return values[0] if alone else reduction.result(total), weight

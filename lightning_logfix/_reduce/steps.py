@@ -1,4 +1,4 @@
-"""Step values. They stay in their records, unreduced, until someone wants one."""
+"""Step values. They stay with their batches, unreduced, until someone wants one."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from lightning_logfix._model.batches import BatchValues, Call, Layout
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device, Readable, fetch
-from lightning_logfix._reduce.reductions import REDUCTIONS, Mean, Reduction
+from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.step_values import reduce_values
 
 Sample = tuple[BatchValues, Call]
@@ -24,25 +24,26 @@ class Step:
     x: int
     epoch: int
     loader: int = 0
-    records: list[BatchValues] = field(default_factory=list)
+    batches: list[BatchValues] = field(default_factory=list)
     anchor: Sample | None = None  # the newest call that logged the `step` key
     earlier: dict[str, StepValue] = field(default_factory=dict)  # micro-batches from before a resume
 
     def samples(self) -> dict[Key, list[Sample]]:
         """For each key, the calls that make up its value."""
-        if len(self.records) == 1:
-            record = self.records[0]
-            return {key: [(record, call)] for key, call in record.layout.steps.items()}
+        if len(self.batches) == 1:
+            batch = self.batches[0]
+            return {key: [(batch, call)] for key, call in batch.layout.steps.items()}
         samples: dict[Key, list[Sample]] = {}
-        for record in self.records:
-            for key, call in record.layout.steps.items():
+        for batch in self.batches:
+            for key, call in batch.layout.steps.items():
                 calls = samples.setdefault(key, [])
-                if calls and calls[-1][0].order == record.order:
+                if calls and calls[-1][0].order == batch.order:
                     calls.pop()
-                calls.append((record, call))
+                calls.append((batch, call))
         return {key: calls[-1:] if _keeps_last(calls) else calls for key, calls in samples.items()}
 
     def seed(self, samples: list[Sample]) -> StepValue | None:
+        """The part from before a resume that these calls add to."""
         return None if not self.earlier or _keeps_last(samples) else self.earlier.get(samples[0][1].signature.key.id)
 
 
@@ -62,18 +63,18 @@ def rank_scale(samples: list[Sample]) -> Number:
     signature = samples[0][1].signature
     if signature.sizing != "implicit" or not signature.key.shares_steps:
         return 1
-    return sum(record.size for record, _ in samples) / len(samples)
+    return sum(batch.size for batch, _ in samples) / len(samples)
 
 
 def newest(steps: list[Step], wanted: Callable[[Key], bool] | None = None, since: int = -1) -> Selection:
-    """Each key's newest step, oldest first, among the steps with a record newer than `since`."""
+    """Each key's newest step, oldest first, among the steps with a batch newer than `since`."""
     seen: set[Layout] = set()
     found: set[Key] = set()
     selections = []
     for step in reversed(steps):
-        if step.records[-1].serial <= since:
+        if step.batches[-1].serial <= since:
             break
-        layouts = {record.layout for record in step.records}
+        layouts = {batch.layout for batch in step.batches}
         if layouts <= seen:
             continue
         seen |= layouts
@@ -90,20 +91,22 @@ class Steps:
         self.recent: list[Step] = []
         self.open: Step | None = None
         self._anchor: Sample | None = None
+        self.serial = 0  # of the newest batch
         self._limit = 16
 
-    def add(self, record: BatchValues) -> None:
+    def add(self, batch: BatchValues) -> None:
         step = self.open
-        if step is None or not record.layout.steps:
+        if step is None or not batch.layout.steps:
             return
-        if not step.records:
+        if not step.batches:
             if len(self.recent) >= self._limit:
                 self.recent = list(dict.fromkeys(step for step, _ in newest(self.recent).values()))
                 self._limit = 2 * len(self.recent) + 128
             self.recent.append(step)
-        step.records.append(record)
-        if record.layout.axis is not None:
-            self._anchor = (record, record.layout.axis)
+        self.serial = batch.serial = self.serial + 1
+        step.batches.append(batch)
+        if batch.layout.axis is not None:
+            self._anchor = (batch, batch.layout.axis)
         step.anchor = self._anchor
 
     def seal(self) -> Step | None:
@@ -119,15 +122,15 @@ def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[R
     entries = [entry for selection in selections for entry in selection.items()]
     steps = dict.fromkeys(step for _, (step, _) in entries)
     anchors = [step.anchor[0] for step in steps if step.anchor]
-    records = [record for step in steps for record in step.records] + anchors
-    if any(record.unread() is not None for record in records):
-        fetch([*records, *also])
+    batches = [batch for step in steps for batch in step.batches] + anchors
+    if any(batch.unread() is not None for batch in batches):
+        fetch([*batches, *also])
     xs = {step: _user_x(step) for step in steps}
     points = []
     for key, (step, samples) in entries:
-        record, call = samples[-1]
+        batch, call = samples[-1]
         signature = call.signature
-        value, weight = record.value(call), record.step_weight(call)
+        value, weight = batch.value(call), batch.step_weight(call)
         if len(samples) > 1 or step.earlier or not math.isfinite(value):
             values, weights = [r.value(c) for r, c in samples], [r.step_weight(c) for r, c in samples]
             if seed := step.seed(samples):
@@ -151,30 +154,30 @@ def _user_x(step: Step) -> int | None:
 class _Pool:
     """Device rows and host numbers, laid end to end so that one index reaches them all."""
 
-    def __init__(self, records: Iterable[BatchValues]) -> None:
+    def __init__(self, batches: Iterable[BatchValues]) -> None:
         self._starts: dict[BatchValues, int] = {}
         self._rows: list[Tensor] = []
         self._numbers: list[Number] = [1]
         self._size = 0
-        for record in records:
-            if record.row is not None and record not in self._starts:
-                self._starts[record] = self._size
-                self._rows.append(record.row)
-                self._size += record.row.numel()
+        for batch in batches:
+            if batch.row is not None and batch not in self._starts:
+                self._starts[batch] = self._size
+                self._rows.append(batch.row)
+                self._size += batch.row.numel()
 
     def number(self, value: Number) -> int:
         self._numbers.append(value)
         return self._size + len(self._numbers) - 1
 
-    def places(self, record: BatchValues, call: Call) -> tuple[int, int]:
+    def places(self, batch: BatchValues, call: Call) -> tuple[int, int]:
         """Where the call's value and weight are."""
         signature = call.signature
-        value = self._starts[record] + call.at if signature.on_device else self.number(record.value(call))
+        value = self._starts[batch] + call.at if signature.on_device else self.number(batch.value(call))
         if signature.sizing == "implicit":
             return value, self._size
         if signature.sizing == "number":
-            return value, self.number(record.step_weight(call))
-        return value, self._starts[record] + call.size_at
+            return value, self.number(batch.step_weight(call))
+        return value, self._starts[batch] + call.size_at
 
     def tensor(self, device: Device) -> Tensor:
         return torch.cat([*self._rows, device.upload(self._numbers)])
@@ -182,10 +185,10 @@ class _Pool:
 
 def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[Key], Tensor]:
     """Step values and their weights as [2, key], with no host read; and the keys in that order."""
-    pool = _Pool(record for step in dict.fromkeys(step for step, _ in selection.values()) for record in step.records)
+    pool = _Pool(batch for step in dict.fromkeys(step for step, _ in selection.values()) for batch in step.batches)
     alike: dict[tuple[str, int], dict[Key, list[tuple[int, int]]]] = {}
     for key, (step, samples) in selection.items():
-        places = [pool.places(record, call) for record, call in samples]
+        places = [pool.places(batch, call) for batch, call in samples]
         if seed := step.seed(samples):
             places.insert(0, (pool.number(seed.value), pool.number(seed.weight)))
         alike.setdefault((key.reduction if len(places) > 1 else "", len(places)), {})[key] = places
@@ -204,9 +207,7 @@ def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[K
 def reduce_rows(reduction: Reduction, values: Tensor, weights: Tensor, skip: bool) -> Tensor:
     """`reduce_values` down each column, as [2, key]."""
     total, weight = reduction.combine(*reduction.terms(values, weights, torch.ones_like(values), skip))
-    return torch.stack(
-        (reduction.finish(total, weight), weight if isinstance(reduction, Mean) else weight.clamp(max=1))
-    )
+    return torch.stack((reduction.finish(total, weight), weight if reduction.weighted else weight.clamp(max=1)))
 
 
 def _without_nonfinite(part: Tensor) -> Tensor:

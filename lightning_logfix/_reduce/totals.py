@@ -10,8 +10,11 @@ from torch import Tensor
 from lightning_logfix._model.batches import BatchValues, Call, CallSignature, Layout, Sizing
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Total
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device import Device, fetch
 from lightning_logfix._reduce.reductions import Reduction
+
+_FOLD_BATCHES = 256
+_FOLD_CALLS = 32_768
 
 
 class _Group(NamedTuple):
@@ -25,12 +28,15 @@ class _Group(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """How to add a batch of one layout."""
+
     groups: list[_Group]
+    on_device: dict[Key, None]
     numbers: list[tuple[Reduction, Call]]
 
 
 class Totals:
-    """Adds records on the device, many batches at a time, and hands the totals over when fetched.
+    """Adds batches on the device, many batches at a time, and hands the totals over when fetched.
 
     `select` names the reduction for each signature, or None to leave it out.
     """
@@ -50,30 +56,37 @@ class Totals:
         self._columns: dict[Key, int] = {}
         # Rows: total, weight and, in float32, the rounding error of each.
         self._state = device.zeros(2 if device.dtype == torch.float64 else 4, 0)
-        self._on_device: set[Layout] = set()
+        self._pending: list[BatchValues] = []
+        self._pending_calls = 0
+        self._plans: dict[Layout, _Plan] = {}
         self._touched: dict[Key, None] = {}
         self._host: dict[Key, Total] = {}
 
-    def add(self, records: Sequence[BatchValues]) -> None:
+    def add(self, batches: Sequence[BatchValues]) -> None:
+        if batches:
+            self._pending += batches
+            self._pending_calls += len(batches[-1].layout.calls)
+            if len(self._pending) >= _FOLD_BATCHES or self._pending_calls >= _FOLD_CALLS:
+                self.fold()
+
+    def fold(self) -> None:
+        """Add the waiting batches to the totals on the device."""
+        batches, self._pending, self._pending_calls = self._pending, [], 0
         by_layout: dict[Layout, list[BatchValues]] = {}
-        for record in records:
-            # Reinserted, so that the layout of the newest record is added last.
-            same = by_layout[record.layout] = by_layout.pop(record.layout, [])
-            same.append(record)
+        for batch in batches:
+            # Reinserted, so that the layout of the newest batch is added last.
+            same = by_layout[batch.layout] = by_layout.pop(batch.layout, [])
+            same.append(batch)
+        if len(self._plans) > 64:
+            self._plans.clear()
         for layout, same in by_layout.items():
-            if self not in layout.plans:
-                layout.plans[self] = self._plan(layout)
-            plan: _Plan = layout.plans[self]
+            plan = self._plans[layout] = self._plans.get(layout) or self._plan(layout)
             stamps = list(map(self._stamp, same))
             if plan.groups:
                 self._add_rows(plan.groups, same, stamps)
+                self._touched.update(plan.on_device)
             if plan.numbers:
                 self._add_numbers(plan.numbers, same, stamps)
-            if plan.groups and layout not in self._on_device:
-                if len(self._on_device) > 64:
-                    self._on_device.clear()
-                self._on_device.add(layout)
-                self._touched.update((c.signature.key, None) for c in layout.calls if c.signature.key in self._columns)
 
     def unread(self) -> Tensor | None:
         return self._state.reshape(-1) if self._touched else None
@@ -85,12 +98,16 @@ class Totals:
             self._merge(key, Total(sum(parts[0::2]), sum(parts[1::2])))
         self._state.zero_()
         self._touched.clear()
-        self._on_device.clear()
 
     def take(self) -> dict[Key, Total]:
         """What was added since the last call, as far as it has been fetched."""
         taken, self._host = self._host, {}
         return taken
+
+    def take_all(self) -> dict[Key, Total]:
+        self.fold()
+        fetch([self])
+        return self.take()
 
     def _merge(self, key: Key, total: Total) -> None:
         known = self._host.get(key)
@@ -129,19 +146,19 @@ class Totals:
             )
             for (reduction, sizing, count), members in alike.items()
         ]
-        return _Plan(groups, numbers)
+        return _Plan(groups, dict.fromkeys(key for key, _ in repeats), numbers)
 
-    def _add_numbers(self, calls: list[tuple[Reduction, Call]], records: list[BatchValues], stamps: list[int]) -> None:
-        values = list(zip(*(record.numbers for record in records), strict=True))
-        given = list(zip(*(record.sizes for record in records), strict=True))
-        inferred = [record.size for record in records]
+    def _add_numbers(self, calls: list[tuple[Reduction, Call]], batches: list[BatchValues], stamps: list[int]) -> None:
+        values = list(zip(*(batch.numbers for batch in batches), strict=True))
+        given = list(zip(*(batch.sizes for batch in batches), strict=True))
+        inferred = [batch.size for batch in batches]
         for reduction, call in calls:
             sizes = given[call.size_at] if call.signature.sizing == "number" else inferred
             self._merge(call.signature.key, reduction.add(values[call.at], sizes, stamps, self._skip))
 
-    def _add_rows(self, groups: list[_Group], records: list[BatchValues], stamps: list[int]) -> None:
-        rows = torch.stack([record.row for record in records if record.row is not None])
-        host = self._device.upload([[stamp, r.size, *r.sizes] for stamp, r in zip(stamps, records, strict=True)])
+    def _add_rows(self, groups: list[_Group], batches: list[BatchValues], stamps: list[int]) -> None:
+        rows = torch.stack([batch.row for batch in batches if batch.row is not None])
+        host = self._device.upload([[stamp, r.size, *r.sizes] for stamp, r in zip(stamps, batches, strict=True)])
         for group in groups:
             values = rows[:, group.at]
             if group.sizing == "implicit":

@@ -24,7 +24,7 @@ class UnwrittenSteps:
         self.points: list[StepValue] = []
 
     def add(self, step: Step, wanted: Callable[[Key], bool] | None) -> None:
-        if self._mode != "latest" and step.records and wanted is not None:
+        if self._mode != "latest" and step.batches and wanted is not None:
             self._sealed.append(step)
             if len(self._sealed) >= MAX_STEPS:
                 self.read(wanted)
@@ -39,7 +39,7 @@ class UnwrittenSteps:
         if finished and finished[-1] is self._steps.open:
             finished = finished[:-1]
         sealed, self._sealed = self._sealed, []
-        since, self._since = self._since, max(self._since, finished[-1].records[-1].serial if finished else -1)
+        since, self._since = self._since, max(self._since, finished[-1].batches[-1].serial if finished else -1)
         if wanted is None:
             return
         if self._mode == "latest":

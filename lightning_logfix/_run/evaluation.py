@@ -77,7 +77,7 @@ class Evaluation(Stage):
         if loader != self.loader or not self._loader_is_open:
             self._end_loader()
             self.loader, self._loader_is_open = loader, True
-            self.capture.enter(False, loader)
+            self.capture.enter(self.run, False, loader)
             self.run.audit.tell("batches_started", self)
         place = loader or 0
         self.index = self.counts.get(place, 0)
@@ -107,11 +107,11 @@ class Evaluation(Stage):
 
     def end_step(self) -> None:
         step = self.steps.seal()
-        if step is None or not step.records:
+        if step is None or not step.batches:
             return
         wanted = self.wanted_steps() if self.run.options.fixes else None
         self.backlog.add(step, wanted)
-        unsynced = self.run.ranks.size == 1 or any(not k.shares_steps for r in step.records for k in r.layout.steps)
+        unsynced = self.run.ranks.size == 1 or any(not k.shares_steps for r in step.batches for k in r.layout.steps)
         if unsynced and wanted is not None and self.view.trainer.loggers:
             self.read_steps(wanted)
             if self.run.ranks.size == 1:
@@ -157,7 +157,7 @@ class Evaluation(Stage):
 
     def end_loaders(self) -> None:
         self.loader = None
-        self.capture.enter(False, None)
+        self.capture.enter(self.run, False, None)
         self.steps.seal()
         self.backlog.read(self.wanted_steps() if self.run.options.fixes and not self.sanity else None)
         points, messages = self.settle("epoch", self.backlog.take(), counts=self.counts, loaders_of=self.loaders_of)

@@ -8,7 +8,7 @@ from typing import Any
 from torchmetrics import Metric
 
 from lightning_logfix._audit.auditor import Auditor
-from lightning_logfix._capture.capture import Capture
+from lightning_logfix._capture.capture import Capture, SideCapture
 from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._compat import namespace, patches, profiler
 from lightning_logfix._compat.check import check
@@ -16,7 +16,7 @@ from lightning_logfix._compat.view import TrainerView
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
-from lightning_logfix._options import Options
+from lightning_logfix._model.options import Options
 from lightning_logfix._publish.writer import Writer
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._run import state
@@ -45,8 +45,8 @@ class Run:
         self.device = Device(trainer.strategy.root_device)
         self.ranks = Ranks(trainer.strategy, view.world_size)
         self.table = KeyTable(self.ranks.rank, tolerant=not options.fixes)
-        self._resolver = Resolver(view, options, self.table)
-        self.capture = Capture(view, self._resolver, self.device, self, options.fixes)
+        self._resolver = Resolver(view, options, self.table, warn if options.fixes else lambda _: None)
+        self.capture = (Capture if options.fixes else SideCapture)(view, self._resolver, self.device)
         self.writer = Writer(view, self.table, options.epoch_axis, lambda: memory.axes)
         self.nonfinite = NonFinite(options.nonfinite)
         self.training: Training = Training(self)
@@ -54,7 +54,7 @@ class Run:
         self.resume = Resume(self)
         self.audit = Auditor(self)
         self.active: Stage = self.training if view.fitting else self.evaluation
-        self.capture.enter(view.fitting, None)
+        self.capture.enter(self, view.fitting, None)
         self._profiler_reported = False
         self.empty_hooks = view.empty_batch_hooks(callback)
         self.around: dict[str, Callable[..., None]] = {
@@ -90,7 +90,7 @@ class Run:
     def activate(self, stage: Stage) -> None:
         self.active.collect()
         self.active = stage
-        self.capture.enter(stage.training, None)
+        self.capture.enter(self, stage.training, None)
 
     def end_evaluation(self) -> None:
         if self.active is self.evaluation:
@@ -146,7 +146,7 @@ class Run:
             self.meet("end")
             self.tell_of_skipped(final=True)
             if self.view.fitting and self.ranks.rank == 0 and len(self.table):
-                self._resolver.warn_of_unused_patterns()
+                self._resolver.overrides.warn_of_unused({key.name for key in self.table if key.root == key.id})
             self.audit.save()
         profiler.print_if_silenced(self.view)
         call()

@@ -129,8 +129,8 @@ class Saving:
         step = training.steps.open or self.interrupted_step
         if step is not None:
             owed = training.batches + 1 if training.in_batch and not trained else None
-            step = replace(step, records=[record for record in step.records if record.order != owed])
-            fresh = to_step_values([newest([step], wanted)], training.skip) if step.records else []
+            step = replace(step, batches=[record for record in step.batches if record.order != owed])
+            fresh = to_step_values([newest([step], wanted)], training.skip) if step.batches else []
             opened = list({**step.earlier, **{point.key: point for point in fresh}}.values())
         if ends_step:
             # If a write is due, it follows at once, and the resumed run must not make it again.

@@ -55,7 +55,6 @@ class Stage(ABC):
         self.open: list[BatchValues] = []  # of the current batch
         self._pending: list[BatchValues] = []  # not yet added to the totals
         self._pending_calls = 0
-        self.serial = 0  # of the newest record
         self._shown = self._shown_on_bar = 0
         self._forget_epoch()
 
@@ -83,10 +82,9 @@ class Stage(ABC):
         """The global step of a batch of this epoch."""
 
     def collect(self) -> None:
-        record = self.capture.cut()
+        record = self.capture.pack()
         if record is None or self.muted:
             return
-        self.serial = record.serial = self.serial + 1
         if self.in_batch:
             record.index, record.order = self.index, self.batches + 1
             self.open.append(record)
@@ -101,6 +99,7 @@ class Stage(ABC):
         self.batches += not self.muted
         self.in_batch = self.muted = False
         self.capture.batch = self.capture.size = None
+        self.capture.buffer.rewind()
         if len(self._pending) >= _FOLD_RECORDS or self._pending_calls >= _FOLD_CALLS:
             self._fold()
 
@@ -118,6 +117,8 @@ class Stage(ABC):
         records, self._pending, self._pending_calls = self._pending, [], 0
         self._totals.add(records)
         self._bad.add(records)
+        self._totals.fold()
+        self._bad.fold()
 
     def absorb(self, also: Sequence[BatchValues] = ()) -> None:
         """Bring the totals to the host."""
@@ -149,15 +150,15 @@ class Stage(ABC):
         self.collect()
         if self.hooks_logged:
             self.show_hook_values()
-        if self._shown < self.serial:
+        if self._shown < self.steps.serial:
             selection = self.local_steps(newest(self.steps.recent, since=self._shown))
-            self._shown = self.serial
+            self._shown = self.steps.serial
             if selection:
                 keys, values = to_tensors(selection, self.run.device, self.skip)
                 self.board.set_steps(keys, values[0], selection)
-        if bar and self._shown_on_bar < self.serial:
+        if bar and self._shown_on_bar < self.steps.serial:
             points = to_step_values([self._bar_steps()], self.skip)
-            self._shown_on_bar = self.serial
+            self._shown_on_bar = self.steps.serial
             for point in points:
                 self.board.set_bar(self.run.table[point.key].step_tag, point.value)
         self.board.show()
@@ -186,14 +187,14 @@ class Stage(ABC):
         if self.run.options.fixes:
             steps = dict.fromkeys(step for step, _ in self._bar_steps().values())
             if steps:
-                self.absorb(also=[record for step in steps for record in step.records])
+                self.absorb(also=[record for step in steps for record in step.batches])
             self.refresh(bar=True)
 
     def read_steps(self, wanted: Callable[[Key], bool] | None) -> None:
         """Fetch the unwritten step values for a write."""
         if self.run.options.nonfinite == "raise":
             self._fold()
-            fetch([self._bad, *(record for step in self.steps.recent[-1:] for record in step.records)])
+            fetch([self._bad, *(record for step in self.steps.recent[-1:] for record in step.batches)])
         self.backlog.read(wanted, also=[self._bad])
 
     def wanted_steps(self) -> Callable[[Key], bool] | None:
@@ -315,6 +316,6 @@ class Stage(ABC):
         self.steps.seal()
         self.backlog.read(None)
         self.backlog.take()
-        self._shown = self._shown_on_bar = self.serial
+        self._shown = self._shown_on_bar = self.steps.serial
         self.board.clear()
         self.end_epoch()

@@ -72,7 +72,7 @@ class Training(Stage):
 
     def around_backward(self, call: Call, loss: Any) -> None:
         if self.capture.traced is not None:
-            self.capture.drain()
+            self.capture.take_traced()
         if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
             check_loss(self.view.module, loss)
         call()
@@ -90,7 +90,7 @@ class Training(Stage):
     def _share(self) -> None:
         if not self.view.accumulating:
             self.collect()
-            self.shared.share(self.steps, self.serial)
+            self.shared.share(self.steps, self.steps.serial)
 
     def end_batch(self) -> None:
         if self.shared.keys and self.timing.shares_late(self.shared.keys):
@@ -124,9 +124,9 @@ class Training(Stage):
             self.run.writer.save()
 
     def _seal_step(self) -> None:
-        if (step := self.steps.seal()) is not None and (step.records or step.earlier):
+        if (step := self.steps.seal()) is not None and (step.batches or step.earlier):
             self.backlog.add(step, None if self.step_values == "latest" else self.wanted_steps())
-            if len(step.records) > 1:
+            if len(step.batches) > 1:
                 self.run.audit.tell("step", step)
 
     def wanted_steps(self) -> Callable[[Key], bool] | None:
@@ -148,7 +148,7 @@ class Training(Stage):
 
     def _share_new_keys(self) -> None:
         if self.run.options.fixes and self.shared.adopt_agreed_keys():
-            self.shared.share(self.steps, self.serial)
+            self.shared.share(self.steps, self.steps.serial)
 
     def write_points(self, points: list[StepValue]) -> None:
         if points and self.run.writes:

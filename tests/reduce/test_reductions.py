@@ -10,7 +10,7 @@ import torch
 from lightning_logfix._model.batches import BatchValues, CallSignature, Layout
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Total
-from lightning_logfix._reduce.device import Device, fetch
+from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
 
@@ -41,8 +41,8 @@ def total(name, place, values, sizes, skip=False, chunk=7, first=1):
     ]
     for start in range(0, len(records), chunk):
         totals.add(records[start : start + chunk])
-    fetch([totals])
-    return totals.take().get(key, Total())
+        totals.fold()
+    return totals.take_all().get(key, Total())
 
 
 @every_reduction

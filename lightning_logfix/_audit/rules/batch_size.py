@@ -217,5 +217,6 @@ class _Guesses:
 
     def corrections(self) -> dict[Any, Any]:
         totals = self._fold()
+        totals.fold()
         fetch([totals])
         return totals.take()

@@ -84,6 +84,7 @@ class LastBatchMonitor(Rule):
             return
         self._means.add(self._records)
         self._records = []
+        self._means.fold()
         fetch([self._means])
         means = self._means.take()
         if stage.batches <= self.view.trainer.accumulate_grad_batches:

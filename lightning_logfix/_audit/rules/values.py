@@ -246,7 +246,7 @@ class LastMicroBatch(Rule):
         if self._steps > self._STEPS:
             return
         series: dict[Key, dict[int, tuple[Number, Number]]] = {}
-        for record in step.records:
+        for record in step.batches:
             for key, call in record.layout.steps.items() if record.numbers else ():
                 if (
                     not (call.signature.on_device or call.signature.integer)

@@ -1,14 +1,14 @@
 """Keeps `torch.compile` out of LogFix's own code."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch._dynamo
 from torch._dynamo import eval_frame
 from torch._guards import TracingContext
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # True only in code that Dynamo is tracing, and not in eager code that runs during a compilation.
 is_tracing: Callable[[], bool] = getattr(
@@ -26,7 +26,7 @@ def with_changing_ints(function: F) -> F:
     if patch is None:
         return function
 
-    def traced(*args: Any) -> Any:
+    def traced(*args: object) -> object:
         with patch(allow_unspec_int_on_nn_module=True):
             return function(*args)
 
@@ -47,7 +47,7 @@ def eager(function: F) -> F:
 @torch._dynamo.assume_constant_result  # type: ignore[untyped-decorator]
 def is_first_in_graph() -> bool:
     """True for the first call in each graph. It runs while tracing, and its answer is compiled in."""
-    context: Any = TracingContext.get()
+    context: object = TracingContext.get()
     if context is None:  # torch 2.0
         return True
     first = not hasattr(context, "logfix_has_logged")

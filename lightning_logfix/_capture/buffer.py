@@ -1,0 +1,91 @@
+"""Holds the current batch's calls until they are packed."""
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._model.batches import BatchValues, CallSignature, Layout
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.device import Device
+
+MAX_CACHED = 64  # a program that logs a random subset of its keys makes a new layout each batch
+
+
+class CallBuffer:
+    """Call number n owns slot n of `cells`, `numbers` and `sizes`.
+
+    A call fills its slots, then counts by being appended to `calls`. That one move keeps a call whole for a
+    signal handler or an exception that lands in between.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.calls: list[CallSignature] = []
+        self.cells: list[Tensor] = []  # 0-dim views of the first row of `_staging`
+        self.numbers: list[Number] = []
+        self.sizes: list[Number] = []
+        self._staging = device.zeros(2, 0)  # values, and tensor batch sizes
+        self._packed = 0
+        self._layouts: dict[tuple[CallSignature, ...], Layout] = {}
+        self._spans: dict[tuple[int, int], Tensor] = {}
+
+    def reserve(self, count: int) -> int:
+        """Make room for more calls. Returns the first free slot."""
+        start, width = len(self.calls), len(self.cells)
+        if start + count > width:
+            staging = self._device.zeros(2, 2 * (start + count) + 64)
+            staging[:, :width] = self._staging
+            with torch.inference_mode(False):
+                cells = [staging[0, slot] for slot in range(staging.shape[1])]
+            self.numbers += [0] * (len(cells) - len(self.numbers))
+            self.sizes += [0] * (len(cells) - len(self.sizes))
+            self._staging, self._spans, self.cells = staging, {}, cells
+        return start
+
+    def add(self, signatures: list[CallSignature], values: Tensor | Number, size: Tensor | Number | None) -> None:
+        """Add one call, or one for each element of a vector."""
+        start = self.reserve(len(signatures))
+        end = start + len(signatures)
+        if isinstance(values, Tensor):
+            self._span(start, end).copy_(values.detach() if values.requires_grad else values)
+        elif signatures[0].on_device:
+            self.cells[start].fill_(values)
+        else:
+            self.numbers[start] = values
+        if isinstance(size, Tensor):
+            self._staging[1, start:end] = size.detach()
+        elif size is not None:
+            self.sizes[start:end] = [size] * len(signatures)
+        self.calls += signatures
+
+    def pack(self, inferred_size: Number | None) -> BatchValues | None:
+        """The calls made since the last `pack`."""
+        start, signatures = self._packed, tuple(self.calls[self._packed :])
+        if not signatures:
+            return None
+        end = start + len(signatures)
+        layout = self._layouts.get(signatures)
+        if layout is None:
+            if len(self._layouts) > MAX_CACHED:
+                self._layouts.clear()
+            layout = self._layouts[signatures] = Layout(signatures)
+        if "tensor" in layout.sizings:
+            row: Tensor | None = torch.cat(self._staging[:, start:end].unbind())
+        else:
+            row = self._span(start, end).clone() if layout.has_row else None
+        numbers = self.numbers[start:end] if layout.has_numbers else ()
+        sizes = self.sizes[start:end] if "number" in layout.sizings else ()
+        self._packed = end
+        return BatchValues(layout, row, numbers, sizes, 1 if inferred_size is None else inferred_size)
+
+    def rewind(self) -> None:
+        """Free the slots. Only for the loop's own events, which never come in the middle of a call."""
+        if self._packed == len(self.calls):
+            self._packed, self.calls = 0, []
+
+    def _span(self, start: int, end: int) -> Tensor:
+        if (span := self._spans.get((start, end))) is None:
+            if len(self._spans) > MAX_CACHED:
+                self._spans.clear()
+            with torch.inference_mode(False):
+                span = self._spans[start, end] = self._staging[0, start:end]
+        return span

@@ -1,0 +1,38 @@
+"""The constructor's options, checked and in plain types."""
+
+from dataclasses import dataclass, field
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "mode": ("fix", "audit"),
+    "epoch_axis": ("auto", "epoch", "step"),
+    "step_values": ("latest", "mean", "all"),
+    "nonfinite": ("keep", "skip", "raise"),
+    "sync": ("auto", "explicit"),
+    "drop_padding": (False, True),
+    "strict": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """`LogFix` describes each."""
+
+    mode: str = "fix"
+    epoch_axis: str = "auto"
+    step_values: str = "latest"
+    nonfinite: str = "keep"
+    sync: str = "auto"
+    drop_padding: bool = False
+    strict: bool = False
+    keys: dict[str, dict[str, object]] = field(default_factory=dict)
+    ignore: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for option, choices in _CHOICES.items():
+            value = getattr(self, option)
+            if not isinstance(value, type(choices[0])) or value not in choices:
+                raise ValueError(f"LogFix({option}={value!r}): choose one of {', '.join(map(repr, choices))}.")
+
+    @property
+    def fixes(self) -> bool:
+        return self.mode == "fix"

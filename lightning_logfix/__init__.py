@@ -1,10 +1,10 @@
 """Makes every `self.log` number right: `Trainer(callbacks=[LogFix()])`.
 
-A value travels `_capture` -> `_reduce` -> `_sync` -> `_publish`, driven by `_run`. `_audit` only watches.
+A value travels `_lightning` -> `_capture` -> `_reduce` -> `_sync` -> `_output`, driven by `_engine`.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightning_logfix._callback import LogFix
@@ -25,7 +25,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_logfix._compat import namespace
+from lightning_logfix._lightning import namespace
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,21 +1,26 @@
 """The callback that users add."""
 
+import copy
 import os
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_logfix._audit.rules import checked_ignores
+from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.overrides import checked_overrides
-from lightning_logfix._compat import namespace, spawn
-from lightning_logfix._compat.patches import run_of
+from lightning_logfix._checkpoint import codec
+from lightning_logfix._lightning import namespace, spawn
+from lightning_logfix._lightning.audit_run import AuditRun
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.check import check
+from lightning_logfix._lightning.fix_run import FixRun
+from lightning_logfix._lightning.patches import run_of
+from lightning_logfix._lightning.run import Run
+from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
 from lightning_logfix._model.options import Options
-from lightning_logfix._run import state
-from lightning_logfix._run.memory import Memory
-from lightning_logfix._run.run import Run
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -62,70 +67,76 @@ class LogFix(Callback):
         self._options = Options(
             mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores
         )
-        self._memory = Memory()
+        self._state = CallbackState()
         self._runs: list[Run] = []
         self._register(copied_from="")
 
     @property
     def history(self) -> History:
         """Each key's epoch values, as points with `.epoch`, `.step` and `.value`."""
-        return self._memory.history
+        return self._state.history
 
     @property
     def findings(self) -> list[Finding]:
         """What the audit has found, one per rule and key."""
-        return list(self._memory.findings.values())
+        return list(self._state.findings.values())
 
     @property
     def state_key(self) -> str:
         return _STATE_KEY
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if (leftover := run_of(trainer)) is not None:  # an earlier callback's `on_exception` raised
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
+        if isinstance(leftover := run_of(trainer), Run):  # its exception did not pass through `on_exception`
             leftover.detach()
-        self._memory = self._memory.for_run(trainer, fitting=stage == "fit")
-        self._runs.append(Run(trainer, self, self._options, self._memory, self._end_run))
+        lightning = namespace.of(trainer)
+        check(trainer, lightning)
+        view, self._state = TrainerView(trainer, lightning), self._state.for_run(trainer, fitting=stage == "fit")
+        rules = [rule for rule in RULES.values() if self._options.mode in rule.modes]
+        run = (FixRun if self._options.fixes else AuditRun)(view, self, self._options, self._state, rules)
+        run.attach(on_end=lambda: self._end_run(run))
+        self._runs.append(run)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. No collective runs, so any rank may ask."""
-        return self._runs[-1].saved_state() if self._runs else state.pack(self._memory, self._memory.progress)
+        own = self._runs[-1].saved_state(all_ranks=False) if self._runs else self._state.saved(self._state.progress)
+        return codec.encode(own)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
         run, callbacks = run_of(trainer), checkpoint.get("callbacks", {})
-        if run in self._runs and run.view.fitting and run.resume.pending is None and self.state_key in callbacks:
-            callbacks[self.state_key] = run.resume.with_all_ranks(callbacks[self.state_key])
+        if isinstance(run, Run) and run in self._runs and self.state_key in callbacks:
+            callbacks[self.state_key] = codec.encode(run.saved_state(all_ranks=True))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._runs:
-            memory = self._memory = Memory(loaded_by_hand=True)
-            memory.progress = state.unpack(state.verified(state_dict), memory)
+            saved = codec.decode(state_dict)
+            self._state = CallbackState(saved.axes, saved.history, progress=saved.progress, loaded_by_hand=True)
         elif self._runs[-1].view.fitting:
-            self._runs[-1].resume.load(state.verified(state_dict))
+            self._runs[-1].load(codec.decode(state_dict))
 
     def _end_run(self, run: Run) -> None:
         self._runs.remove(run)
         # A spawned worker holds a copy of the parent's callback, and a forked one the callback itself.
         home = self._copied_from if self._pid == os.getpid() else self._token
-        spawn.send_home(run.view.trainer, _deliver, home, run.view.fitting, self.history, self._memory.findings)
+        spawn.send_home(run.view.trainer, _deliver, home, run.view.fitting, self.history, self._state.findings)
 
     def _register(self, copied_from: str) -> None:
         self._token, self._pid, self._copied_from = uuid.uuid4().hex, os.getpid(), copied_from
         _instances[self._token] = self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Lightning's `log` and `log_dict` attributes would drag the whole module along.
         return {**{name: v for name, v in vars(self).items() if name not in ("log", "log_dict")}, "_runs": []}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
+    def __setstate__(self, attributes: dict[str, object]) -> None:
         vars(self).update(attributes)
-        self._memory = self._memory.copy()
+        self._state = copy.deepcopy(self._state)
         self._register(copied_from=self._token)
 
 
 def _deliver(token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding]) -> None:
     if (callback := _instances.get(token)) is not None:
-        memory = callback._memory
-        memory.history, memory.findings = history, findings if fitted else {**memory.findings, **findings}
+        state = callback._state
+        state.history, state.findings = history, findings if fitted else {**state.findings, **findings}
 
 
 class LogFixFromEnvironment(LogFix):
@@ -138,7 +149,7 @@ class LogFixFromEnvironment(LogFix):
         # The Trainer refuses two callbacks with one key, before this one has a chance to leave.
         return _STATE_KEY if self._in_charge else f"{_STATE_KEY}[{self._token}]"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
         self._in_charge = self is min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment))
         if self._in_charge:

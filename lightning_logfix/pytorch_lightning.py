@@ -1,7 +1,7 @@
 """The same names as `lightning_logfix`, for Trainers from the `pytorch_lightning` package."""
 
 from lightning_logfix import Finding, LogFix, LogFixError, LogFixWarning
-from lightning_logfix._compat import namespace as _namespace
+from lightning_logfix._lightning import namespace as _namespace
 from lightning_logfix._progress.bars import bar_classes as _bar_classes
 
 if "pytorch_lightning" not in _namespace.installed():

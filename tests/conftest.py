@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import NAMESPACE
+from support import NAMESPACE, Faultless, recorded_faults
 
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.lab import Lab
@@ -30,6 +30,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def faults():
+    """A rule that crashes finds nothing, so a test of its silence would pass. A test that wants a fault clears it."""
+    with recorded_faults() as found:
+        yield found
+    assert not found, "\n".join(found)
+
+
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -47,7 +55,7 @@ def on_ranks(tmp_path):
     def run(program, ranks=2, may_fail=False, folder=None):
         folder = folder or Path(tempfile.mkdtemp(dir=tmp_path))
         (folder / "rendezvous").unlink(missing_ok=True)
-        results = isolate.run(isolate.Job(program, NAMESPACE, folder, ranks=ranks, patience=40, timeout=120))
+        results = isolate.run(isolate.Job(Faultless(program), NAMESPACE, folder, ranks=ranks, patience=40, timeout=120))
         failures = [f"{r.kind}\n{r.details}" for r in results if isinstance(r, isolate.Failure)]
         assert may_fail or not failures, "\n".join(failures)
         return results

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import logging
 import os
 from importlib import import_module
 from pathlib import Path
@@ -49,6 +50,33 @@ def csv_rows(logger):
 
 def found(lab):
     return {(finding.rule, finding.key): finding for finding in lab.logfix.findings}
+
+
+@contextlib.contextmanager
+def recorded_faults():
+    """LogFix's own faults, with their tracebacks. It only warns of them, so that a run goes on."""
+    found, logger, handler = [], logging.getLogger("lightning_logfix"), logging.Handler()
+    handler.emit = lambda record: found.append(handler.format(record))
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield found
+    finally:
+        logger.removeHandler(handler)
+
+
+class Faultless:
+    """A program for another process, which fails if LogFix reports a fault of its own there."""
+
+    def __init__(self, program):
+        self.program = program
+
+    def __call__(self, lab):
+        with recorded_faults() as found:
+            try:
+                return self.program(lab)
+            finally:
+                assert not found, "\n".join(found)
 
 
 class StatefulBatches:

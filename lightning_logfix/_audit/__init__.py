@@ -1,1 +1,1 @@
-"""Watches a run and reports mistakes. Changes nothing."""
+"""Gets events, and returns findings. It changes nothing in a run."""

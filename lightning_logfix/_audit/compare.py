@@ -1,34 +1,51 @@
-"""Audit mode: holds stock's numbers against LogFix's, and asks the rules for the cause of each difference."""
+"""Audit mode: holds stock's numbers against those that fix mode would give. The rules name the cause.
+
+A value that covers several ranks is only noted, and the ranks compare their notes when the run has ended.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._audit.rule import Watcher, differs
-from lightning_logfix._audit.rules import RULES
-from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._audit.rules import EXPLAINERS
+from lightning_logfix._audit.watcher import Watcher, differs
+from lightning_logfix._model import events
+from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import AXIS, Key
-from lightning_logfix._model.values import Number, StepValue, Total
-from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.reductions import Extreme
+from lightning_logfix._model.loop import LoopPosition
+from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
-
-if TYPE_CHECKING:
-    from lightning_logfix._run.stage import Stage
+from lightning_logfix._sync.merge import merged_number, merged_steps
 
 FLOAT32_EXACT = 2**24
+_MAX_NOTES = 64  # of each stage's epochs, and of writes; after that, only of the monitored keys
+Answers = Iterator[Finding | events.Event]
 
 
-class Difference(NamedTuple):
-    key: Key
-    stock: Number
-    right: Number
-    per_step: bool
-    rounded: bool  # too small for any cause but float32, and yet it matters
-    stage: "Stage"
+class EpochNote(NamedTuple):
+    totals: dict[str, Total]
+    all_keys: bool
+
+
+@dataclass
+class Notes:
+    """What one rank tells the others."""
+
+    epochs: dict[tuple[str, int, int], EpochNote] = field(default_factory=dict)  # by stage, epoch and count in it
+    writes: dict[int, list[StepValue]] = field(default_factory=dict)  # by step
+    nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
+
+
+class _Stock(NamedTuple):
+    """Stock's side of a note, which stays on its rank."""
+
+    at: LoopPosition
+    numbers: Mapping[Key, Number]
+    scales: Mapping[Key, float]
 
 
 class _Peak(Extreme):
@@ -41,61 +58,104 @@ class _Peak(Extreme):
         return super().terms(values.abs(), sizes, stamps, True)
 
 
-class Comparison(Watcher):
+class StockComparison(Watcher):
+    name = "comparison with stock"
+    watches_batches = revises = True
+
     def start(self) -> None:
         peak = _Peak(largest=True)
-        self._peaks = Totals(self.run.device, lambda signature: peak if signature.key.on_epoch else None)
+        self.notes = Notes()
+        self._stock: dict[object, _Stock] = {}
+        self._counts: Counter[object] = Counter()
+        self._peaks = Totals(self.trainer.device, lambda signature: peak if signature.key.on_epoch else None)
         self._scales: dict[Key, float] = {}
-        self._records: list[BatchValues] = []
         self._whole: set[str] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
         self._messages: dict[tuple[str, str], str] = {}
 
-    def batches_started(self, stage: "Stage") -> None:
-        self.audit.watch_batches(self, True)
+    def on_value(self, event: events.ValueLogged) -> None:
+        value = event.value
+        if not value.is_floating_point() if isinstance(value, Tensor) else value % 1 == 0:  # type: ignore[operator]
+            self._whole.add(event.key.id)
 
-    def value_logged(self, key: Key, value: Any) -> None:
-        if not value.is_floating_point() if isinstance(value, Tensor) else float(value).is_integer():
-            self._whole.add(key.id)
+    def on_batch(self, event: events.BatchEnded) -> None:
+        self._peaks.add(event.values)
 
-    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
-        self._records += records
-        if len(self._records) >= 64:
-            self._peaks.add(self._records)
-            self._records = []
+    def on_nonfinite(self, event: events.NonFiniteFound) -> None:
+        self.notes.nonfinite[event.key.id] = event.found
 
-    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
-        right = {self.run.table[point.key]: point.value for point in points}
-        claims = Counter(tag for key in self.run.table for tag in key.tags)
-        stock = self.audit.read_callback_metrics({key: key.step_tag for key in right if claims[key.step_tag] == 1})
+    def on_write(self, event: events.StepsWritten) -> Answers:
+        right = {self.keys[point.key]: point.value for point in event.values}
+        claims = Counter(tag for key in self.keys for tag in key.tags)
+        found = self.trainer.read_callback_metrics(key.step_tag for key in right if claims[key.step_tag] == 1)
+        stock = {key: found[key.step_tag] for key in right if key.step_tag in found}
         for key, number in stock.items():
-            self._compare(stage, key, number, right[key], per_step=True, scale=1e-2 if key.shares_steps else 0)
+            if not key.shares_steps:
+                yield from self._compare(event.at, key, number, right[key], per_step=True, scale=0)
+        synced = [point for point in event.values if self.keys[point.key].shares_steps]
+        if synced and len(self.notes.writes) < _MAX_NOTES:
+            step = max(point.step for point in synced)
+            self.notes.writes[step], self._stock[step] = synced, _Stock(event.at, stock, {})
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        self._peaks.add(self._records)
-        self._records = []
-        self._peaks.fold()
-        fetch([self._peaks])
-        self._scales.update({key: float(total.total) for key, total in self._peaks.take().items()})
-        if self.in_sanity_check(stage):
+    def on_epoch_end(self, event: events.EpochEnded) -> Answers:
+        at = event.at
+        self._scales.update({key: float(total.total) for key, total in self._peaks.take_all().items()})
+        if at.sanity:
             return
-        claims = Counter(key.epoch_tag for key in stage.values)
-        for key, stock in self.audit.published(stage).items():
-            right = stage.values[key].number if key in stage.values else None
-            if right is not None and claims[key.epoch_tag] == 1:
-                self._compare(stage, key, stock, right, per_step=False, scale=self._scales.get(key, 0))
-                if monitors := self.audit.monitors_of(key):
-                    self._series.setdefault(key, []).append((self.view.trainer.current_epoch, stock, right))
-                    self._compare_best(key, monitors[0].mode)
+        stock = _Stock(at, event.published, self._scales)
+        alone = self.trainer.world_size == 1
+        own = {k: REDUCTIONS[k.reduction].result(total) for k, total in event.totals.items() if alone or not k.pools}
+        yield from self._compare_epoch(stock, own)
+        if not alone:
+            self._counts.update([at.stage, (at.stage, at.epoch)])
+            all_keys, names = self._counts[at.stage] <= _MAX_NOTES, {m.name for m in self.trainer.monitors()}
+            keys = [key for key in event.totals if all_keys or key.tags & names]
+            place = at.stage, at.epoch, self._counts[at.stage, at.epoch]
+            self.notes.epochs[place] = EpochNote({key.id: event.totals[key] for key in keys}, all_keys)
+            numbers = {key: event.published[key] for key in keys if key in event.published}
+            self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, 0) for key in keys})
 
-    def _compare(self, stage: "Stage", key: Key, stock: Number, right: Number, per_step: bool, scale: float) -> None:
+    def compare_ranks(self, by_rank: list[Notes]) -> Answers:
+        keys = self.keys
+        counts: dict[str, NonFiniteCount] = {}
+        for key_id, count in [entry for notes in by_rank for entry in notes.nonfinite.items()]:
+            counts[key_id] = count.plus(counts.get(key_id))
+        yield from (events.NonFiniteFound(keys[key_id], count) for key_id, count in counts.items())
+        for step in self.notes.writes:
+            if all(step in notes.writes for notes in by_rank):
+                stock = self._stock[step]
+                for point in merged_steps(keys, [notes.writes[step] for notes in by_rank], "latest", skip=False):
+                    if (key := keys[point.key]) in stock.numbers and key.id not in keys.conflicts:
+                        yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, scale=1e-2)
+        for place in self.notes.epochs:
+            parts = [notes.epochs.get(place, EpochNote({}, True)) for notes in by_rank]
+            if len({part.all_keys for part in parts if part.totals}) < 2:
+                stock, totals = self._stock[place], [part.totals for part in parts]
+                yield events.RankTotals(stock.at, totals, stock.numbers)
+                pooled = (key for key in stock.numbers if key.pools and key.id not in keys.conflicts)
+                right = {key: number for key in pooled if (number := merged_number(key, keys, totals)) is not None}
+                yield from self._compare_epoch(stock, right)
+
+    def _compare_epoch(self, stock: _Stock, right: Mapping[Key, Number]) -> Answers:
+        claims = Counter(key.epoch_tag for key in stock.numbers if key.metric is None)
+        modes = {monitor.name: monitor.mode for monitor in reversed(self.trainer.monitors())}
+        for key, number in stock.numbers.items():
+            if key in right and claims[key.epoch_tag] == 1:
+                yield from self._compare(stock.at, key, number, right[key], False, stock.scales.get(key, 0))
+                if names := key.tags & modes.keys():
+                    self._series.setdefault(key, []).append((stock.at.epoch, number, right[key]))
+                    yield from self._compare_best(key, modes[min(names)])
+
+    def _compare(
+        self, at: LoopPosition, key: Key, stock: Number, right: Number, per_step: bool, scale: float
+    ) -> Answers:
         large = differs(stock, right, scale)
         if large or self._rounding_matters(key, stock, right):
-            self.audit.ask("difference", Difference(key, stock, right, per_step, not large, stage))
+            yield events.Difference(at, key, stock, right, per_step, rounded=not large)
         elif (
             key.id in self._whole and key.reduction == "sum" and abs(stock - right) >= 1 and abs(right) < FLOAT32_EXACT
         ):
-            self.audit.ask("difference", Difference(key, stock, right, per_step, False, stage))
+            yield events.Difference(at, key, stock, right, per_step, rounded=False)
 
     def _rounding_matters(self, key: Key, stock: Number, right: Number) -> bool:
         if not float(right).is_integer() or stock == right:
@@ -105,15 +165,13 @@ class Comparison(Watcher):
         stuck = key.reduction == "sum" and float(stock).is_integer() and int(stock).bit_count() == 1
         return abs(right) > FLOAT32_EXACT and (key.id in self._whole or stuck)
 
-    def _compare_best(self, key: Key, mode: str) -> None:
-        series = [entry for entry in self._series[key] if entry[1] == entry[1] and entry[2] == entry[2]]
-        if not series:
-            return
-        best = min if mode == "min" else max
-        by_stock, by_right = best(series, key=lambda entry: entry[1]), best(series, key=lambda entry: entry[2])
-        moved = by_stock[0] != by_right[0] and differs(by_stock[2], by_right[2])
-        note = f" The best epoch would differ: stock picks {by_stock[0]}, the right values {by_right[0]}." * moved
-        for rule in RULES.values():
-            if rule.difference is not Comparison.difference and (finding := self.audit.finding(rule.name, key.tag)):
-                message = self._messages.setdefault((rule.name, key.tag), finding.message)
-                self.audit.add(replace(finding, message=message + note), key.name, update=True)
+    def _compare_best(self, key: Key, mode: str) -> Answers:
+        """Adds to a finding's message that a monitor would pick another epoch."""
+        if series := [entry for entry in self._series[key] if entry[1] == entry[1] and entry[2] == entry[2]]:
+            best = min if mode == "min" else max
+            by_stock, by_right = best(series, key=lambda entry: entry[1]), best(series, key=lambda entry: entry[2])
+            moved = by_stock[0] != by_right[0] and differs(by_stock[2], by_right[2])
+            note = f" The best epoch would differ: stock picks {by_stock[0]}, the right values {by_right[0]}." * moved
+            for rule in EXPLAINERS:
+                if finding := self.findings.get(rule, key.tag):
+                    yield replace(finding, message=self._messages.setdefault((rule, key.tag), finding.message) + note)

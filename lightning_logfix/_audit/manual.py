@@ -11,14 +11,14 @@ def summary(rule: type[Rule]) -> str:
 
 
 def explanation(rule: type[Rule]) -> str:
-    mode = " (audit mode only)" if rule.audit_only else ""
+    mode = " (audit mode only)" if "fix" not in rule.modes else ""
     bad, good = (textwrap.indent(example, "    ") for example in (rule.bad, rule.good))
     return f"{rule.name}{mode}\n\n{rule.text()}\n\nInstead of\n\n{bad}\n\nwrite\n\n{good}"
 
 
 def page() -> str:
-    rules = sorted(RULES.values(), key=lambda rule: (rule.audit_only, rule.name))
-    rows = [f"| [`{r.name}`](#{r.name}) | {'audit' if r.audit_only else 'both'} | {summary(r)} |" for r in rules]
+    rules = sorted(RULES.values(), key=lambda rule: ("fix" not in rule.modes, rule.name))
+    rows = [f"| [`{r.name}`](#{r.name}) | {'both' if 'fix' in r.modes else 'audit'} | {summary(r)} |" for r in rules]
     sections = [
         f"## {r.name}\n\n{r.text()}\n\n```python\n# Instead of\n{r.bad}\n\n# write\n{r.good}\n```" for r in rules
     ]

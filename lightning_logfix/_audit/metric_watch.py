@@ -9,20 +9,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_logfix._audit.rule import Watcher
-from lightning_logfix._compat import metric_state
-from lightning_logfix._compat.metric_state import State, updates
-from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._audit.watcher import Watcher
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.state import updates
+from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
-
-if TYPE_CHECKING:
-    from lightning_logfix._run.stage import Stage
+from lightning_logfix._model.values import MetricState
 
 _MAX_COPIED = 1_000_000
 User = tuple[str, int | None]  # "training", "validation" or "test", and the dataloader
@@ -36,7 +34,7 @@ class Origin(NamedTuple):
     path: str
     metric: Metric
     computed: bool  # by `compute()`, not by `forward`
-    part: Any = None  # the entry of a dict result
+    part: object = None  # the entry of a dict result
 
 
 @dataclass
@@ -44,7 +42,7 @@ class Span:
     """One Metric over one run of batches."""
 
     start: int
-    state: State | None  # at the start, unless it was empty or too large
+    state: MetricState | None  # at the start, unless it was empty or too large
     previous_user: User | None
     user: User
     from_sanity_check: bool
@@ -80,51 +78,59 @@ class Use(NamedTuple):
 
 
 class MetricWatch(Watcher):
+    """Hears each event before the rules do."""
+
+    name = "Metric objects"
+
     def start(self) -> None:
         self.metrics: dict[str, Metric] = {}
-        self.loops: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # by `stage.training`, then by Metric
+        self.loops: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # by whether it is training, then by Metric
         self.spans: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # the same for the current dataloader
         self.changed_by_validation: set[int] = set()
-        self.before_validation: dict[int, State | None] = {}
+        self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
+        self._logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
         self._sanity_counts: dict[int, int] = {}
         self._paused: dict[int, int] = {}
 
-    def batches_started(self, stage: "Stage") -> None:
-        self.metrics = self.view.all_metrics()
-        user = "training" if stage.training else "test" if self.view.trainer.testing else "validation", stage.loader
-        resumed = stage.training and stage.batches > 0
-        spans = self.spans[stage.training] = {}
-        for metric in () if resumed else self.metrics.values():
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        self.metrics = self.trainer.all_metrics()
+        user = "validation" if event.at.sanity else event.at.stage, event.loader
+        spans = self.spans[event.at.training] = {}
+        self.watches_batches = False
+        if event.at.training and not event.from_start:  # what came before the resume is unknown
+            self.loops[True], self._uses = spans, []
+            return
+        for metric in self.metrics.values():
             count = updates(metric)
             if count < self._sanity_counts.get(id(metric), 0):
                 del self._sanity_counts[id(metric)]
             state = self.copy(metric) if count else None
             spans[id(metric)] = Span(count, state, _users.get(id(metric)), user, id(metric) in self._sanity_counts)
-        if stage.training:
+        if event.at.training:
             self.changed_by_validation, self.before_validation = set(), {}
-        if stage.training or stage.batches == 0:
-            self.loops[stage.training] = spans
+        if event.from_start:
+            self.loops[event.at.training] = spans
         self._uses = []
-        self.audit.watch_batches(self, bool(spans))
+        self.watches_batches = bool(spans)
 
-    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
-        self.audit.watch_batches(self, False)
+    def on_batch(self, event: events.BatchEnded) -> None:
+        self.watches_batches = False
         for metric in self.metrics.values():
-            if (span := self.spans[stage.training].get(id(metric))) is not None:
+            if (span := self.spans[event.training].get(id(metric))) is not None:
                 span.after_first_batch = updates(metric)
                 span.observe(span.after_first_batch)
 
-    def batches_ended(self, stage: "Stage") -> None:
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
         for metric in self.metrics.values():
-            if (span := self.spans[stage.training].get(id(metric))) is not None:
+            if (span := self.spans[event.at.training].get(id(metric))) is not None:
                 span.end = updates(metric)
-        self._note_user(stage)
+        self._note_user(event.at.training)
 
-    def _note_user(self, stage: "Stage") -> None:
+    def _note_user(self, training: bool) -> None:
         for metric in self.metrics.values():
-            span = self.spans[stage.training].get(id(metric))
+            span = self.spans[training].get(id(metric))
             if span is None:
                 continue
             count, mark = updates(metric), span.mark
@@ -134,16 +140,17 @@ class MetricWatch(Watcher):
                     weakref.finalize(metric, _users.pop, id(metric), None)
                 _users[id(metric)] = span.user
 
-    def validation_started(self, training: "Stage") -> None:
-        self._note_user(training)
-        spans, whole = self.spans[True], self.view.epoch_is_over
+    def on_validation_start(self, event: events.ValidationStarted) -> None:
+        self._note_user(True)
+        spans, whole = self.spans[True], event.at.epoch_is_over
         used = [m for m in self.metrics.values() if id(m) in spans and spans[id(m)].was_updated and updates(m)]
         self._paused = {id(metric): updates(metric) for metric in used}
         self.before_validation = {
             id(m): self.copy(m) if whole and id(m) not in self.changed_by_validation else None for m in used
         }
 
-    def value_logged(self, key: Key, value: Any) -> None:
+    def on_value(self, event: events.ValueLogged) -> None:
+        _, key, value = event
         if not key.hook.endswith("epoch_end"):
             return
         origin = self.origin(value) or self._origin_of_number(value)
@@ -168,20 +175,22 @@ class MetricWatch(Watcher):
                 alone = self.result_over(found.metric, span, found.part)
             self._uses.append(Use(key, found, origin is not None, span, updates(found.metric), alone))
 
-    def values_settled(self, stage: "Stage") -> None:
-        objects = {id(e.metric) for s in (self.run.training, self.run.evaluation) for e in s.metrics.entries.values()}
+    def on_metric(self, event: events.MetricLogged) -> None:
+        self._logged_as_objects.add(id(event.metric))
+
+    def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
         sure = {id(use.origin.metric) for use in self._uses if use.certain}
         guesses: dict[int, Use] = {}
         # Of the keys that follow an unexplained `compute()`, the best guess is one whose line names the Metric.
         for use in sorted((use for use in self._uses if not use.certain), key=lambda use: not _names_its_metric(use)):
-            if id(use.origin.metric) not in sure | objects:
+            if id(use.origin.metric) not in sure | self._logged_as_objects:
                 guesses.setdefault(id(use.origin.metric), use)
         self._uses = [use for use in self._uses if use.certain] + list(guesses.values())
 
-    def uses(self, stage: "Stage") -> list[Use]:
-        return [use for use in self._uses if use.key.training == stage.training]
+    def uses(self, training: bool) -> list[Use]:
+        return [use for use in self._uses if use.key.training == training]
 
-    def _origin_of_number(self, value: Any) -> Origin | None:
+    def _origin_of_number(self, value: object) -> Origin | None:
         """For `compute().item()`."""
         for path, metric in self.metrics.items() if isinstance(value, float) else ():
             result = metric_state.cached_result(metric)
@@ -189,39 +198,42 @@ class MetricWatch(Watcher):
                 return Origin(path, metric, True)
         return None
 
-    def evaluation_ended(self, stage: "Stage") -> None:
+    def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
         for metric in self.metrics.values():
             count, span = updates(metric), self.loops[False].get(id(metric))
             if id(metric) in self.spans[True]:
                 self.spans[True][id(metric)].mark = count
             if self._paused.get(id(metric), count) != count:
                 self.changed_by_validation.add(id(metric))
-            if self.run.evaluation.sanity and span is not None and count > span.start:
+            if event.at.sanity and span is not None and count > span.start:
                 self._sanity_counts[id(metric)] = count
         self._paused, self._uses = {}, []
 
-    def origin(self, value: Any) -> Origin | None:
+    def origin(self, value: object) -> Origin | None:
         """Found by identity: a Metric keeps the very tensor that it last returned."""
         for path, metric in self.metrics.items() if isinstance(value, Tensor) else ():
-            for computed, result in ((False, self.view.step_value(metric)), (True, metric_state.cached_result(metric))):
+            for computed, result in (
+                (False, metric_state.step_value(metric)),
+                (True, metric_state.cached_result(metric)),
+            ):
                 for part, entry in result.items() if isinstance(result, Mapping) else [(None, result)]:
                     if entry is value:
                         return Origin(path, metric, computed, part)
         return None
 
     @staticmethod
-    def copy(metric: Metric) -> State | None:
+    def copy(metric: Metric) -> MetricState | None:
         return metric_state.snapshot(metric) if metric_state.elements(metric) <= _MAX_COPIED else None
 
-    def result_over(self, metric: Metric, span: Span, part: Any = None) -> float | None:
+    def result_over(self, metric: Metric, span: Span, part: object = None) -> float | None:
         """This rank's result over the span's batches alone, if that can be measured."""
         if not span.carries:
             return self.result(metric, None, part)
         state = None if span.state is None else metric_state.since(metric, span.state)
         return None if state is None else self.result(metric, state, part)
 
-    def result(self, metric: Metric, state: State | None, part: Any = None) -> float | None:
-        device = self.run.device.device
+    def result(self, metric: Metric, state: MetricState | None, part: object = None) -> float | None:
+        device = self.trainer.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
         with _random_state_kept(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -231,10 +243,6 @@ class MetricWatch(Watcher):
                 return None
         result = result.get(part) if isinstance(result, Mapping) else result
         return float(result) if isinstance(result, Tensor) and result.numel() == 1 else None
-
-    def if_alone(self, number: float | None) -> float | None:
-        """A rank's own result is the right one only if there is no other rank."""
-        return number if self.run.ranks.size == 1 else None
 
 
 def _names_its_metric(use: Use) -> bool:

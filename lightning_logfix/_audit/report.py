@@ -1,4 +1,4 @@
-"""The report: as text, as JSON in the log folder, and in TensorBoard."""
+"""The report: as text, as JSON in the log folder, and in the loggers that show text."""
 
 import json
 import linecache
@@ -8,31 +8,32 @@ import sys
 import textwrap
 import uuid
 from dataclasses import asdict
-from typing import Any
+from typing import Protocol
 
 import fsspec
 
-from lightning_logfix._compat import loggers
-from lightning_logfix._compat.view import TrainerView
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.findings import Finding
 
 VERSION = 1
 _WIDTH = 100
+# For the whole process, so that a sweep of many fits says each thing once.
+_warned: set[tuple[object, ...]] = set()
+_printed: set[tuple[object, ...]] = set()
 
 
-def count(findings: list[Finding]) -> str:
+def _count(findings: list[Finding]) -> str:
     return f"{len(findings)} finding{'s' * (len(findings) != 1)}"
 
 
-def one_line(finding: Finding) -> str:
+def _one_line(finding: Finding) -> str:
     place = f" ({_short(finding.location)})" if finding.location else ""
     numbers = f" [{shown}]" if (shown := _numbers(finding)) else ""
     return f"LogFix {finding.rule}{place}: {finding.message}{numbers} Fix: {finding.fix}"
 
 
-def text(findings: list[Finding], saved_to: str | None = None) -> str:
-    footer = f"LogFix: {count(findings)}. More on a rule: python -m lightning_logfix explain {findings[0].rule}"
+def _text(findings: list[Finding], saved_to: str | None = None) -> str:
+    footer = f"LogFix: {_count(findings)}. More on a rule: python -m lightning_logfix explain {findings[0].rule}"
     saved = f"\nSaved as {_short(saved_to)}" if saved_to else ""
     return "\n\n".join([*map(_block, findings), footer + saved])
 
@@ -62,12 +63,7 @@ def _short(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
 
 
-def show(report: str) -> None:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print("\n" + report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def _plain(finding: Finding) -> dict[str, Any]:
+def _plain(finding: Finding) -> dict[str, object]:
     plain = asdict(finding)
     plain["location"] = finding.location and {"file": finding.location.file, "line": finding.location.line}
     for name in ("logged", "correct"):
@@ -76,42 +72,61 @@ def _plain(finding: Finding) -> dict[str, Any]:
     return plain
 
 
-class Files:
-    """The copies that outlive the process."""
+class Loggers(Protocol):
+    def folder(self) -> str | None: ...
+    def show_report(self, text: str) -> None: ...
 
-    def __init__(self, view: TrainerView) -> None:
-        self._view = view
+
+class Report:
+    """Tells the user of findings, from rank 0. The file has all in `store`, also those of earlier runs."""
+
+    def __init__(
+        self, loggers: Loggers, root: str, suffix: str, mode: str, store: dict[tuple[str, str], Finding]
+    ) -> None:
+        self._loggers, self._root, self._mode, self._store = loggers, root, mode, store
+        self._name = f"logfix-report{suffix}.json"
         self._failed = False
-        self.path: str | None = None
+        self._path: str | None = None
 
-    def save_json(self, findings: list[Finding], mode: str, follows_fit: bool) -> None:
+    def announce(self, finding: Finding) -> None:
+        self._save_json()  # now, because some of these mistakes end in a hang
+        if (identity := (finding.rule, finding.key, finding.location)) not in _warned:
+            _warned.add(identity)
+            warn(_one_line(finding), never_raise=True)
+
+    def save(self, findings: list[Finding]) -> None:
+        self._save_json()
+        if findings:
+            self._loggers.show_report(_text(findings))
+
+    def print(self, findings: list[Finding]) -> None:
+        if fresh := [f for f in findings if (f.rule, f.key, f.location) not in _printed]:
+            _printed.update((f.rule, f.key, f.location) for f in fresh)
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            print("\n" + _text(fresh, self._path).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+    @staticmethod
+    def listing(findings: list[Finding]) -> str:
+        return "\n  ".join([f"{_count(findings)}.", *map(_one_line, findings)])
+
+    def _save_json(self) -> None:
         if self._failed:
             return
-        trainer = self._view.trainer
-        # An evaluation by another Trainer must not overwrite the fit's report.
-        name = "logfix-report.json" if follows_fit else f"logfix-report-{trainer.state.fn.value}.json"
-        content = {"version": VERSION, "mode": mode, "findings": list(map(_plain, findings))}
-        path = name
+        content = {"version": VERSION, "mode": self._mode, "findings": list(map(_plain, self._store.values()))}
+        path = self._name
         try:
-            folder = loggers.log_folder(trainer)
-            path = f"{folder or trainer.default_root_dir}/{name}"
+            folder = self._loggers.folder()
+            path = f"{folder or self._root}/{self._name}"
             files, inner = fsspec.core.url_to_fs(path)
-            if findings or folder or files.exists(inner):  # a clean run with no log folder leaves no file
+            if self._store or folder or files.exists(inner):  # a clean run with no log folder leaves no file
                 _write_atomically(files, inner, json.dumps(content, indent=2))
-                self.path = path
+                self._path = path
         except Exception as error:  # each file system has errors of its own
             self._failed = True
             warn(f"LogFix could not save its report as {path}: {error!r}", never_raise=True)
 
-    def show_in_tensorboard(self, findings: list[Finding]) -> None:
-        for logger in self._view.trainer.loggers if findings else ():
-            if loggers.kind_of(logger) == "tensorboard":
-                # Indented, it is a code block, where Markdown and HTML in a key's name stay plain text.
-                logger.experiment.add_text("LogFix", textwrap.indent(text(findings), "    "), self._view.step)
-                logger.experiment.flush()
 
-
-def _write_atomically(files: Any, path: str, content: str) -> None:
+def _write_atomically(files: fsspec.AbstractFileSystem, path: str, content: str) -> None:
     files.makedirs(path.rpartition("/")[0], exist_ok=True)
     draft = f"{path}.{uuid.uuid4().hex}.tmp"
     try:

@@ -14,6 +14,9 @@ class Axes:
     counters: dict[str, int] = field(default_factory=dict)  # evaluation batches so far, by stage and dataloader
     step_axis_only: bool = False  # the run began without LogFix
 
+    def load(self, other: "Axes") -> None:
+        vars(self).update(vars(other))
+
     def on_steps(self, tags: Iterable[str], x: int, gap: int = 0) -> dict[int, list[str]]:
         """Place tags at `x`. One that another stage has moved further goes `gap` past that."""
         placed: dict[int, list[str]] = {}

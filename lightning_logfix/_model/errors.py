@@ -1,6 +1,7 @@
 """LogFix's own exception and warning."""
 
 import difflib
+import logging
 import sys
 import warnings
 from collections.abc import Iterable
@@ -22,6 +23,12 @@ def warn(message: str, never_raise: bool = False) -> None:
         if not never_raise:
             raise
         print(message, file=sys.stderr)
+
+
+def report_fault(message: str) -> None:
+    """LogFix itself is at fault, and the run goes on. The traceback goes to the Python logger "lightning_logfix"."""
+    logging.getLogger("lightning_logfix").debug(message, exc_info=True)
+    warn(message, never_raise=True)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:

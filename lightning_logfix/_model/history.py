@@ -1,6 +1,10 @@
 """Each key's epoch values, kept for the user."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number, plain
 
 
 class HistoryPoint(NamedTuple):
@@ -14,9 +18,10 @@ class HistoryPoint(NamedTuple):
 History = dict[str, list[HistoryPoint]]
 
 
-def record(history: History, name: str, point: HistoryPoint, replace: bool) -> None:
-    """Append the point. With `replace` it takes the place of one at the same epoch and step."""
-    points = history.setdefault(name, [])
-    if replace and points and points[-1][:2] == point[:2]:
-        points.pop()
-    points.append(point)
+def record(history: History, numbers: Mapping[Key, Number], epoch: int, step: int, replace: bool = True) -> None:
+    """Append a point for each key. With `replace` it takes the place of one at the same epoch and step."""
+    for name, number in {name: n for key, n in numbers.items() for name in (key.tag, key.epoch_tag)}.items():
+        points = history.setdefault(name, [])
+        if replace and points and points[-1][:2] == (epoch, step):
+            points.pop()
+        points.append(HistoryPoint(epoch, step, plain(number)))

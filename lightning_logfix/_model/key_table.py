@@ -1,22 +1,21 @@
 """The keys that this rank knows, and those that all ranks have agreed on. Keys match by name, never by position."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.keys import Key
 
 
 class KeyTable:
-    def __init__(self, rank: int, tolerant: bool) -> None:
-        self._rank = rank
-        self._tolerant = tolerant  # the audit must not end a run
+    """Keys by id: this rank's own, those from other ranks, and those from a checkpoint."""
+
+    def __init__(self, rank: int = 0) -> None:
+        self.rank = rank
         self.local: dict[str, Key] = {}
         self.agreed: dict[str, Key] = {}  # the same keys in the same order on all ranks
-        self.conflicts: set[str] = set()
+        self.conflicts: dict[str, str] = {}  # keys that the ranks reduce in different ways, with an account
         self.orders: dict[int, list[str]] = {}  # for each rank, its keys in the order it first logged them
         self._all: dict[str, Key] = {}
-        self._news: list[Key] = []
+        self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
 
     def __iter__(self) -> Iterator[Key]:
@@ -28,50 +27,44 @@ class KeyTable:
     def __getitem__(self, key_id: str) -> Key:
         return self._all[key_id]
 
-    @staticmethod
-    def id_of(plain: dict[str, Any]) -> str:
-        return Key.from_plain(plain).id
-
     def add(self, key: Key) -> None:
         self.local[key.id] = self._all[key.id] = key
-        self._news.append(key)
+        self._unshared.append(key)
 
     def remember(self, key: Key) -> None:
         """Enter a key that this rank has not logged itself."""
         self._all.setdefault(key.id, key)
 
-    def take_news(self) -> list[dict[str, Any]]:
-        news, self._news = self._news, []
-        return [key.to_plain() for key in news]
+    def take_unshared(self) -> list[Key]:
+        keys, self._unshared = self._unshared, []
+        return keys
 
-    def agree(self, news_by_rank: list[list[dict[str, Any]]]) -> None:
-        """All ranks see the same news, so they reach the same table or raise the same error."""
-        for rank, news in enumerate(news_by_rank):
-            for key in map(Key.from_plain, news):
+    def agree(self, by_rank: list[list[Key]]) -> None:
+        """All ranks see the same new keys, so they reach the same table and the same conflicts."""
+        for rank, keys in enumerate(by_rank):
+            for key in keys:
                 self.remember(key)
                 self.orders.setdefault(rank, []).append(key.id)
-                if key.group is None or self._rank in key.group:
+                if key.group is None or self.rank in key.group:
                     self._groups.setdefault(key.id, key.group)
                 first = self.agreed.setdefault(key.id, key)
                 if _meaning(first) != _meaning(key) and not (first.rank_zero_only and key.rank_zero_only):
-                    self._refuse(first, key, rank)
+                    self.conflicts.setdefault(key.id, self._account(first, key, rank))
 
     def members(self, key: Key, world_size: int) -> list[int]:
         """The ranks whose values merge with this rank's, if the key crosses ranks."""
         group = self._groups.get(key.id, key.group)
         if group is None:
             return list(range(world_size))
-        return group if self._rank in group else [self._rank]
+        return group if self.rank in group else [self.rank]
 
-    def _refuse(self, first: Key, other: Key, rank: int) -> None:
-        self.conflicts.add(first.id)
-        if not self._tolerant:
-            first_rank = min(r for r, ids in self.orders.items() if first.id in ids and r != rank)
-            raise LogFixError(
-                f"The ranks disagree on how to reduce {first.tag!r} in `{first.hook}`: rank {first_rank} logs it"
-                f" {_meaning(first)} ({first.location}), rank {rank} {_meaning(other)} ({other.location})."
-                " Pass the same arguments to `self.log` on all ranks, or use two names."
-            )
+    def _account(self, first: Key, other: Key, rank: int) -> str:
+        first_rank = min(r for r, ids in self.orders.items() if first.id in ids and r != rank)
+        return (
+            f"The ranks disagree on how to reduce {first.tag!r} in `{first.hook}`: rank {first_rank} logs it"
+            f" {_meaning(first)} ({first.location}), rank {rank} {_meaning(other)} ({other.location})."
+            " Pass the same arguments to `self.log` on all ranks, or use two names."
+        )
 
 
 def _meaning(key: Key) -> str:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 AXIS = "step"  # Lightning plots a row against the value logged under this name
 
@@ -70,14 +69,6 @@ class Key:
             self._children[part] = replace(self, name=f"{self.name}/{part}")
             self._children[part].root = self.root
         return self._children[part]
-
-    def to_plain(self) -> dict[str, Any]:
-        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
-        return {**plain, "location": self.location and str(self.location)}
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Key:
-        return cls(**{**plain, "location": plain["location"] and Location(plain["location"])})
 
 
 def is_batch_hook(hook: str) -> bool:

@@ -1,6 +1,6 @@
 """The numbers that travel between the layers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -36,6 +36,17 @@ class EpochValue(NamedTuple):
 
     number: Number | None
     tensor: Tensor
+
+
+class MetricPart(TypedDict):
+    """The state of one Metric, without that of the Metrics inside it."""
+
+    count: int  # of updates
+    states: dict[str, Any]  # tensors, or lists of what the user's Metric appends
+    extras: dict[str, Tensor | int]
+
+
+MetricState = dict[str, MetricPart]  # by the path of each Metric inside, and "" for the Metric itself
 
 
 class NonFiniteCount(NamedTuple):

@@ -5,7 +5,7 @@ import time
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from lightning_logfix._compat import namespace
+from lightning_logfix._lightning import namespace
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import RichProgressBar as _RichBase

@@ -33,6 +33,9 @@ class Device:
         # CUDA stages pageable memory before it returns, so the temporary may die. Others do not promise that.
         return host.to(self.device, non_blocking=self.device.type == "cuda")
 
+    def scalars(self, numbers: Sequence[float], dtypes: list[str]) -> list[Tensor]:
+        return split(dtypes, self.upload([float(number) for number in numbers])) if numbers else []
+
     def index(self, positions: Sequence[object]) -> Tensor:
         return self.upload(positions, torch.int64)
 
@@ -57,6 +60,13 @@ def fetch(holders: Iterable[Readable]) -> None:
         end = start + tensor.numel()
         holder.receive(values[start:end])
         start = end
+
+
+def split(dtypes: list[str], values: Tensor) -> list[Tensor]:
+    """One 0-dim tensor per value, each of its own dtype. Nothing else refers to their memory."""
+    with torch.inference_mode(False):
+        converted = {name: values.to(getattr(torch, name), copy=True).unbind() for name in set(dtypes)}
+    return [converted[name][i] for i, name in enumerate(dtypes)]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -56,6 +56,11 @@ class UnwrittenSteps:
         self.points = [point for point in points if not wanted(self._lookup(point.key))]
         return [point for point in points if wanted(self._lookup(point.key))]
 
+    def drop(self) -> None:
+        """Forget all step values, the open step's too."""
+        self._steps.seal()
+        self._steps.recent, self._sealed, self.points = [], [], []
+
     def condensed(self, points: list[StepValue]) -> list[StepValue]:
         """One point a key, unless all are kept. The points come oldest first."""
         if self._mode == "all":

@@ -1,1 +1,1 @@
-"""Agreement between ranks. Every collective of LogFix's is in `ranks`."""
+"""Merges values over the ranks. Every collective starts in `exchange`."""

@@ -1,6 +1,6 @@
 """Step values with `sync_dist=True`: one collective a step, whatever the number of keys."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,40 +11,43 @@ from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.step_values import merge_step_values
-from lightning_logfix._reduce.steps import Steps, newest, rank_scale, reduce_rows, to_tensors
-from lightning_logfix._sync.ranks import Ranks
+from lightning_logfix._reduce.steps import Selection, Steps, newest, rank_scale, reduce_rows, to_tensors
+from lightning_logfix._sync.exchange import Exchange
 
 
-class Round(NamedTuple):
+@dataclass
+class Round:
     """Each rank's newest value of each key: [rank, (value, weight, step + 1, epoch), key]."""
 
     keys: list[Key]
     gathered: Tensor
     serial: int
+    in_dicts: bool = False
+    on_bar: bool = False
 
 
-class SharedSteps:
+class SyncedSteps:
     """Gathers the values, so that a later read needs no collective. Merging waits for that read."""
 
-    def __init__(self, ranks: Ranks, table: KeyTable, device: Device, skip: bool, keep_all: bool) -> None:
-        self._ranks = ranks
-        self._table = table
+    def __init__(self, exchange: Exchange, known: KeyTable, device: Device, skip: bool, keep_all: bool) -> None:
+        self._exchange = exchange
+        self._known = known
         self._device = device
         self._skip = skip
         self._keep_all = keep_all
-        self._table_size = 0
+        self._agreed_count = 0
         self.keys: list[Key] = []
         self.rounds: list[Round] = []  # since the last write, or only the newest
 
     def adopt_agreed_keys(self) -> bool:
         """True if there are new ones."""
         known = len(self.keys)
-        if len(self._table.agreed) != self._table_size:
-            self._table_size = len(self._table.agreed)
-            self.keys = [key for key in self._table.agreed.values() if key.training and key.shares_steps]
+        if len(self._known.agreed) != self._agreed_count:
+            self._agreed_count = len(self._known.agreed)
+            self.keys = [key for key in self._known.agreed.values() if key.training and key.shares_steps]
         return len(self.keys) > known
 
-    def share(self, steps: Steps, serial: int) -> None:
+    def share(self, steps: Steps) -> None:
         device = self._device
         columns = {key.id: column for column, key in enumerate(self.keys)}
         local = device.zeros(4, len(columns))
@@ -56,18 +59,25 @@ class SharedSteps:
             local.index_copy_(1, device.index([columns[key.id] for key in keys]), rows)
         if not self._keep_all:
             self.rounds.clear()
-        self.rounds.append(Round(self.keys, self._ranks.gather(local), serial))
+        self.rounds.append(Round(self.keys, self._exchange.gather(local), steps.serial))
 
     def written(self) -> None:
         del self.rounds[:-1]
 
+    def without_synced(self, selection: Selection) -> Selection:
+        """The part of a selection that has no value from all ranks."""
+        if not self.rounds:
+            return selection
+        ids, serial = {key.id for key in self.rounds[-1].keys}, self.rounds[-1].serial
+        return {k: found for k, found in selection.items() if k.id not in ids or found[1][-1][0].serial > serial}
+
     def tensors(self) -> tuple[list[Key], Tensor]:
         """The newest round's merged values, with no host read."""
-        keys, gathered, _ = self.rounds[-1]
+        keys, gathered = self.rounds[-1].keys, self.rounds[-1].gathered
         alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         for column, key in enumerate(keys):
-            members = self._table.members(key, self._ranks.size)
-            if any(key.id in self._table.orders.get(rank, ()) for rank in members) if key.group else True:
+            members = self._known.members(key, self._exchange.size)
+            if any(key.id in self._known.orders.get(rank, ()) for rank in members) if key.group else True:
                 alike.setdefault((key.reduction, tuple(members)), []).append(column)
         parts = [gathered.new_empty(0)]
         for (name, ranks), columns in alike.items():
@@ -76,16 +86,16 @@ class SharedSteps:
             stale = (steps < steps.amax(0)) | (steps == 0)
             values, weights = values.masked_fill(stale, torch.nan), weights.masked_fill(stale, 0)
             parts.append(reduce_rows(REDUCTIONS[name], values, weights, self._skip)[0])
-        return [self._table[keys[c].id] for columns in alike.values() for c in columns], torch.cat(parts)
+        return [self._known[keys[c].id] for columns in alike.values() for c in columns], torch.cat(parts)
 
     def points(self, rounds: list[Round]) -> list[StepValue]:
         """The merged values on the host, oldest first."""
         found: dict[tuple[str, int], StepValue] = {}
-        numbers = iter(self._device.read([gathered.permute(2, 0, 1) for _, gathered, _ in rounds]))
-        for keys, _, _ in rounds:
-            for key in keys:
-                by_rank = [[next(numbers) for _ in range(4)] for _ in range(self._ranks.size)]
-                rows = [by_rank[rank] for rank in self._table.members(key, self._ranks.size)]
+        numbers = iter(self._device.read([each.gathered.permute(2, 0, 1) for each in rounds]))
+        for each in rounds:
+            for key in each.keys:
+                by_rank = [[next(numbers) for _ in range(4)] for _ in range(self._exchange.size)]
+                rows = [by_rank[rank] for rank in self._known.members(key, self._exchange.size)]
                 last = max(step for _, _, step, _ in rows)
                 parts = [StepValue(key.id, int(s) - 1, int(e), 0, v, w) for v, w, s, e in rows if s == last and s]
                 if parts:

@@ -85,9 +85,9 @@ def test_stocks_faults_are_reported_with_both_numbers(on_ranks, name, rule, logg
     assert findings == {rule: pytest.approx((logged, correct), nan_ok=True)}
 
 
-def test_partial_epoch_has_both_numbers(on_ranks):
+def test_partial_epoch_has_stocks_number_only(on_ranks):
     logged, correct = on_ranks(Audited("C8"), 1)[0]["partial-epoch"]
-    assert (logged in (3, 3.5), correct) == (True, 2.5)
+    assert (logged in (3, 3.5), correct) == (True, None)  # audit mode saves no sums
 
 
 def best_epoch(lab):

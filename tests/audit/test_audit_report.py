@@ -10,14 +10,14 @@ from support import EPOCH_ONLY, ROOT, csv_rows, fit, found, interruptible, logs
 
 from lightning_logfix import LogFixError, LogFixWarning
 from lightning_logfix.__main__ import main
-from lightning_logfix._audit import auditor
+from lightning_logfix._audit import report
 from lightning_logfix._audit.rules import RULES
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(auditor, "_warned", set())
-    monkeypatch.setattr(auditor, "_printed", set())
+    monkeypatch.setattr(report, "_warned", set())
+    monkeypatch.setattr(report, "_printed", set())
 
 
 def mistake(self, batch, i):
@@ -87,11 +87,12 @@ def test_strict_raises_after_everything_is_saved(lab):
 
 
 @pytest.mark.filterwarnings("error::lightning_logfix.LogFixWarning")
-def test_a_failing_rule_does_not_end_the_run(lab, monkeypatch, capsys):
-    monkeypatch.setattr(RULES["key-collision"], "epoch_ended", lambda self, stage: 1 / 0)
+def test_a_failing_rule_does_not_end_the_run(lab, monkeypatch, capsys, faults):
+    monkeypatch.setattr(RULES["key-collision"], "start", lambda self: None)
     fit(lab, mistake, 2, max_epochs=2)
     assert (lab.values("f1"), list(found(lab))) == ([0.5, 0.5], [("batch-averaged-metric", "f1")])
     assert capsys.readouterr().err.count("'key-collision' failed") == 1
+    assert "AttributeError" in faults.pop()
 
 
 def test_json_and_tensorboard_keep_a_keys_name_as_plain_text(lab):

@@ -14,7 +14,7 @@ import pytest
 from support import EPOCH_ONLY, NAMESPACE, L, callback, fit, interruptible, logs
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
-from lightning_logfix._compat.namespace import installed
+from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._regression.lab import Lab, data
 
 BIG = 2**24 + 1  # stock rounds it, so it shows who took the call
@@ -154,8 +154,8 @@ def test_changed_internals_are_refused_at_setup(lab, monkeypatch):
 
 
 def test_newer_lightning_runs_with_one_warning(lab, monkeypatch):
-    monkeypatch.setattr("lightning_logfix._compat.check.NEWEST", (1, 9))
-    monkeypatch.setattr("lightning_logfix._compat.check._warned", set())
+    monkeypatch.setattr("lightning_logfix._lightning.check.NEWEST", (1, 9))
+    monkeypatch.setattr("lightning_logfix._lightning.check._warned", set())
     with pytest.warns(LogFixWarning) as caught:
         fit(lab, logs(), 1)
         fit(lab, logs(), [5])

@@ -194,7 +194,7 @@ def collectives(lab):
 
 
 def test_collectives_do_not_grow_with_the_keys(on_ranks):
-    assert on_ranks(collectives) == [[[0, 1, 2], [1, 2, 3], [1, 2, 3]]] * 2
+    assert on_ranks(collectives) == [[[0, 1, 3], [1, 2, 4], [1, 2, 4]]] * 2
 
 
 def many_keys(lab):

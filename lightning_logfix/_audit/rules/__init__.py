@@ -1,38 +1,17 @@
-"""All rules. Where several could explain one difference from stock, the first listed gets it."""
+"""All rules. A new one is a class in any module of this folder."""
 
+import pkgutil
 from collections.abc import Iterable
+from importlib import import_module
 
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.rules import batch_size, metrics, monitors, ranks, stock, values
 from lightning_logfix._model.errors import nearest
 
-_ALL: tuple[type[Rule], ...] = (
-    values.BatchAveragedMetric,
-    metrics.MetricNeverReset,
-    metrics.MetricResetEarly,
-    metrics.MetricWithoutStepValue,
-    metrics.SharedMetric,
-    batch_size.BatchSizeGuess,
-    values.KeyCollision,
-    monitors.LastBatchMonitor,
-    monitors.StaleMonitor,
-    monitors.StaleCheckpointScore,
-    values.NonFiniteValue,
-    ranks.UnsyncedSum,
-    ranks.RankZeroMonitor,
-    ranks.PaddedSamples,
-    stock.PartialEpoch,
-    stock.EmptyBatchValue,
-    ranks.MixedKeys,
-    values.LastMicroBatch,
-    ranks.RankLocalValue,
-    ranks.WrongRankMean,
-    stock.LostPrecision,
-    stock.DroppedValues,
-    stock.RepeatedStepValue,
-    monitors.StaleTrainingValue,
-)
-RULES = {rule.name: rule for rule in _ALL}
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+_CLASSES = [found for module in _MODULES for found in vars(module).values() if isinstance(found, type)]
+_NAMED = [found for found in _CLASSES if issubclass(found, Rule) and "name" in vars(found)]
+RULES = {rule.name: rule for rule in sorted(_NAMED, key=lambda rule: (rule.order, rule.name))}
+EXPLAINERS = [name for name, rule in RULES.items() if rule.order]
 
 
 def unknown_rule(name: str) -> str:

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from lightning_logfix._audit.rule import Rule, differs, log_line, words
-from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._reduce.device import fetch
-from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.watcher import Findings, differs, log_line, words
+from lightning_logfix._model import events
+from lightning_logfix._model.batches import CallSignature
+from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.totals import Totals
-
-if TYPE_CHECKING:
-    from lightning_logfix._run.stage import Stage
 
 _TARGETS = {"y", "label", "labels", "target", "targets"}
 _BY_LOADER = "the number of samples in the batch"
 
 
-def _parts(batch: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
     """The batch and what is in it, each with the expression that reaches it."""
     yield path, batch
     if isinstance(batch, Mapping):
@@ -30,15 +28,16 @@ def _parts(batch: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[st
         children = [(f"{path}.{field.name}", getattr(batch, field.name)) for field in fields(batch)]
     else:
         return
-    for child_path, child in children if depth < 3 else ():
-        yield from _parts(child, child_path, depth + 1)
+    if depth < 3:
+        for child_path, child in children:
+            yield from _parts(child, child_path, depth + 1)
 
 
-def leading_size(batch: Any) -> int:
+def leading_size(batch: object) -> int:
     return next((len(part) for _, part in _parts(batch) if isinstance(part, Tensor) and part.ndim), 1)
 
 
-def _counts(batch: Any) -> dict[str, tuple[int, bool]]:
+def _counts(batch: object) -> dict[str, tuple[int, bool]]:
     """Numbers that could be the batch size, by expression, and whether the structure alone suggests it."""
     counts: dict[str, tuple[int, bool]] = {}
     parts = list(_parts(batch))
@@ -61,7 +60,7 @@ def _counts(batch: Any) -> dict[str, tuple[int, bool]]:
     return counts
 
 
-def _targets_agree(batch: Any, guess: float) -> bool:
+def _targets_agree(batch: object, guess: float) -> bool:
     """There is one target per guessed sample, as with packed tokens or the labels of nodes."""
     tensors = [(path, part) for path, part in _parts(batch) if isinstance(part, Tensor) and part.ndim]
     named = [part for path, part in tensors if _TARGETS & set(words(path))]
@@ -85,36 +84,32 @@ class BatchSizeGuess(Rule):
 
     def start(self) -> None:
         self._guesses: dict[bool, _Guesses] = {}
-        self._ended: list[_Guesses] = []
+        self._ended: dict[bool, list[_Guesses]] = {}
 
-    def batches_started(self, stage: "Stage") -> None:
-        if stage.training:
-            loaders = self.view.train_loaders
-        else:
-            loaders = [loader for loader, _ in self.view.evaluation_loaders]
-            loaders = loaders if stage.loader is None else loaders[stage.loader : stage.loader + 1]
-        self._guesses.pop(stage.training, None)
-        if len(loaders) == 1 and not self.in_sanity_check(stage) and not (stage.training and stage.index):
-            self._guesses[stage.training] = _Guesses(self, stage, loaders[0])
-        self.audit.watch_batches(self, bool(self._guesses))
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        training, loaders = event.at.training, self.trainer.dataloaders(event.at.training)
+        loaders = loaders if event.loader is None else loaders[event.loader : event.loader + 1]
+        self._guesses.pop(training, None)
+        if len(loaders) == 1 and not event.at.sanity and (event.from_start or not training):
+            changes = Totals(self.trainer.device, _weighted_by_guess, self.options.nonfinite == "skip")
+            self._guesses[training] = _Guesses(loaders[0], changes)
+        self.watches_batches = bool(self._guesses)
 
-    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
-        guesses = self._guesses.get(stage.training)
-        if guesses is not None and not guesses.check(records):
-            del self._guesses[stage.training]
-            self.audit.watch_batches(self, bool(self._guesses))
+    def on_batch(self, event: events.BatchEnded) -> None:
+        guesses = self._guesses.get(event.training)
+        if guesses is not None and not guesses.check(event):
+            del self._guesses[event.training]
+            self.watches_batches = bool(self._guesses)
 
-    def batches_ended(self, stage: "Stage") -> None:
-        guesses = self._guesses.pop(stage.training, None)
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        guesses = self._guesses.pop(event.at.training, None)
         if guesses is not None and guesses.is_credible:
-            self._ended.append(guesses)
+            self._ended.setdefault(event.at.training, []).append(guesses)
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        ended = [guesses for guesses in self._ended if guesses.stage is stage]
-        self._ended = [guesses for guesses in self._ended if guesses.stage is not stage]
-        for guesses in ended:
-            for key, change in guesses.corrections().items():
-                reduction, own = REDUCTIONS[key.reduction], stage.own_total(key.id)
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        for guesses in self._ended.pop(event.at.training, ()):
+            for key, change in guesses.changes.take_all().items():
+                reduction, own = REDUCTIONS[key.reduction], event.totals[key]
                 right = reduction.result(
                     own._replace(total=own.total + change.total, weight=own.weight + change.weight)
                 )
@@ -124,22 +119,19 @@ class BatchSizeGuess(Rule):
                         f" of a batch of {guesses.example[1]} samples."
                     )
                     size = "num_samples" if guesses.reader == _BY_LOADER else guesses.reader
-                    logged = self.audit.published(stage).get(key)
-                    self.report(
-                        key,
-                        message,
-                        log_line(key, arguments=f"batch_size={size}"),
-                        logged,
-                        self.audit.metrics.if_alone(right),
-                    )
+                    fix = log_line(key, arguments=f"batch_size={size}")
+                    yield self.finding(key, message, fix, event.published.get(key), self.if_alone(right))
+
+
+def _weighted_by_guess(signature: CallSignature) -> Reduction | None:
+    return REDUCTIONS[signature.key.reduction] if signature.infers_size and signature.key.on_epoch else None
 
 
 class _Guesses:
     """Follows one dataloader's batches, and sums what the right weights would change."""
 
-    def __init__(self, rule: Rule, stage: "Stage", loader: Any) -> None:
-        self.stage = stage
-        self._rule = rule
+    def __init__(self, loader: Any, changes: Totals) -> None:
+        self.changes = changes
         nominal = getattr(loader, "batch_size", None)
         # With batch_size=1 the data set often yields whole batches.
         self._nominal = nominal if isinstance(nominal, int) and nominal > 1 else None
@@ -150,45 +142,40 @@ class _Guesses:
         self.reader: str | None = None
         self.example = (0, 0)
         self._sizes: set[int] = set()
-        self._changes: list[BatchValues] = []
-        self._totals: Totals | None = None
 
     @property
     def is_credible(self) -> bool:
         # A count that never varies may be anything, and would weigh all batches alike.
         return self.reader is not None and len(self._sizes) > 1
 
-    def check(self, records: list[BatchValues]) -> bool:
+    def check(self, event: events.BatchEnded) -> bool:
         """False once there is nothing more to learn."""
-        stage = self.stage
-        guess = stage.capture.size
+        guess = event.inferred_size
         if guess is None:
-            return stage.index < 8 or self.reader is not None
+            return event.batch_idx < 8 or self.reader is not None
         expected = self._nominal
         if expected and self._samples is not None:
-            expected = min(expected, self._samples - stage.index * expected)
+            expected = min(expected, self._samples - event.batch_idx * expected)
         if self.reader is None:
             if guess == expected:
                 self._sizes = {expected}
                 return True
-            if stage.index and not (self._samples and guess == self._nominal):
+            if event.batch_idx and not (self._samples and guess == self._nominal):
                 return False
-            self.reader = self._find_reader(stage.capture.batch, guess, expected)
+            self.reader = self._find_reader(event.batch, guess, expected)
             if self.reader is None:
                 return False
-        size = expected if self.reader == _BY_LOADER else _counts(stage.capture.batch).get(self.reader, (None,))[0]
+        size = expected if self.reader == _BY_LOADER else _counts(event.batch).get(self.reader, (None,))[0]
         if size is None or (self._samples is not None and size != expected):
             return False
         if len(self._sizes) < 2:
             self._sizes.add(size)
         if size != guess:
             self.example = int(guess), size
-            self._changes += [replace(record, size=size - guess) for record in records]
-            if len(self._changes) >= 64:
-                self._fold()
+            self.changes.add([replace(values, size=size - guess) for values in event.values])
         return True
 
-    def _find_reader(self, batch: Any, guess: float, expected: int | None) -> str | None:
+    def _find_reader(self, batch: object, guess: float, expected: int | None) -> str | None:
         if _targets_agree(batch, guess):
             return None
         counts = _counts(batch).items()
@@ -202,21 +189,3 @@ class _Guesses:
             return _BY_LOADER
         # A tuple's length can equal the batch size by chance, so the top-level length comes last.
         return min(fitting, key=lambda c: (c[0], c[1] == "len(batch)"))[1] if fitting else None
-
-    def _fold(self) -> Totals:
-        if self._totals is None:
-            run = self._rule.run
-            self._totals = Totals(
-                run.device,
-                lambda s: REDUCTIONS[s.key.reduction] if s.infers_size and s.key.on_epoch else None,
-                self.stage.skip,
-            )
-        self._totals.add(self._changes)
-        self._changes = []
-        return self._totals
-
-    def corrections(self) -> dict[Any, Any]:
-        totals = self._fold()
-        totals.fold()
-        fetch([totals])
-        return totals.take()

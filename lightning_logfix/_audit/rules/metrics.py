@@ -1,18 +1,15 @@
 """Rules about the life of Metric objects."""
 
-from typing import TYPE_CHECKING
-
 from torchmetrics import Metric
 
 from lightning_logfix._audit.metric_watch import Origin, Span, Use
-from lightning_logfix._audit.rule import Rule, differs, log_line, words
-from lightning_logfix._compat import metric_state
-from lightning_logfix._compat.metric_state import State, updates
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.watcher import Findings, differs, log_line, words
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.state import updates
+from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import StepValue
-
-if TYPE_CHECKING:
-    from lightning_logfix._run.stage import Stage
+from lightning_logfix._model.values import MetricState
 
 _CUMULATIVE = {"best", "total", "seen", "cumulative", "cum", "running", "lifetime", "far"}
 
@@ -24,12 +21,12 @@ class _Postponed(Rule):
         self._waiting: dict[Key, tuple[str, str, float | None]] = {}
 
     def postpone(self, key: Key, message: str, fix: str, correct: float | None) -> None:
-        self._waiting.setdefault(key, (message, fix, self.audit.metrics.if_alone(correct)))
+        self._waiting.setdefault(key, (message, fix, self.if_alone(correct)))
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        for key in [key for key in self._waiting if key.training == stage.training]:
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        for key in [key for key in self._waiting if key.training == event.at.training]:
             message, fix, correct = self._waiting.pop(key)
-            self.report(key, message, fix, self.audit.published(stage).get(key), correct)
+            yield self.finding(key, message, fix, event.published.get(key), correct)
 
 
 class MetricNeverReset(_Postponed):
@@ -48,26 +45,27 @@ class MetricNeverReset(_Postponed):
         super().start()
         self._counts: dict[int, int] = {}  # each Metric's updates when its result was last logged
 
-    def batches_ended(self, stage: "Stage") -> None:
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
         # An object that is updated in the sanity check but not logged there is not reset either.
-        watch = self.audit.metrics
-        for entry in stage.metrics.entries.values() if not self.in_sanity_check(stage) else ():
-            key, metric, span = entry.key, entry.metric, watch.loops[stage.training].get(id(entry.metric))
-            if entry.in_epoch and span and span.carries and span.from_sanity_check and self.is_open(key):
+        watch = self.metrics
+        for key, metric, _ in event.metrics:
+            span = watch.loops[event.at.training].get(id(metric))
+            if span and span.carries and span.from_sanity_check and not event.at.sanity and self.is_open(key):
                 origin = Origin(key.metric or "metric", metric, True)
                 self._judge(Use(key, origin, True, span, updates(metric), watch.result_over(metric, span)))
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        uses = self.audit.metrics.uses(stage)
-        for use in uses if not self.in_sanity_check(stage) else ():
-            self._judge(use)
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        uses = self.metrics.uses(event.at.training)
+        if not event.at.sanity:
+            for use in uses:
+                self._judge(use)
         self._counts.update({id(use.origin.metric): use.updates for use in uses if use.updates})
-        super().epoch_ended(stage)
+        yield from super().on_epoch_end(event)
 
     def _judge(self, use: Use) -> None:
         key, (path, metric, *_), span = use.key, use.origin, use.span
         only_in_hooks = span.after_first_batch == span.end == span.start and 0 < span.start < use.updates
-        shared = span.other_user or id(metric) in self.audit.metrics.changed_by_validation
+        shared = span.other_user or id(metric) in self.metrics.changed_by_validation
         if not (span.carries or only_in_hooks) or shared or type(metric).__name__.startswith("Running"):
             return
         includes = f"{key.tag!r} includes" if use.certain else f"{key.tag!r} likely includes"
@@ -103,36 +101,37 @@ class MetricResetEarly(Rule):
     good = 'self.log("acc", self.acc)'
 
     def start(self) -> None:
-        self._filled: dict[Key, tuple[Metric, State | None]] = {}
+        self._filled: dict[Key, tuple[Metric, MetricState | None]] = {}
 
-    def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
+    def on_metric(self, event: events.MetricLogged) -> None:
+        key, metric = event.key, event.metric
         if key.on_epoch and updates(metric):
-            self._filled[key] = metric, None if key.per_batch else self.audit.metrics.copy(metric)
+            self._filled[key] = metric, None if key.per_batch else self.metrics.copy(metric)
 
-    def batches_ended(self, stage: "Stage") -> None:
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
         for key, (metric, _) in list(self._filled.items()):
             if (
-                key.training == stage.training
+                key.training == event.at.training
                 and key.per_batch
-                and key.loader in (None, stage.loader)
+                and key.loader in (None, event.loader)
                 and updates(metric)
             ):
-                if self.run.options.fixes:  # it is computed right now
+                if self.options.fixes:  # it is computed right now
                     del self._filled[key]
                 else:
-                    self._filled[key] = metric, self.audit.metrics.copy(metric)
+                    self._filled[key] = metric, self.metrics.copy(metric)
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        watch = self.audit.metrics
-        for key in [key for key in self._filled if key.training == stage.training]:
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        watch = self.metrics
+        for key in [key for key in self._filled if key.training == event.at.training]:
             metric, state = self._filled.pop(key)
-            if updates(metric) or self.in_sanity_check(stage) or not self.is_open(key):
+            if updates(metric) or event.at.sanity or not self.is_open(key):
                 continue
-            held = stage.metrics.entries[key.id].held is not None
-            if held or (stage.training and id(metric) in watch.changed_by_validation):
+            held = any(logged.held for logged in event.metrics if logged.key is key)
+            if held or (event.at.training and id(metric) in watch.changed_by_validation):
                 continue
-            logged = self.audit.published(stage).get(key)
-            correct = None if state is None else watch.if_alone(watch.result(metric, state))
+            logged = event.published.get(key)
+            correct = None if state is None else self.if_alone(watch.result(metric, state))
             # A read before the reset saves the value. Without a measurement, only the sure case counts.
             if (
                 differs(logged, correct)
@@ -140,7 +139,9 @@ class MetricResetEarly(Rule):
                 else not (key.per_batch and state)
             ):
                 message = f"{key.tag!r} is computed from an empty Metric, because it is reset after `self.log`."
-                self.report(key, message, f"{log_line(key, f'self.{key.metric}')}  # and no reset()", logged, correct)
+                yield self.finding(
+                    key, message, f"{log_line(key, f'self.{key.metric}')}  # and no reset()", logged, correct
+                )
 
 
 class MetricWithoutStepValue(Rule):
@@ -157,18 +158,16 @@ class MetricWithoutStepValue(Rule):
     def start(self) -> None:
         self._has_value: dict[Key, bool] = {}
 
-    def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
-        if key.on_step and not self._has_value.get(key) and (has_step_value or updates(metric)):
-            self._has_value[key] = has_step_value
+    def on_metric(self, event: events.MetricLogged) -> None:
+        key = event.key
+        if key.on_step and not self._has_value.get(key) and (event.has_step_value or updates(event.metric)):
+            self._has_value[key] = event.has_step_value
 
-    def steps_written(self, stage: "Stage", points: list[StepValue]) -> None:
-        self.epoch_ended(stage)
-
-    def epoch_ended(self, stage: "Stage") -> None:
+    def on_write_or_epoch_end(self, event: events.StepsWritten | events.EpochEnded) -> Findings:
         for key, has_value in self._has_value.items():
             if not has_value and self.is_open(key):
                 message = f"{key.tag!r} is logged on_step, but has no step value, because only `update` is called."
-                self.report(key, message, f"self.{key.metric}(preds, target)  # instead of .update(...)")
+                yield self.finding(key, message, f"self.{key.metric}(preds, target)  # instead of .update(...)")
 
 
 class SharedMetric(_Postponed):
@@ -182,28 +181,29 @@ class SharedMetric(_Postponed):
     bad = "self.acc = Accuracy(...)  # used in training_step and in validation_step"
     good = "self.train_acc = Accuracy(...)\nself.val_acc = self.train_acc.clone()"
 
-    def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
-        if not key.per_batch and (key.training or not self.run.evaluation.sanity):
-            self._judge_object(key, metric, self.audit.metrics.loops[key.training].get(id(metric)))
+    def on_metric(self, event: events.MetricLogged) -> None:
+        key, metric = event.key, event.metric
+        if not key.per_batch and not event.at.sanity:
+            self._judge_object(key, metric, self.metrics.loops[key.training].get(id(metric)))
 
-    def batches_ended(self, stage: "Stage") -> None:
-        for entry in stage.metrics.entries.values() if not self.in_sanity_check(stage) else ():
-            key = entry.key
-            if entry.in_epoch and key.per_batch and (key.loader == stage.loader or not stage.loader):
-                self._judge_object(key, entry.metric, self.audit.metrics.spans[stage.training].get(id(entry.metric)))
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        for key, metric, _ in event.metrics:
+            if key.per_batch and (key.loader == event.loader or not event.loader) and not event.at.sanity:
+                self._judge_object(key, metric, self.metrics.spans[event.at.training].get(id(metric)))
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        for use in self.audit.metrics.uses(stage) if not self.in_sanity_check(stage) else ():
-            self._judge(use)
-        super().epoch_ended(stage)
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        if not event.at.sanity:
+            for use in self.metrics.uses(event.at.training):
+                self._judge(use)
+        yield from super().on_epoch_end(event)
 
     def _judge_object(self, key: Key, metric: Metric, span: Span | None) -> None:
         if span is not None and self.is_open(key):
-            alone = self.audit.metrics.result_over(metric, span) if span.other_user else None
+            alone = self.metrics.result_over(metric, span) if span.other_user else None
             self._judge(Use(key, Origin(key.metric or "metric", metric, True), True, span, updates(metric), alone))
 
     def _judge(self, use: Use) -> None:
-        key, (path, metric, _, part), watch = use.key, use.origin, self.audit.metrics
+        key, (path, metric, _, part), watch = use.key, use.origin, self.metrics
         if not self.is_open(key):
             return
         subject = repr(key.tag) if use.certain else f"{key.tag!r} likely"

@@ -1,31 +1,21 @@
 """Rules about what checkpoints, early stopping and plateau schedulers get to judge."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_logfix._audit.rule import Rule, differs, log_line, words
+from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.rules.batch_size import leading_size
-from lightning_logfix._compat import monitors
-from lightning_logfix._compat.monitors import Monitor
-from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
+from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import LoopPosition, Monitor
 from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
 
-if TYPE_CHECKING:
-    from lightning_logfix._run.stage import Stage
-
 _NOT_PER_BATCH = {"step", "steps", "epoch", "iter", "iteration", "lr", "learning", "samples", "tokens", "time"}
 _SMOOTHED = {"ema", "running", "smooth", "smoothed", "moving"}
-
-
-def _epoch_keys(stage: "Stage") -> list[Key]:
-    return [*stage.values, *(entry.key for entry in stage.metrics.entries.values() if entry.in_epoch)]
 
 
 class LastBatchMonitor(Rule):
@@ -41,63 +31,56 @@ class LastBatchMonitor(Rule):
 
     def start(self) -> None:
         self._watched: dict[Key, Monitor] = {}
-        self._records: list[BatchValues] = []
         self._means = Totals(
-            self.run.device,
-            lambda signature: REDUCTIONS[signature.key.reduction] if signature.key in self._watched else None,
+            self.trainer.device, lambda s: REDUCTIONS[s.key.reduction] if s.key in self._watched else None
         )
+        self._saw_whole_epoch = True
 
-    def value_logged(self, key: Key, value: Any) -> None:
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        if event.at.training:
+            self._saw_whole_epoch = event.from_start
+
+    def on_value(self, event: events.ValueLogged) -> None:
+        _, key, value = event
         floating = value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float)
-        if (
-            floating
-            and self._may_matter(key)
-            and not ((origin := self.audit.metrics.origin(value)) and origin.computed)
-        ):
+        if floating and self._may_matter(key) and not ((origin := self.metrics.origin(value)) and origin.computed):
             self._watch(key)
 
-    def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
-        if has_step_value and self.run.training.batches == 0 and self._may_matter(key):
-            self._watch(key)
+    def on_metric(self, event: events.MetricLogged) -> None:
+        if event.has_step_value and event.first_batch and self._may_matter(event.key):
+            self._watch(event.key)
 
     def _may_matter(self, key: Key) -> bool:
-        if not key.training or key.on_epoch or key.reduction == "last" or not self.audit.monitors_of(key):
+        if not key.training or key.on_epoch or key.reduction == "last" or not self.monitors_of(key):
             return False
         parts = set(words(key.name))
         return not (parts & _SMOOTHED or (parts & _NOT_PER_BATCH and "loss" not in parts))
 
     def _watch(self, key: Key) -> None:
-        by_epoch = [monitor for monitor in self.audit.monitors_of(key) if monitor.when(self.view.trainer) != "step"]
+        by_epoch = [monitor for monitor in self.monitors_of(key) if monitor.when != "step"]
         if by_epoch and self.is_open(key):
             self._watched[key] = by_epoch[0]
-            self.audit.watch_batches(self, True)
+            self.watches_batches = True
 
-    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
-        if stage.training:
-            self._records += [replace(record, size=leading_size(stage.capture.batch)) for record in records]
-            if len(self._records) >= 64:
-                self._means.add(self._records)
-                self._records = []
+    def on_batch(self, event: events.BatchEnded) -> None:
+        if event.training:
+            self._means.add([replace(values, size=leading_size(event.batch)) for values in event.values])
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        if not stage.training or not self._watched:
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        if not event.at.training or not self._watched:
             return
-        self._means.add(self._records)
-        self._records = []
-        self._means.fold()
-        fetch([self._means])
-        means = self._means.take()
-        if stage.batches <= self.view.trainer.accumulate_grad_batches:
+        means = self._means.take_all()
+        if event.batches <= event.at.accumulate_grad_batches:
             return
-        logged = self.audit.read_callback_metrics({key: key.tag for key in self._watched})
+        logged = self.trainer.read_callback_metrics(key.tag for key in self._watched)
         for key, monitor in self._watched.items():
-            if not any(other.on_epoch and key.tag in other.tags for other in self.run.table):  # that is a collision
-                whole = key in means and key.metric is None and not self.run.resume.lost_batches
-                correct = self.audit.metrics.if_alone(REDUCTIONS[key.reduction].result(means[key])) if whole else None
+            if not any(other.on_epoch and key.tag in other.tags for other in self.keys):  # that is a collision
+                whole = key in means and key.metric is None and self._saw_whole_epoch
+                correct = self.if_alone(REDUCTIONS[key.reduction].result(means[key])) if whole else None
                 message = f"{monitor.label} judges {key.tag!r} by the last step alone, not by the epoch."
-                self.report(key, message, log_line(key, arguments="on_epoch=True"), logged.get(key), correct)
+                yield self.finding(key, message, log_line(key, arguments="on_epoch=True"), logged.get(key.tag), correct)
         self._watched = {}
-        self.audit.watch_batches(self, False)
+        self.watches_batches = False
 
 
 class StaleMonitor(Rule):
@@ -117,51 +100,49 @@ class StaleMonitor(Rule):
         self._since: dict[str, set[int]] = {}
         self._epoch_start = 0
 
-    def batches_started(self, stage: "Stage") -> None:
-        if stage.training:
-            self._epoch_start, self._since = self.view.step, {}
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        if event.at.training:
+            self._epoch_start, self._since = event.at.step, {}
 
-    def values_settled(self, stage: "Stage") -> None:
-        names = {monitor.name for monitor in self.audit.monitors()}
-        now = self.view.trainer.fit_loop.total_batch_idx
-        for key in _epoch_keys(stage) if names and not self.in_sanity_check(stage) else ():
-            for name in names & {key.tag, key.epoch_tag}:
-                self._values[name] = key, now
-                self._since.setdefault(name, set()).add(now)
+    def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
+        if not event.at.sanity and (names := {monitor.name for monitor in self.trainer.monitors()}):
+            for key in event.keys:
+                for name in names & {key.tag, key.epoch_tag}:
+                    self._values[name] = key, event.at.total_batch_idx
+                    self._since.setdefault(name, set()).add(event.at.total_batch_idx)
 
-    def judging(self, when: str) -> None:
-        for monitor in self.audit.monitors():
-            if monitor.kind == "stopping" and monitor.when(self.view.trainer) == when:
-                self._judge(monitor, when)
+    def on_monitors(self, event: events.MonitorsRun) -> Findings:
+        for monitor in self.trainer.monitors():
+            if monitor.kind == "stopping" and monitor.when == event.when:
+                yield from self._judge(monitor, event.at)
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        for monitor in self.audit.monitors() if stage.training else ():
-            if monitor.kind != "plateau":
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        for monitor in self.trainer.monitors():
+            if monitor.kind != "plateau" or not event.at.training:
                 continue
-            frequency = monitor.owner.frequency
-            if monitor.when(self.view.trainer) == "epoch":
-                if (self.view.trainer.current_epoch + 1) % frequency == 0:
-                    self._judge(monitor, "epoch")
-            elif (self.view.step - self._epoch_start) // frequency > len(self._since.get(monitor.name, ())) + 1:
-                self._report(monitor)
+            if monitor.when == "epoch":
+                if (event.at.epoch + 1) % monitor.frequency == 0:
+                    yield from self._judge(monitor, event.at)
+            elif (event.at.step - self._epoch_start) // monitor.frequency > len(self._since.get(monitor.name, ())) + 1:
+                yield from self._report(monitor)
 
-    def _judge(self, monitor: Monitor, when: str) -> None:
+    def _judge(self, monitor: Monitor, at: LoopPosition) -> Findings:
         # A run that is ending in mid-epoch has nothing left to lose.
-        if monitor.name in self._values and (when != "epoch" or self.view.saw_all_batches):
+        if monitor.name in self._values and (monitor.when != "epoch" or at.saw_all_batches):
             step = self._values[monitor.name][1]
-            if self._judged.get(id(monitor.owner)) == step:
-                self._report(monitor)
-            self._judged[id(monitor.owner)] = step
+            if self._judged.get(monitor.owner) == step:
+                yield from self._report(monitor)
+            self._judged[monitor.owner] = step
 
-    def _report(self, monitor: Monitor) -> None:
+    def _report(self, monitor: Monitor) -> Findings:
         if monitor.name not in self._values:
             return
-        if any(key.training and key.on_step and monitor.name == key.tag for key in self.run.table):
+        if any(key.training and key.on_step and monitor.name == key.tag for key in self.keys):
             return  # the steps renew it
         key = self._values[monitor.name][0]
         message = f"{monitor.label} judges one value of {monitor.name!r} again, and takes that for a lack of progress."
         other = '"frequency": n in the scheduler\'s dict' if monitor.kind == "plateau" else "check_val_every_n_epoch=n"
-        self.report(key, message, f"{log_line(key)}  # before each check; or check less often: {other}")
+        yield self.finding(key, message, f"{log_line(key)}  # before each check; or check less often: {other}")
 
 
 class StaleCheckpointScore(Rule):
@@ -179,37 +160,34 @@ class StaleCheckpointScore(Rule):
         self._validated: dict[str, tuple[Key, int, Number | None]] = {}
         self._stale: dict[str, int] = {}  # the step at which each name was judged
 
-    def step_judged(self, checkpoints: list[Any]) -> None:
-        trainer = self.view.trainer
-        for name in [name for name, step in self._stale.items() if step != trainer.global_step]:
-            self._report(name, None)
-        for checkpoint in checkpoints:
-            known = self._validated.get(checkpoint.monitor)
-            if known and known[1] != trainer.global_step and monitors.last_judged(checkpoint, trainer):
-                self._stale[checkpoint.monitor] = trainer.global_step
+    def on_ranking(self, event: events.CheckpointsRanked) -> Findings:
+        for name in [name for name, step in self._stale.items() if step != event.global_step]:
+            yield from self._report(name, None)
+        for name in event.names:
+            if name in self._validated and self._validated[name][1] != event.global_step:
+                self._stale[name] = event.global_step
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        step = self.view.trainer.global_step
-        if stage.training:
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        if event.at.training:
             for name in list(self._stale):
-                self._report(name, None)
-        elif self.view.fitting and not self.in_sanity_check(stage) and self.run.training.timing.by_step:
-            for key, number in self.audit.published(stage).items():
-                for name in key.tags:
+                yield from self._report(name, None)
+        elif not event.at.sanity and (names := {m.name for m in self.trainer.monitors() if m.when == "step"}):
+            for key, number in event.published.items():
+                for name in key.tags & names:
                     if name in self._stale:
-                        self._report(name, number if self._stale[name] == step else None)
-                    self._validated[name] = key, step, number
+                        yield from self._report(name, number if self._stale[name] == event.at.global_step else None)
+                    self._validated[name] = key, event.at.global_step, number
 
-    def _report(self, name: str, correct: Number | None) -> None:
+    def _report(self, name: str, correct: Number | None) -> Findings:
         saved_at = self._stale.pop(name)
         key, validated_at, logged = self._validated[name]
         if correct is None or logged is None or differs(logged, correct):
             message = f"The checkpoint of step {saved_at} is ranked by {name!r} from step {validated_at}."
             aligned = f"ModelCheckpoint(monitor={name!r}, save_on_train_epoch_end=False)  # saves after each validation"
-            self.report(key, message, aligned if correct is None else self.FIX_MODE, logged, correct)
+            yield self.finding(key, message, aligned if correct is None else FIX_MODE, logged, correct)
 
 
-class StaleTrainingValue(Rule):
+class StaleTrainingValue(StockFault):
     """A monitor or file name at the validation's end gets a training value that is not this epoch's.
 
     Stock computes training epoch values after the validation. A checkpoint that saves at the
@@ -218,21 +196,20 @@ class StaleTrainingValue(Rule):
 
     name = "stale-training-value"
     bad = 'ModelCheckpoint(monitor="train_loss")  # with check_val_every_n_epoch=2'
-    good = "Trainer(callbacks=[LogFix()])"
-    audit_only = True
 
-    def judging(self, when: str) -> None:
-        if when != "validation" or not self.view.epoch_is_over:
+    def on_validation_start(self, event: events.ValidationStarted) -> None:
+        self._right = event.values
+
+    def on_monitors(self, event: events.MonitorsRun) -> Findings:
+        if event.when != "validation" or not event.at.epoch_is_over:
             return
-        trainer = self.view.trainer
-        names = {m.name for m in self.audit.monitors() if m.when(trainer) == "validation"}
-        for checkpoint in monitors.checkpoints(self.view):
-            if Monitor(checkpoint, "checkpoint", "", "").when(trainer) == "validation":
-                names.update(monitors.names_in_filename(checkpoint))
-        names -= {name for key in self.run.table if not key.training for name in key.tags}
-        for key, (right, _) in self.run.training.values.items():
+        names = {m.name for m in self.trainer.monitors() if m.when == "validation"} | self.trainer.names_in_filenames()
+        names -= {name for key in self.keys if not key.training for name in key.tags}
+        stock = self.trainer.read_callback_metrics(names)
+        for key, right in self._right.items():
             for name in names & {key.tag, key.epoch_tag}:
-                stock = self.audit.read_callback_metrics({key: name}).get(key)
-                if right is not None and (stock is None or differs(stock, right)):
+                if name not in stock or differs(stock[name], right):
                     message = f"At the validation's end {name!r} is not yet this epoch's training value."
-                    self.report(key, message, self.FIX_MODE, stock, right)
+                    yield self.finding(
+                        key, message, FIX_MODE, stock.get(name), self.if_alone(right) if key.pools else right
+                    )

@@ -3,21 +3,16 @@
 import math
 from collections import Counter
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._audit.metric_watch import Origin
-from lightning_logfix._audit.rule import Rule, differs, log_line, words
-from lightning_logfix._compat.metric_state import updates
-from lightning_logfix._model.batches import BatchValues, Layout
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
+from lightning_logfix._metrics.state import updates
+from lightning_logfix._model import events
+from lightning_logfix._model.batches import Layout
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Step
-
-if TYPE_CHECKING:
-    from lightning_logfix._audit.compare import Difference
-    from lightning_logfix._model.values import NonFiniteCount
-    from lightning_logfix._run.stage import Stage
 
 _NOT_MEANS = {
     **dict.fromkeys(("auroc", "auc", "rocauc", "aucroc", "auprc", "prauc"), "an area under a curve"),
@@ -77,29 +72,30 @@ class BatchAveragedMetric(Rule):
         self._layouts: Counter[Layout] = Counter()
         self._measured: dict[Key, float] = {}
 
-    def value_logged(self, key: Key, value: Any) -> None:
+    def on_value(self, event: events.ValueLogged) -> None:
+        _, key, value = event
         if not (key.per_batch and key.on_epoch and key.reduction == "mean" and self.is_open(key)):
             return
-        origin = self.audit.metrics.origin(value)
+        origin = self.metrics.origin(value)
         if origin and not origin.computed and type(origin.metric).__module__ == "torchmetrics.aggregation":
             origin = None  # it only passes a batch's value through
         if origin or _named_like(key.name):
             self._suspects[key] = origin
-            self.audit.watch_batches(self, True)
+            self.watches_batches = True
 
-    def batch(self, stage: "Stage", records: list[BatchValues]) -> None:
+    def on_batch(self, event: events.BatchEnded) -> None:
         if len(self._layouts) < 1024:
-            self._layouts.update(record.layout for record in records)
+            self._layouts.update(values.layout for values in event.values)
 
     def _calls(self, key: Key) -> int:
         return sum(n for layout, n in self._layouts.items() if any(call.signature.key is key for call in layout.calls))
 
-    def batches_ended(self, stage: "Stage") -> None:
-        watch = self.audit.metrics
-        for key, origin in self._suspects.items() if not self.in_sanity_check(stage) else ():
-            if origin is None or key.training != stage.training or key.loader != stage.loader:
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        watch = self.metrics
+        for key, origin in self._suspects.items():
+            if event.at.sanity or origin is None or key.training != event.at.training or key.loader != event.loader:
                 continue
-            span = watch.spans[stage.training].get(id(origin.metric))
+            span = watch.spans[event.at.training].get(id(origin.metric))
             added = updates(origin.metric) - (span.start if span and span.carries else 0)
             if (
                 span
@@ -108,40 +104,38 @@ class BatchAveragedMetric(Rule):
             ):
                 self._measured[key] = result
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        keys = [key for key in self._suspects if key.training == stage.training]
-        published = self.audit.published(stage) if keys and not self.in_sanity_check(stage) else {}
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        keys = [key for key in self._suspects if key.training == event.at.training]
+        published = event.published if keys and not event.at.sanity else {}
         for key in keys:
             # `fast_dev_run` shows one batch of a loop that has more.
-            if key in published and self._calls(key) > (not self.view.trainer.fast_dev_run):
-                self._judge(stage, key, published[key])
-        self._measured = {key: number for key, number in self._measured.items() if key.training != stage.training}
+            if key in published and self._calls(key) > (not self.trainer.fast_dev_run):
+                yield from self._judge(event, key, published[key])
+        self._measured = {key: number for key, number in self._measured.items() if key.training != event.at.training}
         self._layouts = Counter(
-            {k: n for k, n in self._layouts.items() if k.calls[0].signature.key.training != stage.training}
+            {k: n for k, n in self._layouts.items() if k.calls[0].signature.key.training != event.at.training}
         )
-        self.audit.watch_batches(self, bool(self._suspects))
+        self.watches_batches = bool(self._suspects)
 
-    def _judge(self, stage: "Stage", key: Key, logged: Number) -> None:
+    def _judge(self, event: events.EpochEnded, key: Key, logged: Number) -> Findings:
         origin = self._suspects[key]
         self._tries[key] += 1
         fix = log_line(key, f"self.{origin.path}" if origin else "self.metric")
         if origin and key in self._measured and self._calls(key) > 1:
-            own = REDUCTIONS["mean"].result(stage.own_total(key.id))
+            own = REDUCTIONS["mean"].result(event.totals[key])
             if differs(own, self._measured[key], tolerance=1e-3):
                 what = "running results" if origin.computed else "per-batch results"
                 kind = type(origin.metric).__name__
                 message = f"{key.tag!r} is the mean of {kind}'s {what}, not its result over all the data."
-                self.report(
-                    key, message, f"{fix}  # log the object", logged, self.audit.metrics.if_alone(self._measured[key])
-                )
+                yield self.finding(key, message, f"{fix}  # log the object", logged, self.if_alone(self._measured[key]))
         elif score := _named_like(key.name) or (origin and _named_like(type(origin.metric).__name__)):
             exact = _EXACT_REDUCTIONS.get(score)
-            if exact and self.run.options.fixes:
+            if exact and self.options.fixes:
                 fix = log_line(key, arguments=f"reduce_fx={exact!r}")
             else:
                 fix += "  # a torchmetrics object"
             message = f"{key.tag!r} is likely {score}, going by its name. A mean over batches is not the data set's."
-            self.report(key, message, fix, logged)
+            yield self.finding(key, message, fix, logged)
         if not self.is_open(key) or self._tries[key] >= self._TRIES:
             del self._suspects[key]
 
@@ -161,24 +155,24 @@ class KeyCollision(Rule):
         self._evaluated: dict[Key, Number] = {}
         self._checked = 0
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        table = self.run.table
-        keys = list({**table.agreed, **table.local}.values())
-        if len(keys) == self._checked or self.in_sanity_check(stage):
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        keys = list({**self.keys.agreed, **self.keys.local}.values())
+        if len(keys) == self._checked or event.at.sanity:
             return
-        published = self.audit.published(stage)
-        if self.view.fitting and not stage.training:
-            self._evaluated = published
+        published = event.published
+        if event.at.fitting and not event.at.training:
+            self._evaluated = dict(published)
             return
         self._checked = len(keys)
-        monitored = {monitor.name: monitor for monitor in self.audit.monitors()}
+        monitored = {monitor.name: monitor for monitor in self.trainer.monitors()}
         claims: dict[str, list[Key]] = {}
         for key in keys:
             written = {
                 tag for tag, on in ((key.step_tag, key.on_step), (key.epoch_tag, key.on_epoch)) if on and key.logger
             }
-            for tag in sorted(written | (key.tags & monitored.keys())) if key.name not in (AXIS, "epoch") else ():
-                claims.setdefault(tag, []).append(key)
+            if key.name not in (AXIS, "epoch"):
+                for tag in sorted(written | (key.tags & monitored.keys())):
+                    claims.setdefault(tag, []).append(key)
         for tag, same in sorted(claims.items(), key=lambda claim: claim[0] not in monitored):
             if len(same) < 2:
                 continue
@@ -189,11 +183,11 @@ class KeyCollision(Rule):
                 if tag in monitored
                 else "their values share one curve"
             )
-            gets_training = tag in monitored and monitored[tag].when(self.view.trainer) == "epoch"
+            gets_training = tag in monitored and monitored[tag].when == "epoch"
             measured = gets_training and first in published and others[-1] in self._evaluated
             numbers = (published[first], self._evaluated[others[-1]]) if measured else ()
             fix = f"self.log({('train_' if first.training else f'{first.hook}_') + first.name!r}, value)"
-            self.report(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
+            yield self.finding(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
 
 
 class NonFiniteValue(Rule):
@@ -204,24 +198,28 @@ class NonFiniteValue(Rule):
     """
 
     name = "nonfinite-value"
+    revises = True
     bad = 'self.log("error", errors[mask].mean())'
     good = 'self.log("error", errors[mask].mean(), batch_size=mask.sum())'
 
-    def nonfinite(self, key: Key, tally: "NonFiniteCount") -> None:
-        if self.run.options.nonfinite != "skip":
-            times = "1 time" if tally.values == 1 else f"{tally.values} times"
+    def on_nonfinite(self, event: events.NonFiniteFound) -> Findings:
+        key, count = event
+        if self.options.nonfinite != "skip":
+            times = "1 time" if count.values == 1 else f"{count.values} times"
             fix = log_line(key, arguments="batch_size=mask.sum()") + "  # if the batch was empty; or nonfinite='skip'"
-            self.report(key, f"{key.tag!r} was NaN or inf {times}, first in {tally.place(key)}.", fix, update=True)
+            yield self.finding(key, f"{key.tag!r} was NaN or inf {times}, first in {count.place(key)}.", fix)
 
-    def epoch_ended(self, stage: "Stage") -> None:
-        filled = [entry.key for entry in stage.metrics.entries.values() if entry.in_epoch and updates(entry.metric)]
-        published = self.audit.published(stage) if filled and not self.in_sanity_check(stage) else {}
-        for key in filled:
-            if not math.isfinite(published.get(key, 0)):
-                message = (
-                    f"The Metric logged as {key.tag!r} gave NaN or inf in epoch {self.view.trainer.current_epoch}."
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        for key, metric, _ in event.metrics:
+            if (
+                not (event.at.sanity or math.isfinite(event.published.get(key, 0)))
+                and updates(metric)
+                and self.is_open(key)
+            ):
+                message = f"The Metric logged as {key.tag!r} gave NaN or inf in epoch {event.at.epoch}."
+                yield self.finding(
+                    key, message, f"self.{key.metric}.update(preds[valid], target[valid])", event.published[key]
                 )
-                self.report(key, message, f"self.{key.metric}.update(preds[valid], target[valid])", published[key])
 
 
 class LastMicroBatch(Rule):
@@ -233,6 +231,7 @@ class LastMicroBatch(Rule):
     """
 
     name = "last-micro-batch"
+    order = 30
     bad = 'self.log("loss", loss.item())'
     good = 'self.log("loss", loss)'
     _STEPS = 200  # a loss shows itself within a few
@@ -241,19 +240,18 @@ class LastMicroBatch(Rule):
         self._directions: dict[Key, set[bool]] = {}
         self._steps = 0
 
-    def step(self, step: Step) -> None:
+    def on_step(self, event: events.StepEnded) -> Findings:
         self._steps += 1
         if self._steps > self._STEPS:
             return
         series: dict[Key, dict[int, tuple[Number, Number]]] = {}
-        for record in step.batches:
-            for key, call in record.layout.steps.items() if record.numbers else ():
+        for batch in event.values:
+            for key, call in batch.layout.steps.items():
                 if (
-                    not (call.signature.on_device or call.signature.integer)
+                    not (call.signature.on_device or call.signature.integer or key.name == AXIS)
                     and key.reduction == "mean"
-                    and key.name != AXIS
                 ):
-                    series.setdefault(key, {})[record.order] = record.value(call), record.step_weight(call)
+                    series.setdefault(key, {})[batch.order] = batch.value(call), batch.step_weight(call)
         for key, by_batch in series.items():
             values, weights = zip(*by_batch.values(), strict=True)
             directions = self._directions.setdefault(key, set())
@@ -262,12 +260,10 @@ class LastMicroBatch(Rule):
             right = mean.result(mean.add(values, weights, list(by_batch), skip=False))
             if len(directions) == 2 and differs(values[-1], right):
                 message = f"{key.tag!r} is a Python float, so a step keeps only its last micro-batch's value."
-                self.report(key, message, f"{log_line(key, 'tensor')}  # without .item()", values[-1], right)
+                yield self.finding(key, message, f"{log_line(key, 'tensor')}  # without .item()", values[-1], right)
 
-    def difference(self, difference: "Difference") -> bool:
-        if not difference.per_step or difference.rounded or self.view.trainer.accumulate_grad_batches == 1:
-            return False
-        key = difference.key
-        message = f"The step value of {key.tag!r} is its last micro-batch's, not the whole step's."
-        self.report(key, message, self.FIX_MODE, difference.stock, difference.right)
-        return True
+    def on_difference(self, event: events.Difference) -> Findings:
+        _, key, stock, right, *_ = event
+        if event.per_step and not event.rounded and event.at.accumulate_grad_batches > 1:
+            message = f"The step value of {key.tag!r} is its last micro-batch's, not the whole step's."
+            yield self.finding(key, message, FIX_MODE, stock, right)

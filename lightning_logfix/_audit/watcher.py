@@ -1,0 +1,99 @@
+"""What a rule may read, how it listens, and helpers for its messages."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple, Protocol
+
+from torchmetrics import Metric
+
+from lightning_logfix._audit.findings import FindingLog
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import Monitor
+from lightning_logfix._model.options import Options
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.device import Device
+
+Findings = Iterator[Finding]
+FIX_MODE = "Trainer(callbacks=[LogFix()])  # or LOGFIX=fix"
+
+
+class TrainerFacts(Protocol):
+    """What a rule may ask of the Trainer. Nothing here changes it, or starts a collective."""
+
+    rank: int
+    world_size: int
+    fast_dev_run: bool
+    device: Device
+
+    def has_logger(self) -> bool: ...
+    def all_metrics(self) -> dict[str, Metric]: ...
+    def dataloaders(self, training: bool) -> list[object]: ...
+    def monitors(self) -> list[Monitor]: ...
+    def names_in_filenames(self) -> set[str]: ...
+    def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...
+
+
+class Context(NamedTuple):
+    """What every watcher is given."""
+
+    trainer: TrainerFacts
+    keys: KeyTable
+    options: Options
+    findings: FindingLog
+
+
+class Watcher:
+    """Listens to events: each method named `on_...` gets those of the type that its `event` is annotated with.
+
+    It may yield findings, and events for other watchers. `BatchEnded` comes only while `watches_batches` is set,
+    because it is the audit's only cost per step.
+    """
+
+    name: ClassVar[str]
+    watches_batches = False
+    revises: ClassVar[bool] = False  # a later finding for a key replaces the earlier one
+
+    def __init__(self, context: Context) -> None:
+        self.trainer, self.keys, self.options, self.findings = context
+        self.start()
+
+    def start(self) -> None:
+        """Set up this run's state."""
+
+    def monitors_of(self, key: Key) -> list[Monitor]:
+        return [monitor for monitor in self.trainer.monitors() if monitor.name in key.tags]
+
+    def if_alone(self, number: float | None) -> float | None:
+        """A rank's own result is the right one only if there is no other rank."""
+        return number if self.trainer.world_size == 1 else None
+
+
+def log_line(key: Key, value: str = "value", arguments: str = "") -> str:
+    """The key's call as it should be: its own arguments, and `arguments` in place of those they name."""
+    by_step = key.training and key.per_batch
+    own: dict[str, tuple[object, object]] = {
+        "on_step": (key.on_step, by_step),
+        "on_epoch": (key.on_epoch, not by_step),
+        "prog_bar": (key.prog_bar, False),
+        "logger": (key.logger, True),
+        "reduce_fx": (key.reduction, "mean"),
+        "sync_dist": (key.sync_dist, False),
+    }
+    kept = [f"{name}={given!r}" for name, (given, default) in own.items() if given != default and name not in arguments]
+    return f"self.log({', '.join(filter(None, (repr(key.name), value, *kept, arguments)))})"
+
+
+def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
+    """By more than rounding in float32 explains, for values as large as `scale`."""
+    if not (math.isfinite(first) and math.isfinite(second)):
+        return first != second and not (math.isnan(first) and math.isnan(second))
+    return abs(first - second) > tolerance * max(abs(first), abs(second), scale) + 1e-12
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of a key or class name: "valRMSE/heatmap_loss" has val, rmse, heatmap, loss."""
+    name = re.sub(r"mAP(?![A-Z][A-Z]|[A-Z]$|E)", "_map_", name)
+    return [word.lower() for word in re.findall(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+", name)]

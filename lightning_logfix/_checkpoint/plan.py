@@ -1,0 +1,86 @@
+"""Decides what a resume does with the saved progress. A pure function of that and of where Lightning goes on.
+
+That differs by release and by the hook that saved: the same batch again, the next one, a validation,
+the epoch's end, or the next epoch without this one's end.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.step_values import merge_step_values
+
+
+class ResumePoint(NamedTuple):
+    """Where Lightning goes on."""
+
+    epoch: int
+    batch_idx: int | None  # None at a validation, or at the epoch's end
+    loaders_have_state: bool = False
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass
+class ResumePlan:
+    """This rank's share of the saved progress.
+
+    `action` is "keep" if the epoch goes on, "finish" if Lightning skips its end, and else "drop".
+    """
+
+    action: Literal["keep", "finish", "drop"]
+    unwritten: list[StepValue]
+    open: list[StepValue] = field(default_factory=list)
+    replay_below: int = 0  # batches with a lower index are in the sums, and must not count again
+    withheld: dict[str, str] = field(default_factory=dict)  # with the reason
+    totals: dict[str, tuple[str, Total]] = field(default_factory=dict)
+    nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
+    metrics: dict[str, list[MetricState]] = field(default_factory=dict)  # to merge; a new rank gets none
+    ahead: set[str] = field(default_factory=set)
+    logged: list[str] = field(default_factory=list)
+
+
+def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) -> ResumePlan | None:
+    """None if it is too early to tell: some releases run a closed epoch's end again."""
+    if saved.closed and at.batch_idx is None:
+        return None
+    continues = bool(at.batch_idx) if saved.closed else at.epoch == saved.epoch
+    # Lightning runs at most one batch again. If the epoch has become shorter than the saved part, it starts over.
+    starts_over = continues and at.batch_idx is not None and at.batch_idx < saved.batches - 1
+    keys = {key.id: key for key in saved.keys}
+    mine = slice(at.rank, None, at.world_size)  # the saved ranks that this one takes over
+    plan = ResumePlan("drop", _steps([part.unwritten for part in saved.steps[mine]], keys, skip_nonfinite))
+    if starts_over or not saved.batches or not (continues or (saved.finished and not saved.closed)):
+        return plan
+    plan.action = "keep" if continues else "finish"
+    if continues:
+        plan.open = _steps([part.open for part in saved.steps[mine]], keys, skip_nonfinite)
+        plan.replay_below = saved.batches if at.batch_idx is not None and not at.loaders_have_state else 0
+    crashed = "the checkpoint's sums are incomplete: it was written after an exception on several ranks"
+    plan.withheld = {m: crashed if m == ALL_BATCH_KEYS else "an earlier resume lost a part" for m in saved.withheld}
+    plan.metrics = {path: [] for part in saved.sums for path in part.metrics}
+    plan.logged = list(dict.fromkeys(key_id for part in saved.sums for key_id in part.logged))
+    for order, part in enumerate(saved.sums[mine]):
+        plan.ahead.update(part.ahead)
+        for path, state in part.metrics.items():
+            plan.metrics[path].append(state)
+        for key_id, count in part.nonfinite.items():
+            plan.nonfinite[key_id] = count.plus(plan.nonfinite.get(key_id))
+        for key_id, (reduction, total) in part.totals.items():
+            if order == 0 or not keys[key_id].rank_zero_only:
+                known = plan.totals.get(key_id, (reduction, Total()))[1]
+                plan.totals[key_id] = reduction, REDUCTIONS[reduction].merge((known, total))
+    return plan
+
+
+def _steps(by_rank: list[list[StepValue]], keys: dict[str, Key], skip: bool) -> list[StepValue]:
+    """The first rank's step values, with the synced ones of the others merged in."""
+    same: dict[tuple[str, int], list[StepValue]] = {}
+    for order, points in enumerate(by_rank):
+        for point in points:
+            if order == 0 or keys[point.key].shares_steps:
+                same.setdefault((point.key, point.step), []).append(point)
+    return [merge_step_values(keys[key_id], points, skip) for (key_id, _), points in same.items()]

@@ -1,0 +1,69 @@
+"""What LogFix keeps in a checkpoint."""
+
+from dataclasses import dataclass, field
+
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.history import History
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, StepValue, Total
+
+# What can be withheld, besides a key by its id: two groups of keys, and METRIC followed by a Metric's path.
+ALL_BATCH_KEYS, ALL_END_KEYS, METRIC = "*batches", "*end", "metric:"
+
+
+@dataclass(frozen=True)
+class RankSums:
+    """One rank's totals and Metric states, over the batches that a resume does not owe."""
+
+    totals: dict[str, tuple[str, Total]] = field(default_factory=dict)  # by key id, with the reduction's name
+    nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)  # not yet reported
+    logged: list[str] = field(default_factory=list)  # the ids of the keys that are Metric objects
+    metrics: dict[str, MetricState] = field(default_factory=dict)  # by attribute path
+    ahead: list[str] = field(default_factory=list)  # Metrics that the batch which is owed has already updated
+
+
+@dataclass(frozen=True)
+class RankSteps:
+    """One rank's step values that no write has taken."""
+
+    unwritten: list[StepValue] = field(default_factory=list)
+    open: list[StepValue] = field(default_factory=list)  # the micro-batches of an unfinished step
+
+
+@dataclass(frozen=True)
+class Published:
+    """The numbers in the Trainer's three dicts; those of tensors come with their dtype."""
+
+    callback: dict[str, tuple[float, str]] = field(default_factory=dict)
+    logged: dict[str, tuple[float, str]] = field(default_factory=dict)
+    bar: dict[str, Number] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a fit had come."""
+
+    epoch: int
+    batches: int  # that the sums cover
+    next_step: int
+    closed: bool = False  # the epoch's batches were over, and its values published
+    finished: bool = False  # all of them had run
+    validating: bool = False
+    complete: bool = True  # every rank's part is here
+    sums: list[RankSums] = field(default_factory=list)
+    steps: list[RankSteps] = field(default_factory=list)
+    keys: list[Key] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)
+    unlogged: list[str] = field(default_factory=list)  # tags that lack the last batch
+    evaluation_metrics: list[str] = field(default_factory=list)  # to reset before a cut validation runs again
+    nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
+    published: Published = field(default_factory=Published)
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """All of `checkpoint["callbacks"]["LogFix"]`. Before any fit, and in audit mode, there is no progress."""
+
+    axes: Axes
+    history: History
+    progress: Progress | None

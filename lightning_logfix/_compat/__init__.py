@@ -1,1 +1,0 @@
-"""Every private name of Lightning, torch and torchmetrics, and every version difference."""

@@ -1,0 +1,168 @@
+"""Fix mode's evaluation stage: when step values, results and the row go out."""
+
+from dataclasses import dataclass
+
+from lightning_logfix._engine.parts import Inputs, Outputs
+from lightning_logfix._engine.publisher import Publisher
+from lightning_logfix._engine.stage import EvaluationStage
+from lightning_logfix._engine.state import Phase, Rollback
+from lightning_logfix._engine.training import Training
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._model import history
+from lightning_logfix._model.batches import Layout
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.values import StepValue, plain
+from lightning_logfix._output.writer import Row
+
+
+@dataclass(frozen=True)
+class _LoadersEnd:
+    """One rank's account of the dataloaders; ranks may differ in which have batches."""
+
+    batch_counts: dict[int, int]
+    loaders_of: dict[str, set[int]]
+
+
+class Evaluation(EvaluationStage):
+    def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
+        super().__init__(inputs, training)
+        self._exchange, self._writer, _, self._control = outputs
+        self._take_colliding_steps = training.take_colliding_steps
+        self.publisher = Publisher(self, outputs)
+        self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
+        self._noted_layout: Layout | None = None
+
+    def counts(self, loader: int, index: int) -> bool:
+        """A batch of padding still runs, as the model may use collectives, but nothing it adds to a Metric stays."""
+        if self.padded_batches.get(loader) != index:
+            return True
+        metrics = {id(metric): metric for metric in (*self._control.all_metrics().values(), *self.metrics.objects())}
+        self.epoch.rollbacks += [Rollback(m, metric_state.snapshot(m), index + 1) for m in metrics.values()]
+        return False
+
+    def commit_batch(self) -> None:
+        if self.epoch.loader is not None:
+            for values in self.epoch.open:
+                if values.layout is not self._noted_layout:
+                    self._noted_layout = values.layout
+                    for call in values.layout.calls:
+                        self.epoch.note_loader(call.signature.key)
+        super().commit_batch()
+
+    def end_step(self) -> None:
+        step = self.steps.seal()
+        if step is None or not step.batches:
+            return
+        wanted, alone = self.publisher.wanted_steps(), self._exchange.size == 1
+        self.unwritten.add(step, wanted)
+        # Synced values wait for the last batch, because the ranks may have different numbers of them.
+        if self._writer.sinks() and any(not k.shares_steps for values in step.batches for k in values.layout.steps):
+            self.fetch_steps(wanted)
+            points = self.unwritten.take(lambda key: not key.shares_steps)
+            self._write_steps(self.publisher.merge_steps(points) if alone else points)
+            if alone:
+                self.nonfinite.stop_if_asked()
+            self._writer.save_if_due()
+
+    def _write_steps(self, points: list[StepValue]) -> None:
+        if not self._writer.sinks():
+            return
+        axes, epoch = self._writer.axes, self.epoch
+        for point in points:
+            counter = f"{self.at.stage}:{point.loader}"
+            if point.loader not in epoch.first_x:
+                # A run that began without LogFix has used an unknown stretch of this axis.
+                unknown = axes.step_axis_only and self.at.fitting
+                used = self._control.stock_validation_batches(point.loader) if unknown else 0
+                epoch.first_x[point.loader] = axes.counters.get(counter, used)
+            reached = max(point.step + 1, epoch.batch_counts.get(point.loader, 0))
+            axes.counters[counter] = max(axes.counters.get(counter, 0), epoch.first_x[point.loader] + reached)
+        self._writer.write_evaluation_steps(points, epoch.first_x)
+
+    def end_batches(self) -> None:
+        self.leave_batch()
+        self.publisher.show_last_steps()
+        self.end_loader()
+
+    def end_loader(self) -> None:
+        one_of_several = self.phase is Phase.BETWEEN_BATCHES and self.epoch.loader is not None
+        super().end_loader()
+        self._noted_layout = None
+        if one_of_several and self._exchange.size == 1:
+            self.publisher.finalize(Topic.EVALUATION_BATCHES, (), None, batches_only=True)
+        elif one_of_several:
+            self.metrics.hold(lambda key: key.per_batch)
+
+    def finish_loaders(self) -> None:
+        epoch = self.epoch
+        self.unwritten.read(None if self.at.sanity else self.publisher.wanted_steps())
+        own = _LoadersEnd(dict(epoch.batch_counts), dict(epoch.loaders_of))
+        points, ends = self.publisher.finalize(Topic.EVALUATION_BATCHES, self.unwritten.take(), own)
+        self.move_to(Phase.END_HOOKS)
+        for end in ends:
+            for loader, count in end.batch_counts.items():
+                epoch.batch_counts[loader] = max(count, epoch.batch_counts.get(loader, 0))
+            for key_id, loaders in end.loaders_of.items():
+                epoch.loaders_of[key_id] = loaders | epoch.loaders_of.get(key_id, set())
+        self._write_steps(points)
+        if last := {self.keys[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}:
+            self.publisher.entries.set_steps(list(last), self.device.upload([float(value) for value in last.values()]))
+        self._control.set_evaluation_results([self._results(loader) for loader in sorted({0, *epoch.batch_counts})])
+        self.nonfinite.stop_if_asked()
+
+    def _results(self, loader: int | None) -> Row:
+        """One dataloader's values, or with None those of the epoch-level hooks, which Lightning adds to each."""
+        numbers = {} if self.at.sanity else self.epoch.numbers()
+        return {key.epoch_tag: plain(n) for key, n in numbers.items() if key.logger and loader in self._loaders(key)}
+
+    def _loaders(self, key: Key) -> set[int] | set[None]:
+        if not key.per_batch:
+            return {None}
+        return self.epoch.loaders_of.get(key.root, {0}) if key.loader is None else {key.loader}
+
+    def end_epoch_hooks(self) -> None:
+        colliding = self._take_colliding_steps() if self.at.fitting and not self.at.sanity else []
+        self._writer.write_training_steps(self.publisher.finalize(Topic.EVALUATION_HOOKS, colliding, None)[0])
+        if not self.at.sanity:
+            history.record(self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated())
+        self.report_hooks_ended(list(self.epoch.values))
+        self.publisher.report_epoch()
+        self.nonfinite.stop_if_asked()
+
+    def hook_results(self) -> Row:
+        return self._results(None) if self.phase is Phase.VALUES_FINAL else {}
+
+    def write_epoch(self) -> None:
+        super().write_epoch()
+        self._write_row()
+
+    def _write_row(self) -> None:
+        if not self.at.sanity:
+            self._writer.write_epoch(self.publisher.epoch_row(), self.at.step, self.at.epoch, False, self._axis_epoch)
+        self.nonfinite.warn_of_skipped(final=False)
+
+    def _axis_epoch(self, tag: str) -> int | None:
+        at, axes = self.at, self._writer.axes
+        if at.fitting:
+            return None if at.validates_in_mid_epoch else axes.on_epochs(tag, at.epoch, "validation", in_fit=True)
+        if at.stage == "validation" and at.global_step == 0 and not at.from_checkpoint:
+            return axes.on_epochs(tag, -1, "alone", in_fit=False)  # epoch 0 belongs to the fit that may follow
+        if tag in axes.epochs or self.options.epoch_axis == "epoch":
+            return axes.on_epochs(tag, at.epoch, "alone", in_fit=False)
+        return None
+
+    def end_epoch(self) -> None:
+        self.publisher.end_epoch()
+        super().end_epoch()
+
+    def rescue(self) -> None:
+        """After an exception: write what is whole and unwritten, without the other ranks."""
+        if self.at.sanity:
+            return
+        if (step := self.steps.seal()) is not None:
+            self.unwritten.add(step, self.publisher.wanted_steps())
+        self.unwritten.read(self.publisher.wanted_steps())
+        self._write_steps(self.unwritten.take(lambda key: not key.shares_steps))
+        if self.phase in (Phase.END_HOOKS, Phase.VALUES_FINAL):
+            self._write_row()

@@ -1,0 +1,179 @@
+"""Fix mode: merges a stage's values over the ranks, and puts them into the Trainer's dicts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic
+
+from lightning_logfix._engine.parts import Outputs
+from lightning_logfix._engine.stage import Stage, Wanted
+from lightning_logfix._metrics.logged import Status
+from lightning_logfix._metrics.results import MetricResults
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.events import RankTotals
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.messages import Body, Topic
+from lightning_logfix._model.values import EpochValue, NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._output.trainer_metrics import TrainerMetrics
+from lightning_logfix._output.writer import Row
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
+from lightning_logfix._sync.merge import merged_number, merged_steps
+from lightning_logfix._sync.steps import SyncedSteps
+
+
+@dataclass(frozen=True)
+class RankValues(Generic[Body]):
+    """What one rank has gathered since its last message. `extra` is the stage's own."""
+
+    extra: Body
+    totals: dict[str, Total] = field(default_factory=dict)
+    metrics: dict[str, Status] = field(default_factory=dict)
+    withheld: set[str] = field(default_factory=set)
+    steps: list[StepValue] = field(default_factory=list)
+    nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
+
+
+class Publisher:
+    """`refresh` never starts a collective. `merge_steps` and `finalize` always do, on several ranks."""
+
+    def __init__(self, stage: Stage, outputs: Outputs) -> None:
+        self._stage = stage
+        self._exchange = outputs.exchange
+        self._writer = outputs.writer
+        self._results = MetricResults(
+            stage.metrics, stage.keys, stage.device, outputs.exchange, outputs.control.metrics
+        )
+        self.entries = TrainerMetrics(outputs.dicts)
+        keep_all = stage.options.step_values != "latest"
+        self.synced = SyncedSteps(outputs.exchange, stage.keys, stage.device, stage.skip, keep_all)
+        self._shown = self._shown_on_bar = 0  # the serial of the newest batch whose step values are in the dicts
+
+    def wanted_steps(self) -> Wanted | None:
+        """A rank without a logger still sends its synced values to those that have one."""
+        if self._writer.sinks():
+            return lambda key: key.logger
+        return (lambda key: key.logger and key.shares_steps) if self._exchange.size > 1 else None
+
+    def refresh(self, bar: bool = False) -> None:
+        """Bring the Trainer's dicts up to date. Reads the device only for the bar."""
+        stage, steps = self._stage, self._stage.steps
+        stage.collect()
+        if self.synced.rounds:
+            self._show_synced_steps(bar)
+        if stage.epoch.hooks_logged:
+            self._show_hook_values()
+        if self._shown < steps.serial:
+            selection = self.synced.without_synced(newest(steps.recent, since=self._shown))
+            self._shown = steps.serial
+            if selection:
+                keys, values = to_tensors(selection, stage.device, stage.skip)
+                self.entries.set_steps(keys, values[0], selection)
+        if bar and self._shown_on_bar < steps.serial:
+            self._show_on_bar(to_step_values([self._bar_steps()], stage.skip))
+            self._shown_on_bar = steps.serial
+        self.entries.show()
+
+    def _show_synced_steps(self, bar: bool) -> None:
+        latest = self.synced.rounds[-1]
+        if not latest.in_dicts:
+            latest.in_dicts = True
+            self.entries.set_steps(*self.synced.tensors())
+        if bar and not latest.on_bar and any(key.prog_bar for key in latest.keys):
+            latest.on_bar = True
+            self._show_on_bar(self.synced.points([latest]))
+
+    def _show_on_bar(self, points: list[StepValue]) -> None:
+        for point in points:
+            if (key := self._stage.keys[point.key]).prog_bar:
+                self.entries.set_bar(key.step_tag, point.value)
+
+    def _bar_steps(self) -> Selection:
+        return self.synced.without_synced(newest(self._stage.steps.recent, lambda k: k.prog_bar, self._shown_on_bar))
+
+    def _show_hook_values(self) -> None:
+        """Values from epoch-level hooks can be read at once. They are this rank's until the next `finalize`."""
+        stage = self._stage
+        stage.epoch.hooks_logged = False
+        stage.fetch_totals()
+        keys = [key for key in map(stage.keys.__getitem__, stage.epoch.changed) if not key.per_batch]
+        values = self._with_tensors({key: REDUCTIONS[key.reduction].result(stage.total(key.id)) for key in keys})
+        values.update(self._results.compute_locally(lambda key: key.hook.endswith("epoch_end")))
+        stage.epoch.values.update(values)
+        self.entries.set_epoch(values)
+
+    def _with_tensors(self, numbers: Mapping[Key, Number]) -> dict[Key, EpochValue]:
+        tensors = self._stage.device.scalars(list(numbers.values()), [key.epoch_dtype for key in numbers])
+        return dict(zip(numbers, map(EpochValue, numbers.values(), tensors), strict=True))
+
+    def show_last_steps(self) -> None:
+        """Publish the last step values, ahead of the epoch values that follow them."""
+        self._stage.collect()
+        if steps := dict.fromkeys(step for step, _ in self._bar_steps().values()):
+            self._stage.fetch_totals(also=[values for step in steps for values in step.batches])
+        self.refresh(bar=True)
+
+    def merge_steps(self, points: Sequence[StepValue] = ()) -> list[StepValue]:
+        """The step values, merged over the ranks where they are synced."""
+        return self._send(Topic.WRITE, RankValues(None), points)[0]
+
+    def finalize(
+        self, topic: Topic, points: Sequence[StepValue], extra: Body, final: bool = True, batches_only: bool = False
+    ) -> tuple[list[StepValue], list[Body]]:
+        """Merge what was logged since the last call over the ranks, and publish the epoch values.
+
+        Unless `final`, the epoch may still change, and only monitors get to see them. With `batches_only`,
+        Metrics from epoch-level hooks wait for a later call. Returns the merged step values, and each rank's extra.
+        """
+        stage, epoch = self._stage, self._stage.epoch
+        stage.collect()
+        epoch.hooks_logged = False
+        stage.fetch_totals()
+        totals, epoch.changed = {key_id: stage.total(key_id) for key_id in epoch.changed}, {}
+        own = RankValues(extra, totals, stage.metrics.due(batches_only), set(epoch.withheld))
+        merged, sent = self._send(topic, own, points)
+        for rank, values in enumerate(sent):
+            epoch.rank_totals.setdefault(rank, {}).update(values.totals)
+            epoch.withheld |= values.withheld
+        # This rank's keys come first, so that they keep the order in which they were logged.
+        keys = map(stage.keys.__getitem__, dict.fromkeys(i for values in (own, *sent) for i in values.totals))
+        by_rank = list(epoch.rank_totals.values())
+        numbers = {key: n for key in keys if (n := merged_number(key, stage.keys, by_rank)) is not None}
+        results, spoiled = self._results.compute([values.metrics for values in sent], final)
+        if spoiled and not stage.at.sanity:
+            stage.nonfinite.add_result(spoiled[0], stage.at.epoch)
+        epoch.values |= self._with_tensors(numbers) | results
+        if epoch.withheld:
+            epoch.values = {key: value for key, value in epoch.values.items() if not epoch.is_withheld(key)}
+        self.entries.set_epoch(epoch.values, monitors_only=not final)
+        self.entries.show()
+        return merged, [values.extra for values in sent]
+
+    def _send(
+        self, topic: Topic, own: RankValues[Body], points: Sequence[StepValue]
+    ) -> tuple[list[StepValue], list[RankValues[Body]]]:
+        stage, keys = self._stage, self._stage.keys
+        if self._exchange.size == 1:
+            stage.report_nonfinite(stage.take_nonfinite())
+            return list(points), [own]
+        synced = [point for point in points if keys[point.key].shares_steps]
+        sent = self._exchange.send(topic, replace(own, steps=synced, nonfinite=stage.take_nonfinite()))
+        if keys.conflicts:
+            raise LogFixError(next(iter(keys.conflicts.values())))
+        for values in sent:
+            stage.report_nonfinite(values.nonfinite)
+        merged = merged_steps(keys, [values.steps for values in sent], stage.options.step_values, stage.skip)
+        return [point for point in points if not keys[point.key].shares_steps] + merged, sent
+
+    def epoch_row(self) -> Row:
+        return {key.epoch_tag: number for key, number in self._stage.epoch.numbers().items() if key.logger}
+
+    def report_epoch(self) -> None:
+        stage, numbers = self._stage, self._stage.epoch.numbers()
+        stage.report_epoch(numbers)
+        if self._exchange.size > 1 and not stage.at.sanity:
+            stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers))
+
+    def end_epoch(self) -> None:
+        for metric in self._stage.metrics.objects():
+            metric.reset()
+        self.entries.retire()

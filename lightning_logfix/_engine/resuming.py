@@ -1,0 +1,120 @@
+"""Applies a resume's plan to the training stage, once."""
+
+from collections.abc import Callable
+
+from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
+from lightning_logfix._checkpoint.state import METRIC, Progress
+from lightning_logfix._engine.parts import Outputs
+from lightning_logfix._engine.stage import TrainingStage
+from lightning_logfix._engine.state import EpochState, Rollback
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._model.errors import warn
+from lightning_logfix._reduce.steps import Step
+
+
+class Resumer:
+    """`write_epoch(epoch, step)` publishes and writes an epoch whose end Lightning skips."""
+
+    def __init__(self, stage: TrainingStage, outputs: Outputs, write_epoch: Callable[[int, int], None]) -> None:
+        self._stage = stage
+        self._exchange, _, self._dicts, self._control = outputs
+        self._write_epoch = write_epoch
+        self.pending: Progress | None = None  # loaded, and not yet applied
+        self._before_first_batch: Progress | None = None
+
+    def load(self, saved: Progress | None) -> None:
+        self.pending = self._before_first_batch = saved
+        if saved is not None:
+            for key in saved.keys:
+                self._stage.keys.remember(key)
+
+    def start(self) -> None:
+        """Training starts. Lightning has restored its loops, and emptied its dicts."""
+        stage, saved = self._stage, self.pending
+        if saved is None:
+            return
+        dicts = self._dicts()
+        for entries, numbers in ((dicts.callback, saved.published.callback), (dicts.logged, saved.published.logged)):
+            tensors = stage.device.scalars([n for n, _ in numbers.values()], [dtype for _, dtype in numbers.values()])
+            entries.update(zip(numbers, tensors, strict=True))
+        dicts.bar.update(saved.published.bar)
+        stage.nonfinite.restore({stage.keys[key_id]: count for key_id, count in saved.nonfinite.items()})
+        if saved.validating:
+            self._control.repeat_validation()
+            for path, metric in self._control.metrics().items():
+                if path in saved.evaluation_metrics:
+                    metric.reset()
+
+    def start_batch(self, index: int) -> bool:
+        """True if it is the first batch after a resume."""
+        saved, self._before_first_batch = self._before_first_batch, None
+        if saved is None:
+            return False
+        self.apply(index)
+        if index > 0 and saved.batches and self._exchange.rank == 0 and not self._control.loaders_have_state():
+            warn(
+                f"Resuming after batch {saved.batches} of an epoch, but the training dataloader has no state and"
+                " starts over. LogFix keeps the sums, so this epoch's values count some samples twice and miss"
+                " others. Use a stateful dataloader, or resume from the end of an epoch."
+            )
+        if index >= self._stage.epoch.replay_below:
+            self._control.set_step(saved.next_step)  # Lightning's count is off by one after some checkpoints
+        return True
+
+    def apply(self, batch_idx: int | None) -> None:
+        """`batch_idx` is the batch that is starting, or None at a validation or at the epoch's end."""
+        stage, saved, ranks = self._stage, self.pending, self._exchange
+        if saved is None:
+            return
+        at = ResumePoint(stage.locate().epoch, batch_idx, self._control.loaders_have_state(), ranks.rank, ranks.size)
+        if (plan := plan_resume(saved, at, stage.skip)) is None:
+            return
+        self.pending = None
+        stage.unwritten.points = plan.unwritten
+        if plan.open:
+            stage.steps.open = Step(plan.open[0].step, plan.open[0].epoch, earlier={p.key: p for p in plan.open})
+        if plan.action == "keep":
+            self._restore(saved, plan)
+        elif plan.action == "finish":
+            self._finish_skipped_epoch(saved, plan)
+
+    def _restore(self, saved: Progress, plan: ResumePlan) -> None:
+        stage, epoch = self._stage, self._stage.epoch
+        epoch.batches, epoch.batch_idx, epoch.replay_below = saved.batches, saved.batches - 1, plan.replay_below
+        epoch.restored = plan.totals
+        epoch.changed |= dict.fromkeys(plan.totals)
+        stage.unreported |= plan.nonfinite
+        for mark, reason in plan.withheld.items():
+            stage.withhold(mark, reason)
+        if saved.unlogged:
+            warn(
+                f"The checkpoint was saved before the module's `on_train_batch_end`, so this epoch's"
+                f" {', '.join(map(repr, saved.unlogged))} may lack one batch. ModelCheckpoint waits for it."
+            )
+        metrics = self._control.metrics()
+        for path, states in plan.metrics.items():
+            if path not in metrics or not metric_state.restore(metrics[path], states):
+                stage.withhold(METRIC + path, "it has changed, is gone, or cannot be merged over ranks")
+                continue
+            epoch.usage.trained.add(path)
+            if plan.replay_below:  # an update cannot be taken back, so the batch's second one is left out instead
+                below = plan.replay_below + (path in plan.ahead)
+                epoch.rollbacks.append(Rollback(metrics[path], metric_state.snapshot(metrics[path]), below))
+        for key in map(stage.keys.__getitem__, plan.logged):
+            if key.metric in epoch.usage.trained:
+                stage.metrics.log(key, metrics[key.metric])
+            else:
+                stage.withhold(f"{METRIC}{key.metric}", "it is not an attribute of the module")
+
+    def _finish_skipped_epoch(self, saved: Progress, plan: ResumePlan) -> None:
+        """From 2.5 on, a resume after an epoch's last batch goes straight to the next epoch."""
+        stage = self._stage
+        stage.fetch_totals()
+        current, stage.epoch = stage.epoch, EpochState()
+        before = [(metric, metric_state.snapshot(metric)) for metric in self._control.metrics().values()]
+        self._restore(saved, plan)
+        self._write_epoch(saved.epoch, max(saved.next_step - 1, 0))
+        for metric, state in before:  # the module's hook, which may have reset them, does not run
+            metric_state.load(metric, state)
+        stage.end_epoch()
+        stage.epoch = current

@@ -1,0 +1,185 @@
+"""Fix mode's training stage: when step values and the epoch's row go out."""
+
+from dataclasses import dataclass
+
+from lightning_logfix._checkpoint.state import RankSums
+from lightning_logfix._engine.parts import Inputs, Outputs
+from lightning_logfix._engine.publisher import Publisher
+from lightning_logfix._engine.resuming import Resumer
+from lightning_logfix._engine.saving import StoppedEpoch, own_sums
+from lightning_logfix._engine.stage import TrainingStage, Wanted
+from lightning_logfix._engine.state import IN_BATCH, Phase
+from lightning_logfix._model import history
+from lightning_logfix._model.events import ValidationStarted
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.values import StepValue
+
+
+@dataclass(frozen=True)
+class _BatchesEnd:
+    """One rank's account of the end of an epoch's batches."""
+
+    sums: RankSums | None  # if the epoch was stopped early: a resume may yet finish it
+    late_hooks: bool  # one rank alone may have a bar
+
+
+class Training(TrainingStage):
+    def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
+        super().__init__(inputs)
+        self._exchange, self._writer, _, self._control = outputs
+        self.publisher = Publisher(self, outputs)
+        self.resumer = Resumer(self, outputs, self._write_skipped_epoch)
+        self.stopped: StoppedEpoch | None = None
+        self._steps_ended = 0
+        self._written_step = -1
+
+    def wanted_steps(self) -> Wanted | None:
+        return None if self.loop.log_every_n_steps() == 0 else self.publisher.wanted_steps()
+
+    def prepare_batch(self, index: int, is_first: bool) -> None:
+        if self.resumer.start_batch(index) or is_first:
+            self.epoch.usage.watch(self._control.metrics())
+        if self.epoch.usage.metrics:
+            self.epoch.usage.start_batch()
+
+    def share_step(self) -> None:
+        """The step's one collective, which lets each rank read the synced values later without another."""
+        if not self.loop.accumulating():
+            self.collect()
+            self.publisher.synced.share(self.steps)
+
+    def end_step(self) -> None:
+        if not self.end_micro_batch():
+            return
+        self._steps_ended += 1
+        if self.write_is_due():
+            self._write_steps()
+        elif self._steps_ended == 1:  # so that the ranks learn each other's synced keys
+            self.publisher.merge_steps()
+            self._share_new_keys()
+        self._writer.save_if_due()
+
+    def _take_steps(self) -> list[StepValue]:
+        self.fetch_steps(self.wanted_steps())
+        self._written_step = self.step
+        self.publisher.synced.written()
+        return self.unwritten.take()
+
+    def _write_steps(self) -> None:
+        points = self.publisher.merge_steps(self._take_steps())
+        self._writer.write_training_steps(points)
+        self.report_write(points)
+        if self.phase < Phase.END_HOOKS:
+            self._share_new_keys()
+        self.nonfinite.stop_if_asked()
+
+    def _share_new_keys(self) -> None:
+        if self.publisher.synced.adopt_agreed_keys():
+            self.publisher.synced.share(self.steps)
+
+    def take_colliding_steps(self) -> list[StepValue]:
+        """Unwritten step values whose tag an epoch row is about to move past them."""
+        keys = [key for key in self.keys if key.logger]
+        tags = {key.step_tag for key in keys if key.on_step and key.training}
+        tags &= {key.epoch_tag for key in keys if key.on_epoch}
+        if not tags:
+            return []
+        self.fetch_steps(self.wanted_steps())
+        return self.unwritten.take(lambda key: key.step_tag in tags)
+
+    def start_validation(self) -> None:
+        self.resumer.apply(None)
+        self.epoch.usage.pause_for_validation()
+        self.publisher.show_last_steps()
+        if self.locate().epoch_is_over:
+            self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(None, False), final=False)
+        self.audit.emit(ValidationStarted(self.at, self.epoch.numbers()))
+
+    def end_validation(self) -> None:
+        if self.epoch.batches:
+            self.epoch.usage.watch(self._control.metrics())
+
+    def end_batches(self) -> None:
+        self.leave_batch()
+        self.resumer.apply(None)
+        self.report_batches_ended()
+        publisher, epoch = self.publisher, self.epoch
+        publisher.entries.clear()  # already shown, and must not be laid over a validation value of the same name
+        publisher.show_last_steps()
+        publisher.entries.retire()
+        late = self._exchange.size == 1 or self._control.late_hooks_may_log()
+        own = _BatchesEnd(None if self.at.saw_all_batches else own_sums(self), late)
+        # When the run is known to end here, its last step goes out ahead of the epoch's row and checkpoint.
+        points, ends = publisher.finalize(
+            Topic.TRAINING_BATCHES, self._take_steps() if self.at.is_last_epoch else (), own
+        )
+        sums = [end.sums for end in ends if end.sums is not None]
+        self.stopped = StoppedEpoch(epoch.batch_idx + 1 if epoch.batches else 0, sums) if sums else None
+        epoch.late_hooks, epoch.row_at = any(end.late_hooks for end in ends), self.row_position()
+        self.move_to(Phase.END_HOOKS)
+        history.record(self.history, epoch.numbers(), *epoch.row_at)  # now, for a checkpoint from a callback's hook
+        self._writer.write_training_steps(points)
+        self.report_write(points)
+        self.nonfinite.stop_if_asked()
+
+    def end_callback_hooks(self) -> None:
+        """In stock the bar's read computes the Metrics that the callbacks have logged, before the module's hook."""
+        self.metrics.hold(lambda key: not key.per_batch)
+
+    def end_module_hooks(self) -> None:
+        points, _ = self.publisher.finalize(Topic.TRAINING_HOOKS, self.take_colliding_steps(), None)
+        self._writer.write_training_steps(points)
+        history.record(self.history, self.epoch.numbers(), *self.row_position())
+        self.report_hooks_ended(list(self.epoch.values))
+        self.nonfinite.stop_if_asked()
+
+    def end_epoch_hooks(self) -> None:
+        if self.phase is not Phase.VALUES_FINAL or self.epoch.late_hooks:
+            self.end_module_hooks()
+        self.publisher.report_epoch()
+
+    def write_epoch(self) -> None:
+        super().write_epoch()
+        self._write_row()
+
+    def _write_row(self) -> None:
+        if self.epoch.row_at is not None:
+            (epoch, step), self.epoch.row_at = self.epoch.row_at, None
+            axes, row = self._writer.axes, self.publisher.epoch_row()
+            self._writer.write_epoch(row, step, epoch, True, lambda tag: axes.on_epochs(tag, epoch, "training", True))
+            self.nonfinite.warn_of_skipped(final=False)
+
+    def _write_skipped_epoch(self, epoch: int, step: int) -> None:
+        self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(None, False))
+        history.record(self.history, self.epoch.numbers(), epoch, step)
+        self.epoch.row_at = epoch, step
+        self._write_row()
+
+    def end_epoch(self) -> None:
+        self.publisher.end_epoch()
+        super().end_epoch()
+
+    def end_training(self) -> None:
+        self.resumer.apply(0)  # for a checkpoint from the last epoch's last batch
+        self._write_steps()
+        self._writer.save()
+        self.publisher.entries.retire()
+
+    def rescue(self) -> None:
+        """After an exception: write what is whole and unwritten, without the other ranks."""
+        in_batch, step = self.phase in IN_BATCH, self.steps.open
+        if in_batch and self.loop.accumulating():
+            self._rescue_steps()  # the open step lacks micro-batches, so it must not displace the last whole one
+        self.seal_step()
+        self._rescue_steps()
+        if in_batch or self.loop.accumulating():
+            self.steps.open = step  # a checkpoint needs its micro-batches
+        self._write_row()
+
+    def _rescue_steps(self) -> None:
+        self.unwritten.read(self.wanted_steps())
+        local = [point for point in self.unwritten.take() if not self.keys[point.key].shares_steps]
+        synced = self.publisher.synced
+        shared = [point for point in synced.points(synced.rounds) if point.step > self._written_step]
+        self._written_step = max((point.step for point in shared), default=self._written_step)
+        self._writer.write_training_steps(local + self.unwritten.condensed(shared))

@@ -1,0 +1,47 @@
+"""What a callback keeps from one run to the next."""
+
+import weakref
+from dataclasses import dataclass, field
+
+from torchmetrics import Metric
+
+from lightning_logfix._checkpoint.state import Progress, SavedState
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.history import History
+
+
+@dataclass
+class CallbackState:
+    """One experiment: the runs of one Trainer."""
+
+    axes: Axes = field(default_factory=Axes)
+    history: History = field(default_factory=dict)
+    findings: dict[tuple[str, str], Finding] = field(default_factory=dict)  # by rule and key
+    progress: Progress | None = None  # where the last fit stopped, for a checkpoint saved after it
+    has_fitted: bool = False
+    loaded_by_hand: bool = False  # outside a run, for the next one
+    trainer: weakref.ref[object] | None = None
+    unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
+
+    def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
+        """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""
+        if self.loaded_by_hand:
+            self.trainer = weakref.ref(trainer)
+        if self.trainer is not None and self.trainer() is trainer:
+            return self
+        return CallbackState(
+            history={} if fitting else self.history, trainer=weakref.ref(trainer), unreset=self.unreset
+        )
+
+    def saved(self, progress: Progress | None) -> SavedState:
+        return SavedState(self.axes, self.history, progress)
+
+    def load(self, saved: SavedState) -> None:
+        """In place, because a run's parts hold the axes and the history."""
+        self.axes.load(saved.axes)
+        self.history.clear()
+        self.history.update(saved.history)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "trainer": None, "unreset": []}

@@ -1,0 +1,158 @@
+"""Wires fix mode, in which LogFix takes the place of stock's logging."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from torch import Tensor
+
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._capture.capture import Capture
+from lightning_logfix._capture.resolve import Resolver, check_loss
+from lightning_logfix._checkpoint.state import SavedState
+from lightning_logfix._engine.fixing import FixingEngine
+from lightning_logfix._engine.parts import Outputs
+from lightning_logfix._lightning.callback_order import CallbackOrder
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.collectives import StrategyCollectives
+from lightning_logfix._lightning.control import TrainerControl
+from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
+from lightning_logfix._lightning.patches import Call
+from lightning_logfix._lightning.run import Run
+from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.errors import warn
+from lightning_logfix._model.events import PaddingFound
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.options import Options
+from lightning_logfix._output.writer import Row, RowWriter
+from lightning_logfix._sync.exchange import Exchange
+
+
+class FixRun(Run):
+    engine: FixingEngine
+
+    def __init__(
+        self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
+    ) -> None:
+        super().__init__(view, callback, options, state, rules)
+        self._resolver = Resolver(view, options, self.keys, warn)
+        self.capture = Capture(view, self._resolver, view.device)
+        self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
+        self._control = TrainerControl(view)
+        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_axis)
+        self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
+        self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
+        self._padding = PaddingDropper(view)
+        self.around["on_before_backward"] = self._around_backward
+        self._was_loaded = view.fitting and state.loaded_by_hand
+        if self._was_loaded:
+            state.loaded_by_hand = False
+            self.engine.load(state.progress)
+        while state.unreset:
+            if (metric := state.unreset.pop()()) is not None:
+                metric.reset()
+
+    def saved_state(self, all_ranks: bool) -> SavedState:
+        if not self.view.fitting:
+            return self.state.saved(self.state.progress)
+        own = self.engine.own_progress(self._order.before_module_hook)
+        return self.state.saved(self.engine.with_all_ranks(own) if all_ranks else own)
+
+    def load(self, saved: SavedState) -> None:
+        self._was_loaded = True
+        self.state.load(saved)
+        self.engine.load(saved.progress)
+
+    def start_batch(self, batch: object, loader: int | None) -> None:
+        if self.engine.active.training:
+            self._order.release_overdue()
+        self.engine.active.start_batch(batch, loader)
+
+    def end_batch(self) -> None:
+        if self.engine.active.training:
+            self._order.after_module_batch_end()
+        self.engine.active.end_batch()
+
+    def end_batches(self) -> None:
+        if self.engine.active.training:
+            self._order.release_overdue()
+        self.engine.active.end_batches()
+
+    def end_epoch_hooks(self) -> None:
+        self._order.release_bar()
+        self.engine.active.end_epoch_hooks()
+
+    def hook_results(self) -> Row:
+        return self.engine.evaluation.hook_results()
+
+    def refresh(self, bar: bool) -> None:
+        self.engine.refresh(bar)
+
+    def prepare_evaluation(self) -> None:
+        self._control.count_validation_from_zero()
+        found = PaddingFound(find_paddings(self.view), whole_batches=False)
+        if self.options.drop_padding:
+            found, self.engine.evaluation.padded_batches = self._padding.drop(found.counted_twice)
+        self.auditor.emit(found)
+
+    def _run_evaluation(self, go: Callable[[], object]) -> object:
+        try:
+            results = go()
+        finally:
+            self._padding.restore()
+        if (
+            self.view.world_size > 1
+            and self.view.dataloaders(training=False)
+            and self.view.trainer._evaluation_loop.skip
+        ):
+            self.engine.join_without_batches()
+        return results
+
+    def _around_train_start(self, call: Call) -> None:
+        at = self.view.position()
+        if not self._was_loaded and at.global_step > 0 and (at.from_checkpoint or self.state.progress is None):
+            self.state.axes.load(Axes(step_axis_only=True))
+        super()._around_train_start(call)
+
+    def _around_epoch_start(self, call: Call) -> None:
+        self._order.start_epoch()
+        super()._around_epoch_start(call)
+
+    def _around_backward(self, call: Call, loss: Tensor) -> None:
+        if self.capture.traced is not None:
+            self.capture.take_traced()
+        if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
+            check_loss(self.view.module, loss)
+        call()
+
+    def _around_batch_end(self, call: Call, *arguments: object) -> None:
+        self._order.around_batch_end(call, self.by_step, arguments)
+
+    def _around_epoch_end(self, call: Call) -> None:
+        self._order.around_epoch_end(call)
+        self.engine.training.end_callback_hooks()
+
+    def around_monitors(self, call: Call) -> None:
+        super().around_monitors(partial(self._order.around_monitors, call))
+
+    def _around_validation_end(self, call: Call) -> None:
+        judged = self.view.fitting and not self.view.trainer.sanity_checking
+        super()._around_validation_end(partial(self._order.around_validation_end, call) if judged else call)
+
+    def _finish(self) -> None:
+        self._exchange.send(Topic.END, None)
+        self.engine.active.nonfinite.warn_of_skipped(final=True)
+        if self.view.fitting and self.view.rank == 0:
+            self._resolver.overrides.warn_of_unused({key.name for key in self.keys if key.root == key.id})
+
+    def _remember(self) -> None:
+        super()._remember()
+        if self._exchange.interrupted:
+            metrics = (*self.engine.training.metrics.objects(), *self.engine.evaluation.metrics.objects())
+            self.state.unreset = list(map(weakref.ref, metrics))
+        self.state.progress = self.saved_state(all_ranks=False).progress
+
+    def _rescue(self) -> None:
+        self._exchange.interrupted = True
+        self.engine.rescue()

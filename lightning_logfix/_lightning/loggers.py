@@ -1,0 +1,119 @@
+"""What sets the loggers apart. A logger's quirk is a subclass of `LoggerSink` here, and nothing else."""
+
+import textwrap
+from typing import Any, ClassVar
+
+from lightning_logfix._lightning.namespace import installed
+from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._output.writer import Row
+
+
+class LoggerSink:
+    """Any logger. A subclass serves the Lightning logger that `serves` names, and that one's subclasses."""
+
+    serves: ClassVar[str]
+    plots_epochs = False
+    epoch_is_column = False
+
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
+
+    def write(self, row: Row, x: int) -> None:
+        self.logger.log_metrics(metrics=dict(row), step=x)  # a copy, because some loggers pop keys
+
+    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int) -> None:
+        self.write({**row, "epoch": epoch} if self.epoch_is_column else row, x)
+
+    def save(self) -> None:
+        self.logger.save()
+
+    def folder(self) -> str | None:
+        """This run's own folder. Checkpoints go to the same one."""
+        logger = self.logger
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        return f"{logger.save_dir}/{logger.name}/{version}" if logger.save_dir else None
+
+    def show_report(self, text: str, step: int) -> None:
+        """For a logger that has a place for text."""
+
+
+class CSVSink(LoggerSink):
+    serves = "CSVLogger"
+    epoch_is_column = True
+
+    def folder(self) -> str:
+        return str(self.logger.log_dir)
+
+
+class TensorBoardSink(LoggerSink):
+    serves = "TensorBoardLogger"
+    plots_epochs = True
+
+    def folder(self) -> str:
+        return str(self.logger.log_dir)
+
+    def show_report(self, text: str, step: int) -> None:
+        # Indented, it is a code block, where Markdown and HTML in a key's name stay plain text.
+        self.logger.experiment.add_text("LogFix", textwrap.indent(text, "    "), step)
+        self.logger.experiment.flush()
+
+
+class MLFlowSink(LoggerSink):
+    serves = "MLFlowLogger"
+    plots_epochs = True
+
+
+class WandbSink(LoggerSink):
+    """W&B plots a key against another key of the same row, which `define_metric` names."""
+
+    serves = "WandbLogger"
+    plots_epochs = epoch_is_column = True
+
+    def __init__(self, logger: object) -> None:
+        super().__init__(logger)
+        self._by_epoch: set[str] = set()
+
+    def write(self, row: Row, x: int) -> None:
+        self._set_axis(self._by_epoch & row.keys(), "trainer/global_step")
+        super().write(row, x)
+
+    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int) -> None:
+        self._set_axis(row.keys() - self._by_epoch, self._prefixed("epoch"))
+        super().write({**row, "epoch": x}, step)
+
+    def _set_axis(self, tags: set[str], axis: str) -> None:
+        self._by_epoch ^= tags
+        for tag in sorted(tags):
+            define = getattr(self.logger.experiment, "define_metric", None)
+            if define is not None and "*" not in tag:  # W&B would read the name as a pattern
+                define(self._prefixed(tag), step_metric=axis)
+
+    def _prefixed(self, name: str) -> str:
+        return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name
+
+
+def _sink_for(logger: object) -> LoggerSink:
+    for sink in LoggerSink.__subclasses__():
+        if any(isinstance(logger, getattr(space.root.loggers, sink.serves, ())) for space in installed().values()):
+            return sink(logger)
+    return LoggerSink(logger)
+
+
+class Loggers:
+    """The Trainer's loggers, which a user may swap during a run."""
+
+    def __init__(self, view: TrainerView) -> None:
+        self._view = view
+        self._sinks: dict[int, LoggerSink] = {}
+
+    def sinks(self) -> list[LoggerSink]:
+        known = self._sinks
+        return [known.get(id(lg)) or known.setdefault(id(lg), _sink_for(lg)) for lg in self._view.trainer.loggers]
+
+    def folder(self) -> str | None:
+        """The first logger's. `trainer.log_dir` would broadcast, and wait for all ranks."""
+        return next((sink.folder() for sink in self.sinks()), None)
+
+    def show_report(self, text: str) -> None:
+        for sink in self.sinks():
+            sink.show_report(text, self._view.step())

@@ -1,0 +1,168 @@
+"""Puts a run into a Trainer, and takes it out again.
+
+A callback's own hooks cannot do the job: they run before the module's, in an order that the user picks,
+and the Tuner removes them. So the run hears from the logger connector, and wraps the call of all callbacks.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial, update_wrapper
+from typing import Any, Protocol
+
+from lightning_logfix._capture.capture import Capture
+from lightning_logfix._lightning import routing
+from lightning_logfix._lightning.connector import LoopEvents, connector_class
+from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._lightning.routing import Function
+from lightning_logfix._lightning.stand_ins import call_with
+
+Call = Callable[[], None]
+_lock = threading.Lock()
+
+
+class PatchedRun(LoopEvents, Protocol):
+    """The run, as the patches see it."""
+
+    capture: Capture
+    around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
+    empty_hooks: set[str]
+    without_logfix: dict[int, None]
+
+    def around_monitors(self, call: Call) -> None: ...
+    def around_teardown(self, call: Call) -> None: ...
+    def around_loop(self, go: Callable[[], object], training: bool) -> object: ...
+    def prepare_evaluation(self) -> None: ...
+
+
+def run_of(trainer: Any) -> PatchedRun | None:
+    return getattr(trainer._logger_connector, "logfix_run", None)
+
+
+def _callback_hooks(stock: Callable[..., None]) -> Function:
+    def call(trainer: object, hook_name: str, *args: object, **kwargs: object) -> None:
+        if (run := run_of(trainer)) is None:
+            stock(trainer, hook_name, *args, **kwargs)
+            return
+        if hook_name in run.empty_hooks and not kwargs:
+            # Calling LogFix's own empty batch hooks would cost as much as all its other work in a step.
+            go = partial(call_with, trainer, run.without_logfix, stock, trainer, hook_name, *args)
+        else:
+            go = partial(stock, trainer, hook_name, *args, **kwargs)
+        if (around := run.around.get(hook_name)) is None:
+            go()
+        elif kwargs.get("monitoring_callbacks"):
+            run.around_monitors(go)
+        else:
+            around(go, *args)
+
+    return call
+
+
+def _teardown_hook(stock: Callable[..., None]) -> Function:
+    def call(trainer: object) -> None:
+        run = run_of(trainer)
+        return stock(trainer) if run is None else run.around_teardown(partial(stock, trainer))
+
+    return call
+
+
+def _loop_run(stock: Function, training: bool) -> Function:
+    def run(loop: Any, *args: object, **kwargs: object) -> object:
+        active, go = run_of(loop.trainer), partial(stock, loop, *args, **kwargs)
+        return go() if active is None else active.around_loop(go, training)
+
+    return run
+
+
+def _evaluation_reset(stock: Function) -> Function:
+    def reset(loop: Any) -> None:
+        if (active := run_of(loop.trainer)) is not None:
+            active.prepare_evaluation()
+        stock(loop)
+
+    return reset
+
+
+class _Patches:
+    """The replacements on one namespace's classes. They stay while any run needs them."""
+
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
+        self._users = 0
+        self._active: list[tuple[object, str, Function, Function]] = []
+        # The same functions for every run, or compiled code that inlined them would compile again.
+        self._built: dict[tuple[object, str], tuple[Function, Function]] = {}
+
+    def acquire(self) -> None:
+        with _lock:
+            self._users += 1
+            if self._users == 1:
+                module, find = self._namespace.root.LightningModule, self._namespace.module
+                call, evaluation = find("trainer.call"), find("loops.evaluation_loop")._EvaluationLoop
+                log = self._replace(module, "log", routing.routed_log)
+                self._replace(module, "log_dict", partial(routing.routed_log_dict, log=log))
+                self._replace(call, "_call_callback_hooks", _callback_hooks)
+                self._replace(call, "_call_teardown_hook", _teardown_hook)
+                self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))
+                self._replace(evaluation, "run", partial(_loop_run, training=False))
+                self._replace(evaluation, "reset", _evaluation_reset)
+
+    def release(self) -> None:
+        with _lock:
+            self._users -= 1
+            while self._users == 0 and self._active:
+                owner, name, stock, ours = self._active.pop()
+                if getattr(owner, name) is ours:
+                    setattr(owner, name, stock)
+
+    def _replace(self, owner: object, name: str, build: Callable[[Any], Function]) -> Function:
+        stock = getattr(owner, name)
+        if stock not in self._built.get((owner, name), ()):
+            # `__dict__` stays behind: it may carry the mark that bars a function from compiled code.
+            self._built[owner, name] = stock, update_wrapper(build(stock), stock, assigned=("__doc__",), updated=())
+        stock, ours = self._built[owner, name]
+        setattr(owner, name, ours)
+        self._active.append((owner, name, stock, ours))
+        return ours
+
+
+_patches = cache(_Patches)
+
+
+def attach(trainer: Any, namespace: Namespace, run: PatchedRun) -> ExitStack:
+    """Route the Trainer's logging to `run`. Closing the result hands it back to whoever had it."""
+    undo, replaces = ExitStack(), run.capture.replaces_stock
+    undo.callback(_rebind_callbacks, trainer)
+    _patches(namespace).acquire()
+    undo.callback(_patches(namespace).release)
+
+    def disguise(thing: object, subclass: Callable[[type], type], **attributes: object) -> None:
+        before = {name: vars(thing)[name] for name in attributes if name in vars(thing)}
+        undo.callback(vars(thing).update, before)
+        for name in attributes:
+            undo.callback(vars(thing).pop, name)
+        undo.callback(setattr, thing, "__class__", type(thing))
+        vars(thing).update(attributes)
+        thing.__class__ = subclass(getattr(thing, "logfix_stock", type(thing)))
+
+    connector = partial(connector_class, replaces_stock=replaces, passes_batch_idx=namespace.release < (2, 1))
+    # `barebones` turns logging off, and stock's `log` says so.
+    disguise(
+        trainer._logger_connector, connector, logfix_run=run, logfix_capture=None if trainer.barebones else run.capture
+    )
+    if replaces:
+        epoch_loop = trainer.fit_loop.epoch_loop
+        for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            disguise(loop._results, routing.results_class, logfix_capture=run.capture)
+    _rebind_callbacks(trainer)
+    return undo
+
+
+def _rebind_callbacks(trainer: Any) -> None:
+    """Lightning binds `Callback.log` to the module's before `setup`."""
+    module = trainer.lightning_module
+    for callback in trainer.callbacks:
+        for name in ("log", "log_dict"):
+            if getattr(vars(callback).get(name), "__self__", None) is module:
+                setattr(callback, name, getattr(module, name))

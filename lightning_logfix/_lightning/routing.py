@@ -1,0 +1,154 @@
+"""The `log` and `log_dict` that stand in for LightningModule's while a LogFix run is under way.
+
+They sit below any override in a subclass, and choose by the module's Trainer, so that other Trainers keep stock's.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from lightning_logfix._capture.capture import RawCall, TracedCall
+from lightning_logfix._capture.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
+
+Function = Callable[..., object]
+_RESULTS_DEFAULTS = {
+    "prog_bar": False,
+    "logger": True,
+    "on_step": False,
+    "on_epoch": True,
+    "reduce_fx": "mean",
+    "enable_graph": False,
+    "sync_dist": False,
+    "sync_dist_group": None,
+    "add_dataloader_idx": True,
+    "metric_attribute": None,
+    "rank_zero_only": False,
+}
+
+
+def routed_log(stock: Function) -> Function:
+    @never_compiled
+    def log(
+        self: Any,
+        name: str,
+        value: object,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: object = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: object = None,
+        add_dataloader_idx: bool = True,
+        batch_size: object = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        trainer = self._trainer
+        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        if capture is None or not capture.replaces_stock:
+            # fmt: off
+            stock(
+                self, name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+                sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only,
+            )
+            # fmt: on
+            if capture is None:
+                return
+        # fmt: off
+        call = (
+            self._current_fx_name, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+            sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
+        )
+        # fmt: on
+        if is_tracing():
+            # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
+            entry = _traced_entry(call, value, batch_size)
+            # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
+            if is_first_in_graph():
+                capture.traced = [entry], capture.traced
+            else:
+                capture.traced[0].append(entry)
+        else:
+            capture.log(call, value, batch_size)
+
+    return log
+
+
+def routed_log_dict(stock: Function, log: Function) -> Function:
+    @never_compiled
+    def log_dict(
+        self: Any,
+        dictionary: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: object = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: object = None,
+        add_dataloader_idx: bool = True,
+        batch_size: object = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        trainer = self._trainer
+        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        if capture is None or not capture.replaces_stock:
+            # fmt: off
+            stock(
+                self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+                sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
+            )
+            # fmt: on
+        elif not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
+            # fmt: off
+            options = (
+                prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
+                add_dataloader_idx, None, rank_zero_only,
+            )
+            # fmt: on
+            capture.log_dict(self._current_fx_name, options, dictionary, batch_size)
+        else:  # an override of `log` must see every entry
+            # Copying a collection's states would break up its compute groups.
+            uncopied = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
+            for name, value in dictionary.items(**uncopied):
+                # fmt: off
+                self.log(
+                    name=name, value=value, prog_bar=prog_bar, logger=logger, on_step=on_step, on_epoch=on_epoch,
+                    reduce_fx=reduce_fx, enable_graph=enable_graph, sync_dist=sync_dist,
+                    sync_dist_group=sync_dist_group, add_dataloader_idx=add_dataloader_idx, batch_size=batch_size,
+                    rank_zero_only=rank_zero_only,
+                )
+                # fmt: on
+
+    return log_dict
+
+
+@cache
+def results_class(stock: type) -> type:
+    """Catches calls through a reference to stock's `log` that was bound before the run began."""
+
+    def log(self: Any, fx: str, name: str, value: object, batch_size: object = None, **given: object) -> None:
+        given["logger"] = None if given.get("logger", True) else False  # stock has warned of a missing logger
+        options = (given.get(option, default) for option, default in _RESULTS_DEFAULTS.items())
+        self.logfix_capture.log((fx, name, *options), value, batch_size)
+
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[object, ...]:
+        return stock, (self.training,)  # a copy of the Trainer is not running
+
+    return type(stock.__name__, (stock,), {"log": log, "logfix_stock": stock, "__reduce_ex__": __reduce_ex__})
+
+
+@with_changing_ints
+def _traced_entry(call: RawCall, value: object, batch_size: object) -> TracedCall:
+    step_value = _copy(value._forward_cache) if isinstance(value, Metric) else None
+    return call, _copy(value), _copy(batch_size), step_value
+
+
+def _copy(value: object) -> object:
+    return value.detach().clone() if isinstance(value, Tensor) else value

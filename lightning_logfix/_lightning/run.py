@@ -1,0 +1,233 @@
+"""One `fit`, `validate`, `test` or `predict` with LogFix attached: what both modes do."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from traceback import walk_stack
+from typing import TYPE_CHECKING
+
+from lightning_logfix._audit.auditor import Auditor
+from lightning_logfix._audit.findings import FindingLog
+from lightning_logfix._audit.report import Report
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._capture.capture import Capture
+from lightning_logfix._checkpoint.state import SavedState
+from lightning_logfix._engine.engine import Engine
+from lightning_logfix._engine.nonfinite import NonFiniteLog
+from lightning_logfix._engine.parts import Inputs
+from lightning_logfix._engine.stage import EvaluationStage, TrainingStage
+from lightning_logfix._lightning import monitors, patches, profiler
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.loggers import Loggers
+from lightning_logfix._lightning.patches import Call
+from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import LogFixError, warn
+from lightning_logfix._model.events import CheckpointsRanked, MonitorsRun
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.options import Options
+from lightning_logfix._output.writer import Row
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+
+class Run(ABC):
+    """Passes the loops' events to an engine, and ends the run. A subclass wires the parts of its mode."""
+
+    engine: Engine[TrainingStage, EvaluationStage]
+    capture: Capture
+
+    def __init__(
+        self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
+    ) -> None:
+        self.view, self.options, self.state, self._callback = view, options, state, callback
+        self.keys = KeyTable(view.rank)
+        self.loggers = Loggers(view)
+        # An evaluation by another Trainer must not overwrite the fit's report.
+        suffix = "" if view.fitting or state.has_fitted else f"-{view.trainer.state.fn.value}"
+        self._report = Report(self.loggers, view.trainer.default_root_dir, suffix, options.mode, state.findings)
+        self.findings = FindingLog(state.findings, view.rank, options.ignore, self._report.announce)
+        self.auditor = Auditor(rules, view, self.keys, options, self.findings)
+        self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
+        self.is_trial = False
+        self.empty_hooks, self.without_logfix = view.empty_batch_hooks(callback), {id(callback): None}
+        self.around: dict[str, Callable[..., None]] = {
+            "on_train_start": self._around_train_start,
+            "on_train_epoch_start": self._around_epoch_start,
+            "on_train_batch_end": self._around_batch_end,
+            "on_train_epoch_end": self._around_epoch_end,
+            "on_train_end": self._around_train_end,
+            "on_validation_start": self._around_evaluation_start,
+            "on_test_start": self._around_evaluation_start,
+            "on_validation_end": self._around_validation_end,
+            "on_exception": self._around_exception,
+        }
+
+    def inputs(self) -> Inputs:
+        view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)
+        return Inputs(
+            self.capture, self.keys, view.device, view, self.options, nonfinite, self.state.history, self.auditor
+        )
+
+    def attach(self, on_end: Call) -> None:
+        self._undo = patches.attach(self.view.trainer, self.view.namespace, self)
+        self._undo.callback(on_end)
+
+    def detach(self) -> None:
+        self._undo.close()
+
+    @abstractmethod
+    def saved_state(self, all_ranks: bool) -> SavedState:
+        """With `all_ranks`, a checkpoint is being saved on each of them."""
+
+    @abstractmethod
+    def load(self, saved: SavedState) -> None: ...
+
+    @abstractmethod
+    def prepare_evaluation(self) -> None:
+        """Before the loop makes its iterators."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """The run has ended well, on all ranks."""
+
+    def start_batch(self, batch: object, loader: int | None) -> None:
+        self.engine.active.start_batch(batch, loader)
+
+    def end_batch(self) -> None:
+        self.engine.active.end_batch()
+
+    def end_step(self) -> None:
+        self.engine.active.end_step()
+
+    def end_batches(self) -> None:
+        self.engine.active.end_batches()
+
+    def end_loaders(self) -> None:
+        self.engine.evaluation.end_loaders()
+
+    def end_epoch_hooks(self) -> None:
+        self.engine.active.end_epoch_hooks()
+
+    def write_epoch(self) -> None:
+        self.engine.write_epoch()
+
+    def end_evaluation(self) -> None:
+        self.engine.end_evaluation()
+
+    def hook_results(self) -> Row:
+        return {}
+
+    def refresh(self, bar: bool) -> None:  # noqa: B027 - in audit mode the dicts are stock's
+        """One of the Trainer's dicts is read."""
+
+    def around_loop(self, go: Callable[[], object], training: bool) -> object:
+        """The Tuner's trials get a run of their own, so nothing of them reaches this one."""
+        tuner = f"{self.view.namespace.name}.tuner."
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
+        if self.is_trial or not any(name.startswith(tuner) for name in modules):
+            return go() if training else self._run_evaluation(go)
+        trial = type(self)(self.view, self._callback, replace(self.options, nonfinite="keep"), CallbackState(), ())
+        trial.is_trial = True
+        trial.attach(trial.engine.discard)
+        try:
+            return trial.around_loop(go, training)
+        finally:
+            trial.detach()
+
+    def _run_evaluation(self, go: Callable[[], object]) -> object:
+        return go()
+
+    def _around_train_start(self, call: Call) -> None:
+        self.engine.start_training()
+        self._around_epoch_start(call)
+
+    def _around_epoch_start(self, call: Call) -> None:
+        self.by_step = list(
+            filter(monitors.saves_by_step, monitors.checkpoints(self.view.trainer, self.view.namespace))
+        )
+        self.engine.training.start_epoch()
+        call()
+
+    def _around_batch_end(self, call: Call, *arguments: object) -> None:
+        call()
+        if self.by_step:
+            self._report_ranked(self.by_step)
+
+    def _report_ranked(self, checkpoints: "list[ModelCheckpoint]") -> None:
+        trainer = self.view.trainer
+        names = [found.monitor for found in checkpoints if found.monitor and monitors.has_ranked(found, trainer)]
+        self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
+
+    def _around_epoch_end(self, call: Call) -> None:
+        call()
+
+    def around_monitors(self, call: Call) -> None:
+        self.engine.training.end_module_hooks()
+        self.auditor.emit(MonitorsRun(self.engine.training.at, "epoch"))
+        call()
+
+    def _around_train_end(self, call: Call) -> None:
+        self.engine.training.end_training()
+        call()
+
+    def _around_evaluation_start(self, call: Call) -> None:
+        self.engine.start_evaluation()
+        call()
+
+    def _around_validation_end(self, call: Call) -> None:
+        if self.view.fitting and not self.view.trainer.sanity_checking:
+            self.auditor.emit(MonitorsRun(self.engine.evaluation.locate(), "validation"))
+        call()
+
+    def around_teardown(self, call: Call) -> None:
+        view, reports = self.view, not (self.view.predicting or self.view.trainer.barebones)
+        if reports:
+            self._finish()
+            self._save_report()
+        profiler.print_if_silenced(view)
+        call()
+        self._remember()
+        self.detach()
+        if reports and view.rank == 0:
+            self._report.print(self.findings.of_run())
+        if self.options.strict and (findings := self.findings.of_run()):
+            view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is still saving
+            raise LogFixError(f"LogFix(strict=True): the run ended with {Report.listing(findings)}")
+
+    def _save_report(self) -> None:
+        if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report
+            self._report.save(self.findings.of_run())
+
+    def _remember(self) -> None:
+        self.state.has_fitted |= self.view.fitting
+
+    def _rescue(self) -> None:
+        self.engine.active.collect()
+
+    def _around_exception(self, call: Call, exception: BaseException) -> None:
+        try:
+            _try(self._rescue, "write the last logged values")
+            _try(self.engine.active.report_last_nonfinite, "count non-finite values")
+            call()
+        finally:
+            _try(self._remember, "keep its state")
+            self.detach()
+            _try(self._report_after_exception, "finish its report")
+
+    def _report_after_exception(self) -> None:
+        profiler.print_if_silenced(self.view)
+        self.view.trainer.profiler.describe()
+        self.engine.active.nonfinite.warn_of_skipped(final=True)
+        self._save_report()
+        if self.view.rank == 0:
+            self._report.print(self.findings.of_run())
+
+
+def _try(action: Call, purpose: str) -> None:
+    """A second error, such as a read from a failed device, must not hide the first."""
+    try:
+        action()
+    except Exception as error:
+        warn(f"After the exception, LogFix could not {purpose}: {error!r}", never_raise=True)

@@ -1,0 +1,152 @@
+"""What LogFix reads from a Trainer."""
+
+import inspect
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+from torchmetrics import Metric
+
+from lightning_logfix._lightning import monitors
+from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._metrics.state import step_value
+from lightning_logfix._model.keys import is_batch_hook
+from lightning_logfix._model.loop import LoopPosition, Monitor, StageName
+from lightning_logfix._model.values import Number
+from lightning_logfix._output.trainer_metrics import MetricDicts
+from lightning_logfix._reduce.device import Device
+
+_STAGES: dict[str, StageName] = {"train": "training", "sanity_check": "sanity_check", "validate": "validation"}
+
+
+class TrainerView:
+    """Serves as the capture's `LoggingModule`, the engine's `Loop` and the audit's `TrainerFacts`."""
+
+    step_value = staticmethod(step_value)
+
+    def __init__(self, trainer: Any, namespace: Namespace) -> None:
+        self.trainer, self.namespace, self.module = trainer, namespace, trainer.lightning_module
+        self.world_size: int = trainer.world_size
+        self.rank: int = trainer.strategy.global_rank if self.world_size > 1 else 0
+        self.device = Device(trainer.strategy.root_device)
+        self.fitting: bool = trainer.state.fn == "fit"
+        self.predicting: bool = trainer.state.fn == "predict"
+        self.fast_dev_run = bool(trainer.fast_dev_run)
+        self.misconfiguration: type[Exception] = namespace.module("utilities.exceptions").MisconfigurationException
+        self.batch_size = namespace.module("utilities.data").extract_batch_size
+        validator = namespace.module("trainer.connectors.logger_connector.fx_validator")._FxValidator
+        self.logging_levels = validator.check_logging_and_get_default_levels
+        self.fit_loop, self.epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    def position(self) -> LoopPosition:
+        trainer, loop = self.trainer, self.epoch_loop
+        stage = _STAGES.get(getattr(trainer.state.stage, "value", "train"), "test")
+        evaluating = trainer.evaluating or trainer.sanity_checking
+        interval, progress = getattr(trainer, "val_check_batch", math.inf), loop.batch_progress.current
+        batches, epochs = trainer.num_training_batches, -1 if trainer.max_epochs is None else trainer.max_epochs
+        return LoopPosition(
+            stage=stage,
+            fitting=self.fitting,
+            epoch=trainer.current_epoch,
+            step=loop._batches_that_stepped,
+            global_step=trainer.global_step,
+            total_batch_idx=loop.total_batch_idx,
+            accumulate_grad_batches=trainer.accumulate_grad_batches,
+            batch_trained=progress.processed == progress.ready,
+            saw_all_batches=loop._num_ready_batches_reached(),
+            epoch_is_over=loop._is_training_done or (trainer.should_stop and self.fit_loop._can_stop_early),
+            is_last_epoch=0 <= trainer.max_steps <= trainer.global_step or 0 <= epochs <= trainer.current_epoch + 1,
+            # An interval of None goes by the clock.
+            validates_in_mid_epoch=interval is None
+            or bool(batches and not math.isinf(interval) and interval % batches),
+            from_checkpoint=bool(trainer.ckpt_path),
+            evaluated_batches=trainer._evaluation_loop.batch_progress.current.completed if evaluating else 0,
+        )
+
+    def step(self) -> int:
+        return self.epoch_loop._batches_that_stepped
+
+    def batch_idx(self) -> int:
+        return self.epoch_loop.batch_progress.current.ready - 1
+
+    def accumulating(self) -> bool:
+        """The current batch does not end its step."""
+        return self.trainer.accumulate_grad_batches != 1 and self.epoch_loop._should_accumulate()
+
+    def log_every_n_steps(self) -> int:
+        return self.trainer.log_every_n_steps
+
+    def has_logger(self) -> bool:
+        return bool(self.trainer.loggers)
+
+    def validation_follows(self) -> bool:
+        decide = self.epoch_loop._should_check_val_fx
+        return decide() if self.namespace.release < (2, 1) else decide(self.fit_loop._data_fetcher)
+
+    def dicts(self) -> MetricDicts:
+        """As they are. Going through the Trainer's properties could start one of stock's collectives."""
+        connector = self.trainer._logger_connector
+        return MetricDicts(connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics)
+
+    def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]:
+        entries = self.dicts().callback
+        found = {name: t for name in names if isinstance(t := entries.get(name), Tensor) and t.numel() == 1}
+        return dict(zip(found, self.device.read(list(found.values())), strict=True))
+
+    @cached_property
+    def steps_over_iterator(self) -> bool:
+        try:
+            return "dataloader_iter" in inspect.signature(self.module.training_step).parameters
+        except (TypeError, ValueError):
+            return False
+
+    def overrides(self, hook: str) -> bool:
+        return self.namespace.module("utilities.model_helpers").is_overridden(hook, self.module)
+
+    def empty_batch_hooks(self, callback: object) -> set[str]:
+        """The per-batch hooks that a callback inherits unchanged from Lightning."""
+        hooks = (name for name in vars(self.namespace.root.Callback) if name.startswith("on_") and is_batch_hook(name))
+        empty = {n for n in hooks if getattr(getattr(callback, n), "__module__", "").endswith(".callbacks.callback")}
+        return empty - {"on_exception", "on_save_checkpoint", "on_load_checkpoint"}
+
+    def dataloaders(self, training: bool) -> list[object]:
+        combined = (self.fit_loop if training else self.trainer._evaluation_loop)._combined_loader
+        return [] if combined is None else combined.flattened
+
+    def monitors(self) -> list[Monitor]:
+        return monitors.monitors(self.trainer, self.namespace) if self.fitting else []
+
+    def names_in_filenames(self) -> set[str]:
+        return monitors.names_in_filenames(self.trainer, self.namespace)
+
+    def metrics(self) -> dict[str, Metric]:
+        """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
+        found = ((path, module) for path, module in self.module.named_modules() if isinstance(module, Metric))
+        return {path.replace("_orig_mod.", "").replace("_fsdp_wrapped_module.", ""): metric for path, metric in found}
+
+    def all_metrics(self) -> dict[str, Metric]:
+        """Also the Metrics that callbacks hold, or that sit in plain dicts and lists."""
+        found = self.metrics()
+        known = set(map(id, found.values()))
+        for owner in (self.module, *self.trainer.callbacks):
+            for name, held in vars(owner).items():
+                if name == "_modules":
+                    continue
+                small = type(held) in (dict, list) and len(held) <= 100
+                entries: Iterable[tuple[object, object]]
+                entries = [] if not small else held.items() if isinstance(held, dict) else enumerate(held)
+                for path, entry in [(name, held), *((f"{name}[{label!r}]", entry) for label, entry in entries)]:
+                    for inner, metric in entry.named_modules(prefix=path) if isinstance(entry, Module) else ():
+                        if isinstance(metric, Metric) and id(metric) not in known:
+                            known.add(id(metric))
+                            found[inner + "'" * (inner in found)] = metric
+        return found
+
+    def group_ranks(self, group: object) -> list[int] | None:
+        if group is None or self.world_size == 1 or isinstance(group, str):
+            return None
+        return sorted(dist.get_process_group_ranks(group)) if isinstance(group, dist.ProcessGroup) else []

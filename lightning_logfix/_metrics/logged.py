@@ -1,0 +1,71 @@
+"""The Metric objects that one stage has logged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchmetrics import Metric
+
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._model.events import LoggedMetric
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import MetricState
+
+
+class Status(NamedTuple):
+    """What the other ranks must know of a Metric before it syncs."""
+
+    updates: int
+    cached: bool
+
+
+@dataclass(eq=False)
+class Entry:
+    """One Metric under one key."""
+
+    key: Key
+    metric: Metric
+    in_epoch: bool = False  # logged since the last reset
+    stale: bool = False  # and since its result was last computed
+    held: MetricState | None = None
+    has_step_value: bool | None = None  # at the last call in this epoch
+
+    @property
+    def status(self) -> Status:
+        if self.held is not None:
+            return Status(max(part["count"] for part in self.held.values()), False)
+        return Status(metric_state.updates(self.metric), metric_state.cached_result(self.metric) is not None)
+
+
+class LoggedMetrics:
+    """The entries by key id. As in stock, a Metric that was logged once stays, and is reset at each epoch's end."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+
+    def log(self, key: Key, metric: Metric, counts: bool = True) -> Entry:
+        entry = self.entries.get(key.id)
+        if entry is None or entry.metric is not metric:
+            entry = self.entries[key.id] = Entry(key, metric)
+        if counts and key.on_epoch:
+            entry.in_epoch, entry.stale, entry.held = True, True, None
+        return entry
+
+    def objects(self) -> list[Metric]:
+        return list({id(entry.metric): entry.metric for entry in self.entries.values()}.values())
+
+    def in_epoch(self) -> list[LoggedMetric]:
+        return [LoggedMetric(e.key, e.metric, e.held is not None) for e in self.entries.values() if e.in_epoch]
+
+    def hold(self, which: Callable[[Key], bool]) -> None:
+        """Keep the present state for a later `compute`: the user may reset or refill the Metric before then."""
+        for entry in self.entries.values():
+            if entry.stale and entry.held is None and which(entry.key):
+                entry.held = metric_state.snapshot(entry.metric)
+
+    def due(self, batches_only: bool) -> dict[str, Status]:
+        """Those whose result is to be computed."""
+        return {i: e.status for i, e in self.entries.items() if e.stale and (e.key.per_batch or not batches_only)}
+
+    def end_epoch(self) -> None:
+        self.entries = {key_id: Entry(entry.key, entry.metric) for key_id, entry in self.entries.items()}

@@ -1,0 +1,108 @@
+"""Computes the epoch values of logged Metric objects, on all ranks together."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.logged import Entry, LoggedMetrics, Status
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.messages import Body, Topic
+from lightning_logfix._model.values import EpochValue
+from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.expand import expand
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def send(self, topic: Topic, body: Body) -> list[Body]: ...
+
+
+class MetricResults:
+    """`find` gives the module's Metrics by attribute path."""
+
+    def __init__(
+        self, logged: LoggedMetrics, keys: KeyTable, device: Device, ranks: Ranks, find: Callable[[], dict[str, Metric]]
+    ) -> None:
+        self._logged = logged
+        self._keys = keys
+        self._device = device
+        self._ranks = ranks
+        self._find = find
+
+    def compute(self, due: list[dict[str, Status]], final: bool) -> tuple[dict[Key, EpochValue], list[Key]]:
+        """The values of what is due on any rank, and the keys that are NaN or inf although they had data.
+
+        Each rank takes the same path in the same order, so none waits alone.
+        """
+        ranks = self._ranks
+        ids = list(dict.fromkeys(key_id for statuses in due for key_id in statuses))
+        if joined := [
+            i for i in ids if any(i not in statuses for statuses in due) and not self._keys[i].rank_zero_only
+        ]:
+            answers = ranks.send(Topic.METRIC, {i: e.status for i in joined if (e := self._adopt(i)) is not None})
+            due = [{**answer, **statuses} for answer, statuses in zip(answers, due, strict=True)]
+        results, filled = {}, []
+        for key_id in filter(due[ranks.rank].__contains__, ids):
+            entry = self._logged.entries[key_id]
+            statuses = [by_id[key_id] for by_id in due if key_id in by_id]
+            results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
+            entry.stale = not final
+            if len(statuses) == ranks.size and any(status.updates for status in statuses):
+                filled.append(entry.key)
+        values = self._values(results)
+        return values, [key for key in filled if key in values and not math.isfinite(values[key].number or 0)]
+
+    def compute_locally(self, which: Callable[[Key], bool]) -> dict[Key, EpochValue]:
+        """Results for a read, which must not start a collective."""
+        alone = self._ranks.size == 1
+        results = {}
+        for entry in self._logged.entries.values():
+            if entry.stale and which(entry.key):
+                results[entry.key] = self._compute(entry, [], together=alone)
+                entry.stale = not alone
+        return self._values(results)
+
+    def _adopt(self, key_id: str) -> Entry | None:
+        """This rank's copy of a Metric that another rank logged."""
+        if key_id in self._logged.entries:
+            return self._logged.entries[key_id]
+        key = self._keys[key_id]
+        metric = self._find().get(key.metric or "")
+        return None if metric is None else self._logged.log(key, metric)
+
+    def _compute(self, entry: Entry, statuses: list[Status], together: bool) -> object:
+        metric = entry.metric
+        if not together:
+            return metric_state.compute_aside(metric, entry.held)
+        if len(statuses) > 1 and not all(status.cached for status in statuses):
+            metric_state.forget_result(metric)  # a rank with a cached result would skip the sync
+        has_idle_rank = len(statuses) > 1 and not all(status.updates for status in statuses)
+        with metric_state.gathering_with(metric, self._gather_ragged) if has_idle_rank else nullcontext():
+            return metric.compute() if entry.held is None else metric_state.compute_aside(metric, entry.held, sync=True)
+
+    def _gather_ragged(self, tensor: Tensor, group: object = None) -> list[Tensor]:
+        """A `dist_sync_fn`. torchmetrics' own fails if a rank has no data to take a shape from."""
+        tensors = [other.to(tensor.device) for other in self._ranks.send(Topic.METRIC, tensor.detach().cpu())]
+        return [other for other in tensors if other.numel()] or tensors
+
+    def _values(self, results: dict[Key, object]) -> dict[Key, EpochValue]:
+        blocks = [block for key, result in results.items() for block in expand(key, result)]
+        numbers = iter(self._device.read([block.tensor for block in blocks if not block.whole]))
+        values = {}
+        with torch.inference_mode(False):
+            for keys, tensor, whole in blocks:
+                tensor = tensor.clone()  # a result can be the Metric's own state
+                if whole:
+                    values[keys[0]] = EpochValue(None, tensor)
+                else:
+                    values.update({k: EpochValue(next(numbers), part) for k, part in zip(keys, tensor, strict=True)})
+        return values

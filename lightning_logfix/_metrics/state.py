@@ -1,0 +1,186 @@
+"""Copies, restores, merges and computes the state of torchmetrics objects."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
+
+from lightning_logfix._model.values import MetricState
+
+# What Running and MinMaxMetric keep outside their registered states.
+_EXTRAS = ("_num_vals_seen", "min_val", "max_val")
+
+
+def parts(metric: Metric) -> dict[str, Metric]:
+    return {path: module for path, module in metric.named_modules() if isinstance(module, Metric)}
+
+
+def updates(metric: Metric) -> int:
+    """How often the Metric was updated since its last reset."""
+    if not metric._modules:
+        return metric._update_count
+    inner = [part._update_count for part in parts(metric).values() if part is not metric]
+    return metric._update_count if metric._defaults or not inner else max(inner)
+
+
+def step_value(metric: Metric) -> object:
+    """What the Metric's last `forward` returned, or None."""
+    return metric._forward_cache
+
+
+def cached_result(metric: Metric) -> object:
+    return metric._computed
+
+
+def forget_result(metric: Metric) -> None:
+    for part in parts(metric).values():
+        part._computed = None
+
+
+def keeps_extremes(metric: Metric) -> bool:
+    """It is a best-so-far, such as `MaxMetric`."""
+    kinds = list(metric._reductions.values())
+    return bool(kinds) and all(kind in (dim_zero_max, dim_zero_min) for kind in kinds)
+
+
+def elements(metric: Metric) -> int:
+    """The size of the tensors that `snapshot` would copy."""
+    states = (getattr(part, name) for part in parts(metric).values() for name in part._defaults)
+    return sum(state.numel() for state in states if isinstance(state, Tensor))
+
+
+def snapshot(metric: Metric, device: str | None = None) -> MetricState:
+    def copy(state: Any) -> Any:
+        if isinstance(state, Tensor):
+            return state.detach().to(device or state.device, copy=True)
+        if isinstance(state, int):
+            return state
+        # List entries are appended and never changed, so they can be shared.
+        return [_moved(entry, device) for entry in state] if device else list(state)
+
+    return {
+        path: {
+            "count": part._update_count,
+            "states": {name: copy(getattr(part, name)) for name in part._defaults},
+            "extras": {name: copy(vars(part)[name]) for name in _EXTRAS if name in vars(part)},
+        }
+        for path, part in parts(metric).items()
+    }
+
+
+def _fits(metric: Metric, state: MetricState) -> bool:
+    """The state came from a Metric of this shape."""
+    own = parts(metric)
+    if own.keys() != state.keys() or any(own[path]._defaults.keys() != state[path]["states"].keys() for path in own):
+        return False
+    pairs = ((default, state[path]["states"][name]) for path in own for name, default in own[path]._defaults.items())
+    # A default of one element may grow by broadcasting.
+    return all(not isinstance(d, Tensor) or d.numel() <= 1 or d.shape == getattr(s, "shape", None) for d, s in pairs)
+
+
+def load(metric: Metric, state: MetricState) -> None:
+    for path, part in parts(metric).items():
+        part._update_count, part._computed = state[path]["count"], None
+        for name, value in (*state[path]["states"].items(), *state[path]["extras"].items()):
+            if isinstance(value, Tensor):
+                setattr(part, name, value.to(part.device, copy=True))
+            elif isinstance(value, int):
+                setattr(part, name, value)
+            else:
+                setattr(part, name, [_moved(entry, "cpu" if part.compute_on_cpu else part.device) for entry in value])
+
+
+def restore(metric: Metric, states: Sequence[MetricState]) -> bool:
+    """Load the merged states of some ranks; none empties the Metric. False if they do not fit or merge."""
+    if not states:
+        metric.reset()
+        return True
+    state = _merge_states(metric, states) if all(_fits(metric, state) for state in states) else None
+    if state is not None:
+        load(metric, state)
+    return state is not None
+
+
+def _moved(entry: object, device: str | torch.device) -> object:
+    return entry.detach().to(device) if isinstance(entry, Tensor) else entry
+
+
+@contextmanager
+def preserved(metric: Metric) -> Iterator[None]:
+    """Put every attribute back afterwards, as the very same objects: compute groups share them."""
+    before = [(part, dict(vars(part))) for part in parts(metric).values()]
+    try:
+        yield
+    finally:
+        for part, attributes in before:
+            vars(part).clear()
+            vars(part).update(attributes)
+
+
+def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool = False) -> object:
+    """The result for a state, or for the present one, leaving no trace. Without `sync` there is no collective."""
+    with preserved(metric):
+        if state is not None:
+            load(metric, state)
+        for part in parts(metric).values():
+            part._to_sync = part._to_sync and sync
+        return metric.compute()
+
+
+@contextmanager
+def gathering_with(metric: Metric, gather: Callable[..., list[Tensor]]) -> Iterator[None]:
+    replaced = [part for part in parts(metric).values() if part.dist_sync_fn is None and part.process_group is None]
+    for part in replaced:
+        part.dist_sync_fn = gather
+    try:
+        yield
+    finally:
+        for part in replaced:
+            part.dist_sync_fn = None
+
+
+def _merge_states(metric: Metric, states: Sequence[MetricState]) -> MetricState | None:
+    """One state from several ranks' states, or None where the Metric does not say how."""
+    if len(states) == 1:
+        return states[0]
+    result: MetricState = {}
+    for path, part in parts(metric).items():
+        counts = [state[path]["count"] for state in states]
+        values = {
+            name: _merge_values(kind, [state[path]["states"][name] for state in states], counts)
+            for name, kind in part._reductions.items()
+        }
+        if any(value is None for value in values.values()):
+            return None
+        result[path] = {"count": sum(counts), "states": values, "extras": states[0][path]["extras"]}
+    return result
+
+
+def _merge_values(kind: Any, values: list[Any], counts: list[int]) -> object:
+    if not isinstance(values[0], Tensor):
+        return [entry for value in values for entry in value]
+    if kind is dim_zero_cat:
+        return torch.cat(values)
+    if kind is dim_zero_mean:
+        return sum(value * count for value, count in zip(values, counts, strict=True)) / max(sum(counts), 1)
+    return None if kind is None else kind(torch.stack(values))
+
+
+def since(metric: Metric, earlier: MetricState) -> MetricState | None:
+    """The present state without the updates in `earlier`, or None where they cannot be taken out."""
+    state = snapshot(metric)
+    for path, part in parts(metric).items():
+        now, before = state[path]["states"], earlier[path]["states"]
+        state[path]["count"] -= earlier[path]["count"]
+        for name, kind in part._reductions.items():
+            if isinstance(now[name], list):
+                now[name] = now[name][len(before[name]) :]
+            elif kind is dim_zero_sum:
+                now[name] = now[name] - before[name] + torch.as_tensor(part._defaults[name]).to(now[name].device)
+            else:
+                return None
+    return state

@@ -1,0 +1,41 @@
+"""Tells by update counts which Metric objects a training epoch has used, however they are logged."""
+
+from torchmetrics import Metric
+
+from lightning_logfix._metrics.state import updates
+
+
+class MetricUsage:
+    """One training epoch's record, for checkpoints. Metrics go by their attribute path."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Metric] = {}
+        self.trained: set[str] = set()  # up to the last validation
+        self._counts: dict[str, int] = {}  # when training last took over
+        self._counts_at_batch: dict[str, int] = {}
+        self._empty_before_validation: list[str] = []
+
+    def watch(self, metrics: dict[str, Metric]) -> None:
+        """Training takes over."""
+        self.trained = self.all_trained()
+        self.metrics, self._empty_before_validation = metrics, []
+        self._counts = self._count()
+
+    def start_batch(self) -> None:
+        self._counts_at_batch = self._count()
+
+    def pause_for_validation(self) -> None:
+        self.trained, self._counts = self.all_trained(), {}
+        self._empty_before_validation = [path for path, count in self._count().items() if not count]
+
+    def all_trained(self) -> set[str]:
+        return self.trained | {path for path, count in self._counts.items() if updates(self.metrics[path]) != count}
+
+    def updated_in_batch(self) -> set[str]:
+        return {path for path, count in self._count().items() if count != self._counts_at_batch.get(path)}
+
+    def filled_by_validation(self) -> set[str]:
+        return {path for path in self._empty_before_validation if updates(self.metrics[path])}
+
+    def _count(self) -> dict[str, int]:
+        return {path: updates(metric) for path, metric in self.metrics.items()}

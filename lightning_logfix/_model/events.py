@@ -1,0 +1,160 @@
+"""What the audit hears of a run, in the order in which it happens."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torchmetrics import Metric
+
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import LoopPosition, Padding, When
+from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
+
+
+class LoggedMetric(NamedTuple):
+    """A Metric object whose epoch value will be published."""
+
+    key: Key
+    metric: Metric
+    held: bool  # its state was set aside, so a later reset cannot harm the value
+
+
+class PaddingFound(NamedTuple):
+    """An evaluation is about to start."""
+
+    counted_twice: Mapping[int, Padding]  # by dataloader
+    whole_batches: bool  # some rank runs a batch that is all padding
+
+
+class BatchesStarted(NamedTuple):
+    """The first batch of a training epoch, or of an evaluation's dataloader, is about to run."""
+
+    at: LoopPosition
+    loader: int | None
+    from_start: bool  # not after another dataloader, or after a resume in mid-epoch
+
+
+class ValueLogged(NamedTuple):
+    """The first value from a batch-level call site, or any value from an epoch-level hook."""
+
+    at: LoopPosition
+    key: Key
+    value: object
+
+
+class MetricLogged(NamedTuple):
+    """A Metric object was logged: in a loop's first batches, in an epoch-level hook, or in a new way."""
+
+    at: LoopPosition
+    key: Key
+    metric: Metric
+    has_step_value: bool
+    first_batch: bool
+
+
+class BatchEnded(NamedTuple):
+    """Sent only while a rule sets `watches_batches`. A rule may not read the device here."""
+
+    training: bool
+    batch_idx: int
+    values: Sequence[BatchValues]
+    batch: object
+    inferred_size: Number | None
+
+
+class StepEnded(NamedTuple):
+    """An optimizer step of several micro-batches has ended. A rule may not read the device here."""
+
+    values: Sequence[BatchValues]
+
+
+class StepsWritten(NamedTuple):
+    """A training write. In audit mode these are this rank's values, as fix mode would have them."""
+
+    at: LoopPosition
+    values: Sequence[StepValue]
+    on_schedule: bool  # due by `log_every_n_steps`, and not the last write of a run
+
+
+class CheckpointsRanked(NamedTuple):
+    """Checkpoints that save by step have had their `on_train_batch_end`."""
+
+    global_step: int
+    names: Sequence[str]  # the monitored names by which a file was ranked just now
+
+
+class NonFiniteFound(NamedTuple):
+    """The count of a key's NaN and inf has grown."""
+
+    key: Key
+    found: NonFiniteCount
+
+
+class ValidationStarted(NamedTuple):
+    """Training pauses for a validation."""
+
+    at: LoopPosition
+    values: Mapping[Key, Number]  # the training epoch's, if its batches are over
+
+
+class BatchesEnded(NamedTuple):
+    """The last batch of what `BatchesStarted` began has ended."""
+
+    at: LoopPosition
+    loader: int | None
+    metrics: Sequence[LoggedMetric]
+
+
+class EpochHooksEnded(NamedTuple):
+    """The epoch-end hooks are over, and these keys have a new epoch value."""
+
+    at: LoopPosition
+    keys: Sequence[Key]
+
+
+class MonitorsRun(NamedTuple):
+    """The monitors are about to judge."""
+
+    at: LoopPosition
+    when: When
+
+
+class EpochEnded(NamedTuple):
+    """An epoch's values are final, and no Metric has been reset."""
+
+    at: LoopPosition
+    batches: int
+    missing_batches: int  # those that ran before a resume, and are not in the values
+    published: Mapping[Key, Number]  # what the user gets: LogFix's values, or in audit mode stock's
+    totals: Mapping[Key, Total]  # this rank's
+    metrics: Sequence[LoggedMetric]
+
+
+class RankTotals(NamedTuple):
+    """Each rank's totals of one epoch. In audit mode these come when the run ends."""
+
+    at: LoopPosition
+    by_rank: Sequence[Mapping[str, Total]]  # by key id
+    published: Mapping[Key, Number]
+
+
+class EvaluationEnded(NamedTuple):
+    """The evaluation's Metrics have been reset."""
+
+    at: LoopPosition
+
+
+class Difference(NamedTuple):
+    """Audit mode: stock's number is not the one that fix mode would give."""
+
+    at: LoopPosition
+    key: Key
+    stock: Number
+    right: Number
+    per_step: bool
+    rounded: bool  # too small for any cause but float32, and yet it matters
+
+
+_BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
+_EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationEnded
+Event = _BatchEvent | _EpochEvent | PaddingFound | CheckpointsRanked | MonitorsRun | NonFiniteFound | Difference

@@ -1,0 +1,55 @@
+"""Frozen facts about the Trainer's loops."""
+
+from typing import Literal, NamedTuple
+
+StageName = Literal["training", "sanity_check", "validation", "test"]
+When = Literal["step", "validation", "epoch"]
+
+
+class LoopPosition(NamedTuple):
+    """Where the Trainer is at one moment."""
+
+    stage: StageName = "training"
+    fitting: bool = True
+    epoch: int = 0
+    step: int = 0  # Lightning's x axis: optimizer steps, or batches under manual optimization
+    global_step: int = 0
+    total_batch_idx: int = -1
+    accumulate_grad_batches: int = 1
+    batch_trained: bool = False  # the current batch's `training_step` is over, so a resume will not owe it
+    saw_all_batches: bool = False
+    epoch_is_over: bool = False  # no training batch follows in this epoch
+    is_last_epoch: bool = False  # by `max_steps` or `max_epochs`
+    validates_in_mid_epoch: bool = False
+    from_checkpoint: bool = False
+    evaluated_batches: int = 0  # of the open evaluation, by Lightning's count
+
+    @property
+    def training(self) -> bool:
+        return self.stage == "training"
+
+    @property
+    def sanity(self) -> bool:
+        return self.stage == "sanity_check"
+
+
+class Monitor(NamedTuple):
+    """A checkpoint, an early stopping or a plateau scheduler, and the name that it judges."""
+
+    owner: int  # the id of the callback, or of the scheduler's config
+    kind: Literal["checkpoint", "stopping", "plateau"]
+    label: str
+    name: str
+    mode: str
+    when: When
+    frequency: int = 1
+
+
+class Padding(NamedTuple):
+    """The samples that `DistributedSampler` repeats in one dataloader."""
+
+    repeats: int  # over all ranks
+    mine: bool = False  # this rank's last sample is one of them
+    batches: int = 0
+    last_batch_size: int = 0
+    obstacle: str | None = None  # why the repeat cannot be left out

@@ -1,0 +1,1 @@
+"""Hands the numbers out: to the loggers and to the Trainer's dicts."""

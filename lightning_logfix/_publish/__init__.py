@@ -1,1 +1,0 @@
-"""Hands the numbers out: to the Trainer's dicts, the loggers and the history."""

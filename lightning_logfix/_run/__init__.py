@@ -1,1 +1,0 @@
-"""Drives the other parts through one `fit`, `validate` or `test`."""

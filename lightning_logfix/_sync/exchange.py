@@ -1,0 +1,91 @@
+"""Every collective that LogFix starts. Each spans all ranks."""
+
+import pickle
+import struct
+import zlib
+from collections import deque
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.messages import Body, RankMessage, Topic
+
+_HEADER = struct.Struct("<Q")
+_MIN_CAPACITY, _MAX_CAPACITY = 2**14, 2**20
+
+
+class Collectives(Protocol):
+    """The Trainer's strategy."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """The tensors of all ranks, stacked."""
+
+
+class SharedFindings(Protocol):
+    def take_unshared(self) -> list[Finding]: ...
+    def merge(self, by_rank: list[list[Finding]]) -> None: ...
+
+
+class Exchange:
+    """Sends a message from each rank to all, and checks that all are at the same point of the run."""
+
+    def __init__(self, collectives: Collectives, keys: KeyTable, findings: SharedFindings) -> None:
+        self.rank, self.size = collectives.rank, collectives.size
+        self.gather = collectives.gather
+        self.interrupted = False  # after an exception the other ranks may be anywhere
+        self._device = collectives.device
+        self._keys = keys
+        self._findings = findings
+        self._sequence = 0
+        # One capacity serves all topics, so that ranks at different points still read each other's messages.
+        self._recent_lengths = deque([0], maxlen=8)
+
+    def send(self, topic: Topic, body: Body) -> list[Body]:
+        """Every rank's body, in rank order."""
+        if self.size == 1 or self.interrupted:
+            return [body]
+        self._sequence += 1
+        own = RankMessage(topic, self._sequence, body, self._keys.take_unshared(), self._findings.take_unshared())
+        payloads = self._gather_payloads(zlib.compress(pickle.dumps(own), 1))
+        messages: list[RankMessage[Body]] = [pickle.loads(zlib.decompress(payload)) for payload in payloads]
+        _check_in_step(messages)
+        self._keys.agree([message.keys for message in messages])
+        self._findings.merge([message.findings for message in messages])
+        return [message.body for message in messages]
+
+    def _gather_payloads(self, payload: bytes) -> list[bytes]:
+        """One collective if each payload is about as long as the last ones were, else two."""
+        payload = _HEADER.pack(len(payload)) + payload
+        capacity = min(max(_MIN_CAPACITY, max(self._recent_lengths) * 3 // 2), _MAX_CAPACITY)
+        received = self._gather_bytes(payload[:capacity], capacity)
+        lengths = [_HEADER.size + _HEADER.unpack_from(part)[0] for part in received]
+        if max(lengths) > capacity:
+            rest = self._gather_bytes(payload[capacity:], max(lengths) - capacity)
+            received = [first + second for first, second in zip(received, rest, strict=True)]
+        self._recent_lengths.append(max(lengths))
+        return [part[_HEADER.size : length] for part, length in zip(received, lengths, strict=True)]
+
+    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+        local = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
+        received = bytearray(self.size * length)
+        torch.frombuffer(received, dtype=torch.uint8).copy_(self.gather(local.to(self._device)).view(-1))
+        return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
+
+
+def _check_in_step(messages: list[RankMessage[Body]]) -> None:
+    first_ranks = {(m.topic, m.sequence): rank for rank, m in reversed(list(enumerate(messages)))}
+    if len(first_ranks) > 1:
+        places = sorted((rank, topic.value, sequence) for (topic, sequence), rank in first_ranks.items())
+        where = "; ".join(f"rank {rank} is at {topic} (exchange {sequence})" for rank, topic, sequence in places)
+        raise LogFixError(
+            f"The ranks are at different points of the run: {where}. Run the same loops and save the same"
+            " checkpoints on all ranks, or use LogFix(mode='audit')."
+        )

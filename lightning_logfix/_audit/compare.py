@@ -27,6 +27,8 @@ Answers = Iterator[Finding | events.Event]
 
 
 class EpochNote(NamedTuple):
+    """One rank's totals of one epoch: of all keys, or only of the monitored ones."""
+
     totals: dict[str, Total]
     all_keys: bool
 
@@ -59,6 +61,8 @@ class _Peak(Extreme):
 
 
 class StockComparison(Watcher):
+    """Yields a `Difference` wherever stock's number is not the right one."""
+
     name = "comparison with stock"
     watches_batches = revises = True
 

@@ -192,7 +192,9 @@ class MetricWatch(Watcher):
 
     def _origin_of_number(self, value: object) -> Origin | None:
         """For `compute().item()`."""
-        for path, metric in self.metrics.items() if isinstance(value, float) else ():
+        if not isinstance(value, float):
+            return None
+        for path, metric in self.metrics.items():
             result = metric_state.cached_result(metric)
             if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value:
                 return Origin(path, metric, True)
@@ -211,7 +213,9 @@ class MetricWatch(Watcher):
 
     def origin(self, value: object) -> Origin | None:
         """Found by identity: a Metric keeps the very tensor that it last returned."""
-        for path, metric in self.metrics.items() if isinstance(value, Tensor) else ():
+        if not isinstance(value, Tensor):
+            return None
+        for path, metric in self.metrics.items():
             for computed, result in (
                 (False, metric_state.step_value(metric)),
                 (True, metric_state.cached_result(metric)),

@@ -73,6 +73,8 @@ def _plain(finding: Finding) -> dict[str, object]:
 
 
 class Loggers(Protocol):
+    """Where the report can go."""
+
     def folder(self) -> str | None: ...
     def show_report(self, text: str) -> None: ...
 

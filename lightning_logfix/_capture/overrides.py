@@ -12,6 +12,8 @@ _ARGUMENTS = (*_FLAGS, *_OPTIONAL_FLAGS, "reduce_fx", "batch_size", "sync_dist_g
 
 
 class Overrides:
+    """Finds the arguments that `keys=` sets for a name."""
+
     def __init__(self, patterns: dict[str, dict[str, object]]) -> None:
         self._patterns = patterns
         self._by_name: dict[str, dict[str, object]] = {}

@@ -25,6 +25,8 @@ class _LoadersEnd:
 
 
 class Evaluation(EvaluationStage):
+    """Writes each batch's step values, and merges the epoch values before the epoch-end hooks read them."""
+
     def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
         super().__init__(inputs, training)
         self._exchange, self._writer, _, self._control = outputs

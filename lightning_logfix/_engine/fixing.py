@@ -13,6 +13,8 @@ from lightning_logfix._model.messages import Topic
 
 
 class FixingEngine(Engine[Training, Evaluation]):
+    """Adds what needs both stages: reads of the Trainer's dicts, checkpoints, and the rescue after an exception."""
+
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
         training = Training(inputs, outputs)
         super().__init__(training, Evaluation(inputs, outputs, training))

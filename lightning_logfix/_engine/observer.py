@@ -26,6 +26,8 @@ def _report_stocks_numbers(stage: Stage, epoch: int, step: int, replace: bool) -
 
 
 class ObservedTraining(TrainingStage):
+    """Reports what fix mode would write, wherever stock writes."""
+
     def wanted_steps(self) -> Wanted | None:
         return None if self.loop.log_every_n_steps() == 0 else lambda key: True
 
@@ -60,6 +62,8 @@ class ObservedTraining(TrainingStage):
 
 
 class ObservedEvaluation(EvaluationStage):
+    """Reports this rank's totals beside stock's epoch values."""
+
     def end_step(self) -> None:
         self.steps.seal()
 

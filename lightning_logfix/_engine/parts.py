@@ -44,6 +44,8 @@ class LoopControl(Protocol):
 
 
 class Audit(Protocol):
+    """Hears the run's events."""
+
     watches_batches: bool
 
     def emit(self, event: Event) -> None: ...

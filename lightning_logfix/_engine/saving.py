@@ -49,10 +49,8 @@ def own_progress(
         batches, sums = stopped or (0, [])
         finished = stopped is None
     else:
-        batches, sums = (
-            epoch.batch_idx + (trained or not in_batch) if in_batch or epoch.batches else 0,
-            [own_sums(stage)],
-        )
+        batches = epoch.batch_idx + (trained or not in_batch) if in_batch or epoch.batches else 0
+        sums = [own_sums(stage)]
         finished = batches > 0 and (trained or not in_batch) and at.saw_all_batches
     evaluated = {entry.key.metric or "" for entry in evaluation.metrics.entries.values()}
     return Progress(

@@ -24,6 +24,8 @@ class _BatchesEnd:
 
 
 class Training(TrainingStage):
+    """Writes step values every `log_every_n_steps`, and one row at each epoch's end."""
+
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
         super().__init__(inputs)
         self._exchange, self._writer, _, self._control = outputs

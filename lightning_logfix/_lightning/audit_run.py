@@ -21,6 +21,8 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class AuditRun(Run):
+    """A run in which stock logs, and LogFix compares."""
+
     def __init__(
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
     ) -> None:

@@ -6,6 +6,8 @@ from lightning_logfix._lightning.view import TrainerView
 
 
 class StrategyCollectives:
+    """Serves as the exchange's `Collectives`."""
+
     def __init__(self, view: TrainerView) -> None:
         self._strategy = view.trainer.strategy
         self.rank, self.size, self.device = view.rank, view.world_size, view.device.device

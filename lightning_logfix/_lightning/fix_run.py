@@ -30,6 +30,8 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class FixRun(Run):
+    """A run in which LogFix logs, and moves the callbacks that depend on the numbers."""
+
     engine: FixingEngine
 
     def __init__(

@@ -38,6 +38,8 @@ class LoggerSink:
 
 
 class CSVSink(LoggerSink):
+    """One row for each call, so each needs its `epoch`."""
+
     serves = "CSVLogger"
     epoch_is_column = True
 
@@ -46,6 +48,8 @@ class CSVSink(LoggerSink):
 
 
 class TensorBoardSink(LoggerSink):
+    """Also shows the report, in the Text tab."""
+
     serves = "TensorBoardLogger"
     plots_epochs = True
 
@@ -59,6 +63,8 @@ class TensorBoardSink(LoggerSink):
 
 
 class MLFlowSink(LoggerSink):
+    """Epoch values go on the epoch axis."""
+
     serves = "MLFlowLogger"
     plots_epochs = True
 

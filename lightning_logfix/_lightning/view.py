@@ -133,20 +133,25 @@ class TrainerView:
         found = self.metrics()
         known = set(map(id, found.values()))
         for owner in (self.module, *self.trainer.callbacks):
-            for name, held in vars(owner).items():
-                if name == "_modules":
-                    continue
-                small = type(held) in (dict, list) and len(held) <= 100
-                entries: Iterable[tuple[object, object]]
-                entries = [] if not small else held.items() if isinstance(held, dict) else enumerate(held)
-                for path, entry in [(name, held), *((f"{name}[{label!r}]", entry) for label, entry in entries)]:
-                    for inner, metric in entry.named_modules(prefix=path) if isinstance(entry, Module) else ():
-                        if isinstance(metric, Metric) and id(metric) not in known:
-                            known.add(id(metric))
-                            found[inner + "'" * (inner in found)] = metric
+            for path, module in _held_modules(owner):
+                for inner, metric in module.named_modules(prefix=path):
+                    if isinstance(metric, Metric) and id(metric) not in known:
+                        known.add(id(metric))
+                        found[inner + "'" * (inner in found)] = metric
         return found
 
     def group_ranks(self, group: object) -> list[int] | None:
         if group is None or self.world_size == 1 or isinstance(group, str):
             return None
         return sorted(dist.get_process_group_ranks(group)) if isinstance(group, dist.ProcessGroup) else []
+
+
+def _held_modules(owner: object) -> list[tuple[str, Module]]:
+    """Those that are plain attributes, or sit in a small dict or list, each with the expression that reaches it."""
+    held: list[tuple[str, object]] = []
+    for name, value in vars(owner).items():
+        held.append((name, value))
+        if name != "_modules" and type(value) in (dict, list) and len(value) <= 100:
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            held += [(f"{name}[{label!r}]", entry) for label, entry in entries]
+    return [(path, value) for path, value in held if isinstance(value, Module)]

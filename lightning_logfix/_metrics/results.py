@@ -20,6 +20,8 @@ from lightning_logfix._reduce.expand import expand
 
 
 class Ranks(Protocol):
+    """The exchange between the ranks."""
+
     rank: int
     size: int
 

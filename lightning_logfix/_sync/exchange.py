@@ -30,6 +30,8 @@ class Collectives(Protocol):
 
 
 class SharedFindings(Protocol):
+    """Findings travel with any message, so that rank 0 can report those of all ranks."""
+
     def take_unshared(self) -> list[Finding]: ...
     def merge(self, by_rank: list[list[Finding]]) -> None: ...
 

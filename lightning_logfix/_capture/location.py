@@ -12,12 +12,13 @@ _PROGRAMS = "lightning_logfix._regression."
 
 def caller(module: object) -> Location | None:
     """The user's frame that called `log` or `log_dict`, above any override with its helpers and decorators."""
-    entries = {getattr(getattr(type(module), name), "__code__", None) for name in ("log", "log_dict")}
+    # By id, because a code object that Dynamo has rewritten may not be hashable.
+    entries = {id(getattr(getattr(type(module), name), "__code__", None)) for name in ("log", "log_dict")}
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (name := str(frame.f_globals.get("__name__"))).endswith(".trainer.call"):
         code = frame.f_code
-        if code in entries or code.co_name in ("log", "log_dict"):
+        if id(code) in entries or code.co_name in ("log", "log_dict"):
             found = None
         elif found is None and (not name.startswith(_LIBRARIES) or name.startswith(_PROGRAMS)):
             found = Location(f"{code.co_filename}:{frame.f_lineno}")

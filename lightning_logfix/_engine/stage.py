@@ -34,7 +34,8 @@ def _epoch_reduction(signature: CallSignature) -> Reduction | None:
 
 class Stage(ABC):
     """The loop calls `start_epoch`; `start_batch`, `end_batch` and `end_step` for each batch; then `end_batches`,
-    `end_epoch_hooks`, `write_epoch` and `end_epoch`.
+    `end_epoch_hooks`, `write_epoch` and `end_epoch`. Before `end_epoch_hooks`, training also gets
+    `end_module_hooks`, and an evaluation `end_loaders`.
     """
 
     training: ClassVar[bool]

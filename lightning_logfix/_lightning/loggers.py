@@ -9,7 +9,7 @@ from lightning_logfix._output.writer import Row
 
 
 class LoggerSink:
-    """Any logger. A subclass serves the Lightning logger that `serves` names, and that one's subclasses."""
+    """Any logger. A subclass serves the logger class that `serves` names, from any package, and its subclasses."""
 
     serves: ClassVar[str]
     plots_epochs = False
@@ -99,9 +99,12 @@ class WandbSink(LoggerSink):
 
 
 def _sink_for(logger: object) -> LoggerSink:
-    for sink in LoggerSink.__subclasses__():
-        if any(isinstance(logger, getattr(space.root.loggers, sink.serves, ())) for space in installed().values()):
-            return sink(logger)
+    sinks = {sink.serves: sink for sink in LoggerSink.__subclasses__()}
+    # By name, so that no logger's package has to be imported. Lightning's own count only if they are Lightning's.
+    for base in type(logger).__mro__:
+        own = [getattr(space.root.loggers, base.__name__, base) for space in installed().values()]
+        if base.__name__ in sinks and base in own:
+            return sinks[base.__name__](logger)
     return LoggerSink(logger)
 
 

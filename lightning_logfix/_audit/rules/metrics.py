@@ -92,8 +92,8 @@ class MetricNeverReset(_Postponed):
 class MetricResetEarly(Rule):
     """A Metric object is logged, and reset before its result is computed.
 
-    Logging an object only notes it. It is computed after the hook, when a `reset()` has already
-    emptied it, and is then reset for you.
+    Logging an object does not compute it yet. That happens after the hook, when a `reset()` has already
+    emptied it. Lightning then resets it for you.
     """
 
     name = "metric-reset-early"

@@ -113,8 +113,9 @@ class RankLocalValue(Rule):
     """A value covers one rank's data only.
 
     Each rank then has its own number, so the best checkpoint and the early stop follow a part of the
-    data. LogFix pools means, minima and maxima from batch-level hooks. It cannot know whether a value
-    from an epoch-level hook is already global, so it reports a monitored one that differs by rank.
+    data. LogFix combines means, minima and maxima from batch-level hooks over all ranks. It cannot know
+    whether a value from an epoch-level hook is global already, so it reports a monitored one that
+    differs by rank.
     """
 
     name = "rank-local-value"

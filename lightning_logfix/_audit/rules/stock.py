@@ -12,7 +12,7 @@ class PartialEpoch(Rule):
     """After a resume, an epoch's value covers only a part of its batches.
 
     Stock's checkpoints hold no sums. LogFix's do, so in fix mode this is reported only for a mid-epoch
-    checkpoint that was written without LogFix, or in audit mode.
+    checkpoint that was saved without LogFix or saved in audit mode.
     """
 
     name = "partial-epoch"

@@ -3,10 +3,13 @@
 A value travels `_lightning` -> `_capture` -> `_reduce` -> `_sync` -> `_output`, driven by `_engine`.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
     from lightning_logfix._callback import LogFix
     from lightning_logfix._model.errors import LogFixError, LogFixWarning
     from lightning_logfix._model.findings import Finding
@@ -33,3 +36,15 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _MovedModules:
+    """Python asks it last, for a module that has no file."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        is_ours = name.startswith(f"{__name__}._") and name != f"{__name__}._moved"
+        return import_module(f"{__name__}._moved").find_spec(name) if is_ours else None
+
+
+sys.meta_path.append(_MovedModules())

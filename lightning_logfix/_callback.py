@@ -18,6 +18,7 @@ from lightning_logfix._lightning.fix_run import FixRun
 from lightning_logfix._lightning.patches import run_of
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
 from lightning_logfix._model.options import Options
@@ -86,10 +87,17 @@ class LogFix(Callback):
         return _STATE_KEY
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
-        if isinstance(leftover := run_of(trainer), Run):  # its exception did not pass through `on_exception`
-            leftover.detach()
+        for earlier in [run_of(trainer), *reversed(self._runs)]:
+            if isinstance(earlier, Run) and not earlier.is_running():
+                earlier.detach()
         lightning = namespace.of(trainer)
-        check(trainer, lightning)
+        try:
+            check(trainer, lightning)
+        except LogFixError as error:
+            if self._options.fixes or self._options.strict:
+                raise
+            warn(f"This run is not audited. {error}", never_raise=True)
+            return
         view, self._state = TrainerView(trainer, lightning), self._state.for_run(trainer, fitting=stage == "fit")
         rules = [rule for rule in RULES.values() if self._options.mode in rule.modes]
         run = (FixRun if self._options.fixes else AuditRun)(view, self, self._options, self._state, rules)
@@ -98,23 +106,30 @@ class LogFix(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. No collective runs, so any rank may ask."""
-        own = self._runs[-1].saved_state(all_ranks=False) if self._runs else self._state.saved(self._state.progress)
-        return codec.encode(own)
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
-        run, callbacks = run_of(trainer), checkpoint.get("callbacks", {})
-        if isinstance(run, Run) and run in self._runs and self.state_key in callbacks:
-            callbacks[self.state_key] = codec.encode(run.saved_state(all_ranks=True))
+        saved = self._runs[-1].saved_state() if self._runs else self._state.saved(self._state.progress)
+        return self._state.encoder.encode(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._runs:
+        if self._runs and not self._runs[-1].view.fitting:
+            return
+        try:
             saved = codec.decode(state_dict)
+        except LogFixError as error:
+            if self._options.fixes:
+                raise
+            warn(f"LogFix's audit starts with an empty history. {error}", never_raise=True)
+            return
+        if self._runs:
+            self._runs[-1].load(saved)
+        else:
             self._state = CallbackState(saved.axes, saved.history, progress=saved.progress, loaded_by_hand=True)
-        elif self._runs[-1].view.fitting:
-            self._runs[-1].load(codec.decode(state_dict))
 
     def _end_run(self, run: Run) -> None:
         self._runs.remove(run)
+        if self._runs:  # it ran inside a hook of another, which goes on
+            self._state = self._runs[-1].state
+            for slot, finding in run.state.findings.items():
+                self._state.findings.setdefault(slot, finding)
         # A spawned worker holds a copy of the parent's callback, and a forked one the callback itself.
         home = self._copied_from if self._pid == os.getpid() else self._token
         spawn.send_home(run.view.trainer, _deliver, home, run.view.fitting, self.history, self._state.findings)
@@ -129,7 +144,7 @@ class LogFix(Callback):
 
     def __setstate__(self, attributes: dict[str, object]) -> None:
         vars(self).update(attributes)
-        self._state = copy.deepcopy(self._state)
+        self._state = copy.deepcopy(vars(self).pop("_memory", None) or self._state)  # its name in 0.1.0
         self._register(copied_from=self._token)
 
 

@@ -26,9 +26,13 @@ class Auditor:
         self.context = Context(trainer, keys, options, findings)
         self.watches_batches = False
         self._handlers: dict[type, list[tuple[Watcher, Callable[[Event], Answer]]]] = {}
-        metrics = MetricWatch(self.context)
-        for watcher in (metrics, *(rule(self.context, metrics) for rule in rules)):
-            self.add(watcher)
+        self.failed: list[str] = []  # the names of those that have raised
+        self.add(metrics := MetricWatch(self.context))
+        for rule in rules:
+            try:
+                self.add(rule(self.context, metrics))
+            except Exception as error:
+                self._note_failure(rule.name, error)
 
     def add(self, watcher: Watcher) -> None:
         watcher_class: type = type(watcher)
@@ -40,7 +44,7 @@ class Auditor:
         for watcher, handle in self._handlers.get(kind, ()):
             if kind is not BatchEnded or watcher.watches_batches:
                 answered = self.ask(watcher, partial(handle, event))
-                if answered and kind is Difference:  # one cause is enough
+                if answered and kind is Difference and isinstance(watcher, Rule) and watcher.order:  # one is enough
                     break
         self.watches_batches = any(watcher.watches_batches for watcher, _ in self._handlers.get(BatchEnded, ()))
 
@@ -56,10 +60,13 @@ class Auditor:
                     self.emit(answer)
         except Exception as error:
             self._handlers = {kind: [h for h in found if h[0] is not watcher] for kind, found in self._handlers.items()}
-            report_fault(
-                f"LogFix's audit check {watcher.name!r} failed, and is off for the rest of this run: {error!r}"
-            )
+            self._note_failure(watcher.name, error)
         return answered
+
+    def _note_failure(self, name: str, error: Exception) -> None:
+        if name not in self.context.options.ignore:
+            self.failed.append(name)
+        report_fault(f"LogFix's audit check {name!r} failed, and is off for the rest of this run: {error!r}")
 
 
 @cache

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_logfix._audit.rising import RisingValues
 from lightning_logfix._audit.rules import EXPLAINERS
 from lightning_logfix._audit.watcher import Watcher, differs
 from lightning_logfix._model import events
@@ -75,12 +76,21 @@ class StockComparison(Watcher):
         self._scales: dict[Key, float] = {}
         self._whole: set[str] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
+        self._rising, self._between_epochs = RisingValues(), True
+        self._waiting: dict[
+            Key, list[Finding | events.Event]
+        ] = {}  # until it is known that the key is no running total
         self._messages: dict[tuple[str, str], str] = {}
 
     def on_value(self, event: events.ValueLogged) -> None:
+        self._rising.note_call(event)
         value = event.value
         if not value.is_floating_point() if isinstance(value, Tensor) else value % 1 == 0:  # type: ignore[operator]
             self._whole.add(event.key.id)
+
+    def on_step(self, event: events.StepEnded) -> None:
+        self._rising.note_step(event)
+        self._between_epochs = False
 
     def on_batch(self, event: events.BatchEnded) -> None:
         self._peaks.add(event.values)
@@ -94,18 +104,32 @@ class StockComparison(Watcher):
         found = self.trainer.read_callback_metrics(key.step_tag for key in right if claims[key.step_tag] == 1)
         stock = {key: found[key.step_tag] for key in right if key.step_tag in found}
         for key, number in stock.items():
-            if not key.shares_steps:
-                yield from self._compare(event.at, key, number, right[key], per_step=True, scale=0)
+            if not (key.shares_steps or self._waiting.get(key)):
+                self._waiting[key] = list(self._compare(event.at, key, number, right[key], per_step=True, scale=0))
+        self._rising.look_at_written()
+        accumulates = event.at.accumulate_grad_batches > 1 and not self._between_epochs
+        yield from self._release([key for key in self._waiting if not (accumulates and self._rising.is_undecided(key))])
         synced = [point for point in event.values if self.keys[point.key].shares_steps]
         if synced and len(self.notes.writes) < _MAX_NOTES:
             step = max(point.step for point in synced)
             self.notes.writes[step], self._stock[step] = synced, _Stock(event.at, stock, {})
+
+    def _release(self, keys: list[Key]) -> Answers:
+        """Stock is right to keep the last value of a running total."""
+        for key in keys:
+            differences = self._waiting.pop(key)
+            if differences and not self._rising.is_total(key):
+                yield from differences
 
     def on_epoch_end(self, event: events.EpochEnded) -> Answers:
         at = event.at
         self._scales.update({key: float(total.total) for key, total in self._peaks.take_all().items()})
         if at.sanity:
             return
+        if at.training:
+            self._rising.end_epoch()
+            self._between_epochs = True
+            yield from self._release(list(self._waiting))
         stock = _Stock(at, event.published, self._scales)
         alone = self.trainer.world_size == 1
         own = {k: REDUCTIONS[k.reduction].result(total) for k, total in event.totals.items() if alone or not k.pools}
@@ -120,7 +144,7 @@ class StockComparison(Watcher):
             self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, 0) for key in keys})
 
     def compare_ranks(self, by_rank: list[Notes]) -> Answers:
-        keys = self.keys
+        keys, is_total = self.keys, self._rising.is_total
         counts: dict[str, NonFiniteCount] = {}
         for key_id, count in [entry for notes in by_rank for entry in notes.nonfinite.items()]:
             counts[key_id] = count.plus(counts.get(key_id))
@@ -129,7 +153,7 @@ class StockComparison(Watcher):
             if all(step in notes.writes for notes in by_rank):
                 stock = self._stock[step]
                 for point in merged_steps(keys, [notes.writes[step] for notes in by_rank], "latest", skip=False):
-                    if (key := keys[point.key]) in stock.numbers and key.id not in keys.conflicts:
+                    if (key := keys[point.key]) in stock.numbers and not (key.id in keys.conflicts or is_total(key)):
                         yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, scale=1e-2)
         for place in self.notes.epochs:
             parts = [notes.epochs.get(place, EpochNote({}, True)) for notes in by_rank]

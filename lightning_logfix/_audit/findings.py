@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.findings import Finding
 
 
@@ -59,4 +60,5 @@ class FindingLog:
         if rank <= self._found_by.get(slot, rank):
             self._found_by[slot], self._store[slot] = rank, finding
         if is_new and self._rank == 0:
-            self._announce(finding)
+            with contained("announce a finding"):
+                self._announce(finding)

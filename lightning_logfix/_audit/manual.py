@@ -11,14 +11,16 @@ def summary(rule: type[Rule]) -> str:
 
 
 def explanation(rule: type[Rule]) -> str:
-    mode = " (audit mode only)" if "fix" not in rule.modes else ""
+    mode = f" ({rule.modes[0]} mode only)" if len(rule.modes) == 1 else ""
     bad, good = (textwrap.indent(example, "    ") for example in (rule.bad, rule.good))
     return f"{rule.name}{mode}\n\n{rule.text()}\n\nInstead of\n\n{bad}\n\nwrite\n\n{good}"
 
 
 def page() -> str:
     rules = sorted(RULES.values(), key=lambda rule: ("fix" not in rule.modes, rule.name))
-    rows = [f"| [`{r.name}`](#{r.name}) | {'both' if 'fix' in r.modes else 'audit'} | {summary(r)} |" for r in rules]
+    rows = [
+        f"| [`{r.name}`](#{r.name}) | {r.modes[0] if len(r.modes) == 1 else 'both'} | {summary(r)} |" for r in rules
+    ]
     sections = [
         f"## {r.name}\n\n{r.text()}\n\n```python\n# Instead of\n{r.bad}\n\n# write\n{r.good}\n```" for r in rules
     ]

@@ -237,6 +237,8 @@ class MetricWatch(Watcher):
         return None if state is None else self.result(metric, state, part)
 
     def result(self, metric: Metric, state: MetricState | None, part: object = None) -> float | None:
+        if self.trainer.world_size > 1 and metric_state.may_use_collectives(metric):
+            return None
         device = self.trainer.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
         with _random_state_kept(device), warnings.catch_warnings():

@@ -46,7 +46,9 @@ class CallBuffer:
         start = self.reserve(len(signatures))
         end = start + len(signatures)
         if isinstance(values, Tensor):
-            self._span(start, end).copy_(values.detach() if values.requires_grad else values)
+            values = values.detach() if values.requires_grad else values
+            # Converted first, because float64 cannot even move to some devices.
+            self._span(start, end).copy_(values.to(self._device.dtype) if values.dtype == torch.float64 else values)
         elif signatures[0].on_device:
             self.cells[start].fill_(values)
         else:

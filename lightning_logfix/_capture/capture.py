@@ -1,5 +1,6 @@
 """The path that every `self.log` call takes: one dict lookup and one copy."""
 
+import threading
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Protocol
@@ -9,19 +10,21 @@ from torch import Tensor
 from torch import is_grad_enabled as grad_is_enabled
 from torchmetrics import Metric
 
-from lightning_logfix._capture import dynamo
+from lightning_logfix._capture import cuda_graphs, dynamo
 from lightning_logfix._capture.buffer import MAX_CACHED, CallBuffer
 from lightning_logfix._capture.convert import BadArgument, plain_size, plain_value
+from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dynamo import set_grad_enabled
 from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, signature_of
+from lightning_logfix._capture.running_state import StateWatch
 from lightning_logfix._model.batches import BatchValues, CallSignature
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.expand import expand
 
-RawCall = tuple[Any, ...]  # the fields of `Arguments`, as the user passed them
-TracedCall = tuple[RawCall, object, object, object]  # also the value, the batch size and a Metric's step value
+# `extra` is a Metric's step value, or the tensor that the value is a copy of.
+TracedCall = tuple[RawCall, object, object, object]  # also copies of the value and the batch size, and `extra`
 Traced = tuple[list[TracedCall], "Traced | None"]  # one graph's calls, and those of earlier graphs
 
 
@@ -57,7 +60,12 @@ class Capture:
         self.traced: Traced | None = None  # calls that compiled code has left
         self.batch: object = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
-        self._on_cpu = device.device.type == "cpu"
+        self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
+        self.watches_state = False  # only with accumulation, to keep the cost off other runs
+        self.states = StateWatch(module.holders)
+        self._original: object = None  # of the copy that is being logged for compiled code
+        self._recorded = {True: RecordedCalls(), False: RecordedCalls()}  # by whether it is training
+        self._on_cpu, self._on_cuda = device.device.type == "cpu", device.device.type == "cuda"
         self._scopes: dict[tuple[bool, int | None], _Sites] = {}
 
     def enter(self, listener: Listener, training: bool, loader: int | None) -> None:
@@ -68,41 +76,57 @@ class Capture:
 
     @dynamo.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
-        if self.traced is not None:
-            self.take_traced()
-        kind = type(value)
-        form = value.dtype if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu) else kind
-        buffer = self.buffer
-        slot = len(buffer.calls)
-        try:
-            # Comparing with the name's last call is cheaper than hashing the call.
-            known, known_form, size_type, signature = self._latest[call[1]]
-            if known != call or known_form is not form or size_type is not type(batch_size):
-                signature = self._fast[call, form, type(batch_size)]
-            cell = buffer.cells[slot]
-        except (LookupError, TypeError):
-            cell = None
-        if cell is None:
-            self._log_slowly(call, value, batch_size)
+        if self._on_cuda and cuda_graphs.is_recording():
+            self._recorded[self._training].record(call, value, batch_size)
             return
-        if batch_size is not None:
-            buffer.sizes[slot] = batch_size
-        elif self.size is None and signature.infers_size:
-            self._infer_size(signature.key)
-        if kind is not Tensor:
-            buffer.numbers[slot] = value
-        elif value.requires_grad and grad_is_enabled():
+        with self.lock:
+            if self.traced is not None:
+                self.take_traced()
+            kind = type(value)
+            form = value.dtype if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu) else kind
+            buffer = self.buffer
+            slot = len(buffer.calls)
             try:
-                set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
-                cell.copy_(value)
-            finally:
-                set_grad_enabled(True)
-        else:
-            cell.copy_(value)  # now, because callers go on to change the tensor in place
-        buffer.calls.append(signature)
+                # Comparing with the name's last call is cheaper than hashing the call.
+                known, known_form, size_type, signature = self._latest[call[1]]
+                if known != call or known_form is not form or size_type is not type(batch_size):
+                    signature = self._fast[call, form, type(batch_size)]
+                cell = buffer.cells[slot]
+            except (LookupError, TypeError):
+                cell = None
+            if cell is None:
+                self._log_slowly(call, value, batch_size)
+                return
+            if batch_size is not None:
+                buffer.sizes[slot] = batch_size
+            elif self.size is None and signature.infers_size:
+                self._infer_size(signature.key)
+            if kind is not Tensor:
+                buffer.numbers[slot] = value
+            elif value.requires_grad and grad_is_enabled():
+                try:
+                    set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
+                    cell.copy_(value)
+                finally:
+                    set_grad_enabled(True)
+            else:
+                cell.copy_(value)  # now, because callers go on to change the tensor in place
+            buffer.calls.append(self._classified(signature, value) if self.watches_state else signature)
+
+    @dynamo.never_compiled
+    def _classified(self, signature: CallSignature, value: object) -> CallSignature:
+        return self.states.signature_for(signature, value if self._original is None else self._original)
 
     @dynamo.eager
     def log_dict(self, hook: str, options: RawCall, entries: dict[str, Any], batch_size: Any) -> None:
+        if self._on_cuda and cuda_graphs.is_recording():
+            for name, value in entries.items():
+                self.log((hook, name, *options), value, batch_size)
+        else:
+            with self.lock:
+                self._log_together(hook, options, entries, batch_size)
+
+    def _log_together(self, hook: str, options: RawCall, entries: dict[str, Any], batch_size: Any) -> None:
         """Copy the scalar tensors of each dtype together, and pass the rest on."""
         if self.traced is not None:
             self.take_traced()
@@ -132,6 +156,8 @@ class Capture:
             except RuntimeError:  # the values are on several devices
                 others += names
             else:
+                if self.watches_state:
+                    signatures = list(map(self.states.signature_for, signatures, map(entries.get, names)))
                 self.buffer.add(signatures, block, batch_size)
         for name in others:
             self.log((hook, name, *options), entries[name], batch_size)
@@ -140,21 +166,28 @@ class Capture:
     def take_traced(self) -> None:
         """Take the calls that compiled code left behind."""
         calls: list[TracedCall] = []
-        while self.traced is not None:
-            newer, self.traced = self.traced
-            calls[:0] = newer
-        self._resolver.has_frames = False
-        try:
-            for call, value, batch_size, step_value in calls:
-                if type(value) is not Tensor and isinstance(value, Metric):
-                    self._log_slowly(call, value, batch_size, step_value)
-                else:
-                    self.log(call, value, batch_size)
-        finally:
-            self._resolver.has_frames = True
+        with self.lock:
+            while self.traced is not None:
+                newer, self.traced = self.traced
+                calls[:0] = newer
+            self._resolver.has_frames = False
+            try:
+                for call, value, batch_size, extra in calls:
+                    if type(value) is not Tensor and isinstance(value, Metric):
+                        self._log_slowly(call, value, batch_size, extra)
+                    else:
+                        self._original = extra
+                        self.log(call, value, batch_size)
+            finally:
+                self._resolver.has_frames, self._original = True, None
+
+    def log_recorded(self) -> None:
+        """At a batch's end: log what a CUDA graph has left in place of the calls that it was recorded from."""
+        if (recorded := self._recorded[self._training]).calls:
+            recorded.log_again(self.log, {(call.key.hook, call.key.name) for call in self.buffer.calls})
 
     def pack(self) -> BatchValues | None:
-        """The calls made since the last `pack`."""
+        """The calls made since the last `pack`. The caller holds the lock."""
         if self.traced is not None:
             self.take_traced()
         return self.buffer.pack(self.size)
@@ -197,7 +230,7 @@ class Capture:
             self._listener.value_logged(key, value)
         if signature.infers_size and self.size is None:
             self._infer_size(key)
-        self.buffer.add([signature], plain, size)
+        self.buffer.add([self._classified(signature, value) if self.watches_state else signature], plain, size)
         unchanged = type(value) in (float, int, bool) or (plain is value and type(value) is Tensor)
         unchanged = unchanged and "batch_size" not in overrides and type(batch_size) in (type(None), int, float)
         if key.per_batch and unchanged:
@@ -232,6 +265,16 @@ class SideCapture(Capture):
     """Takes a copy of each call that stock has accepted. Stock has the last word, so it refuses nothing."""
 
     replaces_stock = False
+    is_on = True
+
+    @dynamo.never_compiled
+    def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
+        # Reading a DTensor is a collective.
+        if self.is_on and not hasattr(type(value), "full_tensor"):
+            try:  # noqa: SIM105 - `suppress` would cost as much as the call
+                Capture.log(self, call, value, batch_size)
+            except Exception:
+                pass
 
     @dynamo.eager
     def _infer_size(self, key: Key | None) -> None:

@@ -3,38 +3,50 @@
 import json
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
-from lightning_logfix._checkpoint import v1
+from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.state import SavedState
-from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.errors import LogFixError, contained
 
-VERSION = 1
-_DECODERS = {1: v1.decode}
+VERSION = 2
 _WAY_OUT = "To resume without it, delete checkpoint['callbacks']['LogFix']; the weights are not affected."
 
 
-def encode(state: SavedState) -> dict[str, object]:
-    content = {"version": VERSION, **v1.encode(state)}
-    return {**content, "checksum": _checksum(content)}
+class Encoder:
+    """For one callback, whose saves have most of their history in common."""
+
+    def __init__(self) -> None:
+        self._history = v2.HistoryText()
+
+    def encode(self, state: SavedState) -> dict[str, object]:
+        history = {}
+        with contained("save its history"):
+            history = self._history.of(state.history)
+        content = {"version": VERSION, **v2.encode(state, history)}
+        return {**content, "checksum": _checksum(content)}
 
 
 def decode(stored: object) -> SavedState:
     content = dict(stored) if isinstance(stored, Mapping) else {}
     version = content.get("version")
-    if isinstance(version, int) and version not in _DECODERS:
+    if isinstance(version, int) and version > VERSION:
         raise LogFixError(
             f"The checkpoint's LogFix state has format version {version}, and this release reads up to version"
             f" {VERSION}. Upgrade lightning-logfix. {_WAY_OUT}"
         )
     try:
         if content.pop("checksum") == _checksum(content):
-            return _DECODERS[content["version"]](content)
-    except (KeyError, TypeError, ValueError):
+            return v2.decode(v1.migrate(content) if version == 1 else content)
+    except (AttributeError, KeyError, TypeError, ValueError):
         pass
     raise LogFixError(f"The checkpoint's LogFix state is damaged: its version or checksum is wrong. {_WAY_OUT}")
 
 
-def _checksum(content: Mapping[str, object]) -> int:
+def _checksum(content: Mapping[str, Any]) -> int:
+    texts: Mapping[str, str] = {} if content["version"] == 1 else content["history"]
+    if texts:  # too long to go through JSON at each save
+        content = {**content, "history": {name: zlib.crc32(text.encode()) for name, text in texts.items()}}
     # Tensors count by shape alone, because tools that convert checkpoints may change their dtype.
     text = json.dumps(content, sort_keys=True, default=lambda other: list(getattr(other, "shape", ())))
     return zlib.crc32(text.encode())

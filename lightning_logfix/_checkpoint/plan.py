@@ -7,11 +7,19 @@ the epoch's end, or the next epoch without this one's end.
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lightning_logfix._checkpoint.arrays import from_plain
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.step_values import merge_step_values
+
+_EARLIER = "a part of it was lost before the checkpoint, as by an earlier resume"
+_INCOMPLETE = (
+    "the checkpoint's sums are incomplete: it was saved without the other ranks, as after an exception or from a"
+    " signal handler, or while they were being changed"
+)
+_LOST = "the checkpoint was saved before the batch had ended, or could not hold its state"
 
 
 class ResumePoint(NamedTuple):
@@ -41,6 +49,7 @@ class ResumePlan:
     metrics: dict[str, list[MetricState]] = field(default_factory=dict)  # to merge; a new rank gets none
     ahead: set[str] = field(default_factory=set)
     logged: list[str] = field(default_factory=list)
+    due: dict[str, int] = field(default_factory=dict)  # as in `RankSums`, the earliest of all ranks
 
 
 def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) -> ResumePlan | None:
@@ -59,14 +68,17 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
     if continues:
         plan.open = _steps([part.open for part in saved.steps[mine]], keys, skip_nonfinite)
         plan.replay_below = saved.batches if at.batch_idx is not None and not at.loaders_have_state else 0
-    crashed = "the checkpoint's sums are incomplete: it was written after an exception on several ranks"
-    plan.withheld = {m: crashed if m == ALL_BATCH_KEYS else "an earlier resume lost a part" for m in saved.withheld}
+    plan.withheld = {mark: _INCOMPLETE if mark == ALL_BATCH_KEYS else _EARLIER for mark in saved.withheld}
+    for part in saved.sums:
+        plan.withheld = dict.fromkeys(part.lost, _LOST) | plan.withheld
+        for key_id, due in part.due.items():
+            plan.due[key_id] = min(filter(None, (due, plan.due.get(key_id))), default=0)
     plan.metrics = {path: [] for part in saved.sums for path in part.metrics}
     plan.logged = list(dict.fromkeys(key_id for part in saved.sums for key_id in part.logged))
     for order, part in enumerate(saved.sums[mine]):
         plan.ahead.update(part.ahead)
         for path, state in part.metrics.items():
-            plan.metrics[path].append(state)
+            plan.metrics[path].append(from_plain(state))
         for key_id, count in part.nonfinite.items():
             plan.nonfinite[key_id] = count.plus(plan.nonfinite.get(key_id))
         for key_id, (reduction, total) in part.totals.items():

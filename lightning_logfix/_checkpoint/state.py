@@ -7,8 +7,9 @@ from lightning_logfix._model.history import History
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, StepValue, Total
 
-# What can be withheld, besides a key by its id: two groups of keys, and METRIC followed by a Metric's path.
-ALL_BATCH_KEYS, ALL_END_KEYS, METRIC = "*batches", "*end", "metric:"
+# What can be withheld, besides a key by its id: the training keys of all batch-level hooks, of `on_train_batch_end`
+# or of `on_train_epoch_end`, and METRIC followed by a Metric's path.
+ALL_BATCH_KEYS, BATCH_END_KEYS, ALL_END_KEYS, METRIC = "*batches", "*batch_end", "*end", "metric:"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class RankSums:
     logged: list[str] = field(default_factory=list)  # the ids of the keys that are Metric objects
     metrics: dict[str, MetricState] = field(default_factory=dict)  # by attribute path
     ahead: list[str] = field(default_factory=list)  # Metrics that the batch which is owed has already updated
+    # For each key of this epoch, the number of batches by which it should be logged again; 0 if it has ceased.
+    due: dict[str, int] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)  # what is known only in part, and must be withheld
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,11 @@ class Progress:
     closed: bool = False  # the epoch's batches were over, and its values published
     finished: bool = False  # all of them had run
     validating: bool = False
-    complete: bool = True  # every rank's part is here
+    complete: bool = True  # every rank's part is here, and whole
     sums: list[RankSums] = field(default_factory=list)
     steps: list[RankSteps] = field(default_factory=list)
     keys: list[Key] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
-    unlogged: list[str] = field(default_factory=list)  # tags that lack the last batch
     evaluation_metrics: list[str] = field(default_factory=list)  # to reset before a cut validation runs again
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
     published: Published = field(default_factory=Published)

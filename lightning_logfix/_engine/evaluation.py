@@ -1,10 +1,11 @@
 """Fix mode's evaluation stage: when step values, results and the row go out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lightning_logfix._engine.evaluation_stage import EvaluationStage
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
-from lightning_logfix._engine.stage import EvaluationStage
 from lightning_logfix._engine.state import Phase, Rollback
 from lightning_logfix._engine.training import Training
 from lightning_logfix._metrics import state as metric_state
@@ -14,6 +15,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import Row
+from lightning_logfix._reduce.steps import Step
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,16 @@ class Evaluation(EvaluationStage):
     def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
         super().__init__(inputs, training)
         self._exchange, self._writer, _, self._control = outputs
-        self._take_colliding_steps = training.take_colliding_steps
+        self._take_colliding_steps, self._restored = training.take_colliding_steps, training.resumer.restored
         self.publisher = Publisher(self, outputs)
         self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
         self._noted_layout: Layout | None = None
+        self._before_sanity_check: dict[int, dict[str, dict[str, object]]] = {}
+
+    def start_epoch(self) -> None:
+        super().start_epoch()
+        if self.at.sanity:  # a wrapper's best-so-far lasts through a `reset`, and must not have the check's value
+            self._before_sanity_check = {id(m): metric_state.extras(m) for m in self._control.metrics().values()}
 
     def counts(self, loader: int, index: int) -> bool:
         """A batch of padding still runs, as the model may use collectives, but nothing it adds to a Metric stays."""
@@ -53,9 +61,11 @@ class Evaluation(EvaluationStage):
         super().commit_batch()
 
     def end_step(self) -> None:
-        step = self.steps.seal()
-        if step is None or not step.batches:
-            return
+        if (step := self.steps.seal()) is not None and step.batches:
+            self._write_step(step)
+        self._writer.save_if_due()
+
+    def _write_step(self, step: Step) -> None:
         wanted, alone = self.publisher.wanted_steps(), self._exchange.size == 1
         self.unwritten.add(step, wanted)
         # Synced values wait for the last batch, because the ranks may have different numbers of them.
@@ -65,22 +75,23 @@ class Evaluation(EvaluationStage):
             self._write_steps(self.publisher.merge_steps(points) if alone else points)
             if alone:
                 self.nonfinite.stop_if_asked()
-            self._writer.save_if_due()
 
     def _write_steps(self, points: list[StepValue]) -> None:
-        if not self._writer.sinks():
-            return
+        if self._writer.sinks():
+            self._advance_axis({point.loader: point.step + 1 for point in sorted(points, key=lambda p: p.step)})
+            self._writer.write_evaluation_steps(points, self.epoch.first_x)
+
+    def _advance_axis(self, batches: Mapping[int, int]) -> None:
+        """Each dataloader's x counts its batches, whether they log or not."""
         axes, epoch = self._writer.axes, self.epoch
-        for point in points:
-            counter = f"{self.at.stage}:{point.loader}"
-            if point.loader not in epoch.first_x:
+        for loader, count in batches.items():
+            counter = f"{self.at.stage}:{loader}"
+            if loader not in epoch.first_x:
                 # A run that began without LogFix has used an unknown stretch of this axis.
                 unknown = axes.step_axis_only and self.at.fitting
-                used = self._control.stock_validation_batches(point.loader) if unknown else 0
-                epoch.first_x[point.loader] = axes.counters.get(counter, used)
-            reached = max(point.step + 1, epoch.batch_counts.get(point.loader, 0))
-            axes.counters[counter] = max(axes.counters.get(counter, 0), epoch.first_x[point.loader] + reached)
-        self._writer.write_evaluation_steps(points, epoch.first_x)
+                used = self._control.stock_validation_batches(loader) if unknown else 0
+                epoch.first_x[loader] = axes.counters.get(counter, used)
+            axes.counters[counter] = max(axes.counters.get(counter, 0), epoch.first_x[loader] + count)
 
     def end_batches(self) -> None:
         self.leave_batch()
@@ -108,6 +119,8 @@ class Evaluation(EvaluationStage):
             for key_id, loaders in end.loaders_of.items():
                 epoch.loaders_of[key_id] = loaders | epoch.loaders_of.get(key_id, set())
         self._write_steps(points)
+        if self._writer.sinks() and not self.at.sanity:
+            self._advance_axis(epoch.batch_counts)
         if last := {self.keys[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}:
             self.publisher.entries.set_steps(list(last), self.device.upload([float(value) for value in last.values()]))
         self._control.set_evaluation_results([self._results(loader) for loader in sorted({0, *epoch.batch_counts})])
@@ -128,6 +141,7 @@ class Evaluation(EvaluationStage):
         self._writer.write_training_steps(self.publisher.finalize(Topic.EVALUATION_HOOKS, colliding, None)[0])
         if not self.at.sanity:
             history.record(self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated())
+            self._restored.expire("evaluation")
         self.report_hooks_ended(list(self.epoch.values))
         self.publisher.report_epoch()
         self.nonfinite.stop_if_asked()
@@ -156,6 +170,10 @@ class Evaluation(EvaluationStage):
 
     def end_epoch(self) -> None:
         self.publisher.end_epoch()
+        before, self._before_sanity_check = self._before_sanity_check, {}
+        for metric in self.metrics.objects():
+            if id(metric) in before:
+                metric_state.load_extras(metric, before[id(metric)])
         super().end_epoch()
 
     def rescue(self) -> None:

@@ -7,9 +7,10 @@ from lightning_logfix._engine import saving
 from lightning_logfix._engine.engine import Engine
 from lightning_logfix._engine.evaluation import Evaluation
 from lightning_logfix._engine.parts import Inputs, Outputs
-from lightning_logfix._engine.state import IN_BATCH, Phase
+from lightning_logfix._engine.state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.training import Training
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.errors import contained
+from lightning_logfix._model.loop import SaveMoment
 
 
 class FixingEngine(Engine[Training, Evaluation]):
@@ -22,7 +23,10 @@ class FixingEngine(Engine[Training, Evaluation]):
 
     def refresh(self, bar: bool = False) -> None:
         """Someone reads one of the Trainer's dicts."""
-        (self.training if self.active is self.training else self.evaluation).publisher.refresh(bar)
+        stage = self.training if self.active is self.training else self.evaluation
+        with stage.capture.lock:
+            if not (self.training.changing or self.evaluation.changing):
+                stage.publisher.refresh(bar)
 
     def start_training(self) -> None:
         super().start_training()
@@ -34,33 +38,40 @@ class FixingEngine(Engine[Training, Evaluation]):
             self.training.discard()
         self.training.resumer.load(progress)
 
-    def own_progress(self, before_module_hook: bool = False) -> Progress:
-        """This rank's part of a checkpoint; no collective runs. The hook is `on_train_batch_end`."""
-        training, interrupted = self.training, self._exchange.interrupted
+    def progress(self, moment: SaveMoment, together: bool) -> Progress:
+        """For a checkpoint. Only if all ranks are known to ask `together` does a collective run."""
+        training, exchange = self.training, self._exchange
         if training.resumer.pending is not None:
             return training.resumer.pending
-        self.refresh(bar=True)
-        unlogged = saving.unlogged_tags(training) if before_module_hook else []
-        own = saving.own_progress(training, self.evaluation, training.stopped, interrupted)
-        own = replace(own, unlogged=unlogged, published=saving.read_published(self._dicts(), training.device))
-        return saving.as_incomplete(own) if interrupted and self._exchange.size > 1 else own
+        own = self._own_progress(moment)
+        if exchange.size == 1:
+            return own
+        if own.closed and not any(key.training and key.shares_steps for key in training.keys.agreed.values()):
+            return own  # the others have nothing to add
+        parts = None
+        if together:
+            unknown = [key for key in own.keys if key.id not in training.keys.agreed]
+            parts = exchange.collect(
+                replace(own, keys=unknown, sums=[] if own.closed else own.sums, published=Published())
+            )
+        return saving.joined(own, parts) if parts else saving.as_rank_alone(own)
 
-    def with_all_ranks(self, own: Progress) -> Progress:
-        """A checkpoint is being saved, on all ranks."""
-        training, keys = self.training, self.training.keys
-        if training.resumer.pending is not None:
-            return own
-        # A kill after the checkpoint must not lose the rows before it.
-        if training.phase in IN_BATCH:
+    def _own_progress(self, moment: SaveMoment) -> Progress:
+        training = self.training
+        with training.capture.lock:
+            with contained("put its sums into the checkpoint"):
+                self.refresh(bar=True)
+                own = saving.own_progress(
+                    training, self.evaluation, training.stopped, moment, self._exchange.interrupted
+                )
+                return replace(own, published=saving.read_published(self._dicts(), training.device))
+            return saving.without_sums(training)
+
+    def save_loggers(self) -> None:
+        """A checkpoint is being saved, and a kill after it must not lose the rows before it."""
+        self._writer.save()
+        if self.training.phase in IN_BATCH:
             self._writer.save_soon()
-        elif not own.closed:
-            self._writer.save()
-        has_parts = not own.closed or any(key.training and key.shares_steps for key in keys.agreed.values())
-        if self._exchange.size == 1 or self._exchange.interrupted or not has_parts:
-            return own
-        unknown = [key for key in own.keys if key.id not in keys.agreed]
-        part = replace(own, keys=unknown, sums=[] if own.closed else own.sums, published=Published())
-        return saving.joined(own, self._exchange.send(Topic.CHECKPOINT, part))
 
     def join_without_batches(self) -> None:
         """A rank without batches skips the whole evaluation loop, while the others wait for it."""
@@ -72,6 +83,9 @@ class FixingEngine(Engine[Training, Evaluation]):
 
     def rescue(self) -> None:
         """After an exception: write what is whole and unwritten."""
+        for stage in (self.training, self.evaluation):  # an interrupt can even land where this is set back
+            stage.epoch.torn |= stage.changing is Changing.EVERYTHING
+            stage.changing = Changing.NOTHING
         self.refresh(bar=True)
         if self.fitting:
             self.training.rescue()

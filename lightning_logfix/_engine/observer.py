@@ -1,7 +1,9 @@
 """Audit mode's stages. They work out this rank's values beside stock, and only tell the audit."""
 
-from lightning_logfix._engine.stage import EvaluationStage, Stage, TrainingStage, Wanted
+from lightning_logfix._engine.evaluation_stage import EvaluationStage
+from lightning_logfix._engine.stage import Stage, Wanted
 from lightning_logfix._engine.state import Phase
+from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._model import history
 from lightning_logfix._model.events import ValidationStarted
 from lightning_logfix._model.keys import Key
@@ -32,7 +34,7 @@ class ObservedTraining(TrainingStage):
         return None if self.loop.log_every_n_steps() == 0 else lambda key: True
 
     def end_step(self) -> None:
-        if self.end_micro_batch() and self.write_is_due():
+        if self.step_has_ended and self.write_is_due():
             self._note_write()
 
     def _note_write(self) -> None:

@@ -26,6 +26,7 @@ class RankValues(Generic[Body]):
     """What one rank has gathered since its last message. `extra` is the stage's own."""
 
     extra: Body
+    interval: int = 0  # its `log_every_n_steps`
     totals: dict[str, Total] = field(default_factory=dict)
     metrics: dict[str, Status] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
@@ -46,6 +47,7 @@ class Publisher:
         self.entries = TrainerMetrics(outputs.dicts)
         keep_all = stage.options.step_values != "latest"
         self.synced = SyncedSteps(outputs.exchange, stage.keys, stage.device, stage.skip, keep_all)
+        self.interval: int | None = None  # rank 0's `log_every_n_steps` at the last exchange, which all ranks go by
         self._shown = self._shown_on_bar = 0  # the serial of the newest batch whose step values are in the dicts
 
     def wanted_steps(self) -> Wanted | None:
@@ -129,11 +131,12 @@ class Publisher:
         epoch.hooks_logged = False
         stage.fetch_totals()
         totals, epoch.changed = {key_id: stage.total(key_id) for key_id in epoch.changed}, {}
-        own = RankValues(extra, totals, stage.metrics.due(batches_only), set(epoch.withheld))
+        own = RankValues(extra, totals=totals, metrics=stage.metrics.due(batches_only), withheld=set(epoch.withheld))
         merged, sent = self._send(topic, own, points)
         for rank, values in enumerate(sent):
             epoch.rank_totals.setdefault(rank, {}).update(values.totals)
             epoch.withheld |= values.withheld
+        stage.review_restored()
         # This rank's keys come first, so that they keep the order in which they were logged.
         keys = map(stage.keys.__getitem__, dict.fromkeys(i for values in (own, *sent) for i in values.totals))
         by_rank = list(epoch.rank_totals.values())
@@ -142,8 +145,8 @@ class Publisher:
         if spoiled and not stage.at.sanity:
             stage.nonfinite.add_result(spoiled[0], stage.at.epoch)
         epoch.values |= self._with_tensors(numbers) | results
-        if epoch.withheld:
-            epoch.values = {key: value for key, value in epoch.values.items() if not epoch.is_withheld(key)}
+        if epoch.withheld or epoch.gone:
+            epoch.values = {k: v for k, v in epoch.values.items() if not (epoch.is_withheld(k) or k.root in epoch.gone)}
         self.entries.set_epoch(epoch.values, monitors_only=not final)
         self.entries.show()
         return merged, [values.extra for values in sent]
@@ -156,7 +159,9 @@ class Publisher:
             stage.report_nonfinite(stage.take_nonfinite())
             return list(points), [own]
         synced = [point for point in points if keys[point.key].shares_steps]
-        sent = self._exchange.send(topic, replace(own, steps=synced, nonfinite=stage.take_nonfinite()))
+        own = replace(own, interval=stage.loop.log_every_n_steps(), steps=synced, nonfinite=stage.take_nonfinite())
+        sent = self._exchange.send(topic, own)
+        self.interval = sent[0].interval
         if keys.conflicts:
             raise LogFixError(next(iter(keys.conflicts.values())))
         for values in sent:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
-from lightning_logfix._checkpoint.state import METRIC, Progress
+from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
 from lightning_logfix._engine.parts import Outputs
-from lightning_logfix._engine.stage import TrainingStage
+from lightning_logfix._engine.restored import RestoredValues
 from lightning_logfix._engine.state import EpochState, Rollback
+from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
@@ -17,7 +18,8 @@ class Resumer:
 
     def __init__(self, stage: TrainingStage, outputs: Outputs, write_epoch: Callable[[int, int], None]) -> None:
         self._stage = stage
-        self._exchange, _, self._dicts, self._control = outputs
+        self._exchange, _, dicts, self._control = outputs
+        self.restored = RestoredValues(dicts, stage.keys)
         self._write_epoch = write_epoch
         self.pending: Progress | None = None  # loaded, and not yet applied
         self._before_first_batch: Progress | None = None
@@ -33,11 +35,7 @@ class Resumer:
         stage, saved = self._stage, self.pending
         if saved is None:
             return
-        dicts = self._dicts()
-        for entries, numbers in ((dicts.callback, saved.published.callback), (dicts.logged, saved.published.logged)):
-            tensors = stage.device.scalars([n for n, _ in numbers.values()], [dtype for _, dtype in numbers.values()])
-            entries.update(zip(numbers, tensors, strict=True))
-        dicts.bar.update(saved.published.bar)
+        self.restored.put_back(saved, stage.device)
         stage.nonfinite.restore({stage.keys[key_id]: count for key_id, count in saved.nonfinite.items()})
         if saved.validating:
             self._control.repeat_validation()
@@ -81,16 +79,11 @@ class Resumer:
     def _restore(self, saved: Progress, plan: ResumePlan) -> None:
         stage, epoch = self._stage, self._stage.epoch
         epoch.batches, epoch.batch_idx, epoch.replay_below = saved.batches, saved.batches - 1, plan.replay_below
-        epoch.restored = plan.totals
+        epoch.restored, epoch.due, epoch.finished = plan.totals, plan.due, saved.finished
         epoch.changed |= dict.fromkeys(plan.totals)
         stage.unreported |= plan.nonfinite
-        for mark, reason in plan.withheld.items():
+        for mark, reason in sorted(plan.withheld.items(), key=lambda entry: entry[0] != ALL_BATCH_KEYS):
             stage.withhold(mark, reason)
-        if saved.unlogged:
-            warn(
-                f"The checkpoint was saved before the module's `on_train_batch_end`, so this epoch's"
-                f" {', '.join(map(repr, saved.unlogged))} may lack one batch. ModelCheckpoint waits for it."
-            )
         metrics = self._control.metrics()
         for path, states in plan.metrics.items():
             if path not in metrics or not metric_state.restore(metrics[path], states):

@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from torchmetrics import Metric
 
-from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
+from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, BATCH_END_KEYS, METRIC
+from lightning_logfix._engine.one_move import changes_everything, changes_step_values
 from lightning_logfix._engine.parts import Inputs
-from lightning_logfix._engine.state import IN_BATCH, MOVES, EpochState, Phase
+from lightning_logfix._engine.state import IN_BATCH, MOVES, Changing, EpochState, Phase
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.logged import LoggedMetrics
 from lightning_logfix._model import events
@@ -16,15 +17,16 @@ from lightning_logfix._model.batches import BatchValues, CallSignature
 from lightning_logfix._model.errors import report_fault, warn
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition
-from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._model.values import NonFiniteCount, Number, Total
 from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Reduction
-from lightning_logfix._reduce.steps import Step, Steps
+from lightning_logfix._reduce.steps import Steps
 from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._reduce.unwritten import UnwrittenSteps
 
 Wanted = Callable[[Key], bool]
 _FIRST_NONFINITE = FirstNonFinite()
+_GROUPS = {ALL_BATCH_KEYS: "the training keys", ALL_END_KEYS: "the keys of `on_train_epoch_end`", BATCH_END_KEYS: ""}
 
 
 def _epoch_reduction(signature: CallSignature) -> Reduction | None:
@@ -33,9 +35,22 @@ def _epoch_reduction(signature: CallSignature) -> Reduction | None:
 
 
 class Stage(ABC):
-    """The loop calls `start_epoch`; `start_batch`, `end_batch` and `end_step` for each batch; then `end_batches`,
-    `end_epoch_hooks`, `write_epoch` and `end_epoch`. Before `end_epoch_hooks`, training also gets
-    `end_module_hooks`, and an evaluation `end_loaders`.
+    """The loop calls these, in this order. The phase is the one that follows.
+
+    | when                                     | method             | phase           |
+    |------------------------------------------|--------------------|-----------------|
+    | before the start hooks                   | `start_epoch`      | START_HOOKS     |
+    | before a batch's hooks                   | `start_batch`      | BATCH           |
+    | after them                               | `end_batch`        | BETWEEN_BATCHES |
+    | where stock writes step values           | `end_step`         |                 |
+    | after the last batch                     | `end_batches`      | END_HOOKS (*)   |
+    | evaluation: after the last dataloader    | `end_loaders`      | END_HOOKS       |
+    | training: after the module's epoch hook  | `end_module_hooks` | VALUES_FINAL    |
+    | after all epoch-end hooks, monitors' too | `end_epoch_hooks`  | VALUES_FINAL    |
+    | where stock writes epoch values          | `write_epoch`      | WRITTEN         |
+    | when no hook needs them any more         | `end_epoch`        |                 |
+
+    (*) An evaluation gets there with `end_loaders`.
     """
 
     training: ClassVar[bool]
@@ -43,7 +58,7 @@ class Stage(ABC):
     def __init__(self, inputs: Inputs) -> None:
         self.capture, self.keys, self.device, self.loop, self.options, self.nonfinite, self.history, self.audit = inputs
         self.skip = self.options.nonfinite == "skip"
-        self.phase = Phase.NOT_STARTED
+        self.phase, self.changing = Phase.NOT_STARTED, Changing.NOTHING
         self.epoch = EpochState()
         self.metrics = LoggedMetrics()
         self.steps = Steps()
@@ -73,6 +88,7 @@ class Stage(ABC):
     def locate(self) -> LoopPosition:
         """Read the loop's position into `at`."""
         at = self.loop.position()
+        self.capture.watches_state |= at.accumulate_grad_batches > 1  # never unset, which would compile again
         self.at = (
             at if at.training == self.training else at._replace(stage="training" if self.training else "validation")
         )
@@ -99,13 +115,19 @@ class Stage(ABC):
         entry = self.metrics.log(key, metric, counts=not (skipped or (epoch.loader is not None and self.at.sanity)))
         epoch.hooks_logged |= not key.per_batch
         epoch.note_loader(key)
+        if self.phase is Phase.BATCH:
+            epoch.cadence.note_key(key.id, epoch.batches + 1)
         is_news = epoch.batch_idx < 4 or not key.per_batch or entry.has_step_value is not has_step_value
         entry.has_step_value = has_step_value
         if is_news and not skipped:
             self.audit.emit(events.MetricLogged(self.at, key, metric, has_step_value, epoch.batches == 0))
 
+    @changes_everything
     def collect(self) -> None:
         """Take the calls that have been made since the last time."""
+        self._collect()
+
+    def _collect(self) -> None:
         values = self.capture.pack()
         if values is None or self.phase is Phase.SKIPPED_BATCH:
             return
@@ -113,21 +135,33 @@ class Stage(ABC):
         if self.phase is Phase.BATCH:
             values.index, values.order = epoch.batch_idx, epoch.batches + 1
             epoch.open.append(values)
+            epoch.cadence.note(values.layout, values.order)
             self.steps.add(values)
         else:
             self._totals.add([values])
             self._bad.add([values])
             epoch.hooks_logged = True
 
+    @changes_everything
     def leave_batch(self) -> None:
-        """Take what was logged, and end a batch that the loop has left without its end."""
+        """Take what was logged, and close a batch that the loop has left without its end."""
+        self._leave_batch()
+
+    def _leave_batch(self) -> None:
         if self.phase in IN_BATCH:
-            self.end_batch()
-        self.collect()
+            if self.training and self.steps.open is not None:
+                self.steps.open.ran = False
+            self._close_batch()
+        self._collect()
         self.capture.buffer.rewind()
 
+    @changes_everything
     def end_batch(self) -> None:
-        self.collect()
+        self.capture.log_recorded()
+        self._close_batch()
+
+    def _close_batch(self) -> None:
+        self._collect()
         self.capture.buffer.rewind()
         epoch = self.epoch
         if epoch.rollbacks:
@@ -152,9 +186,13 @@ class Stage(ABC):
 
     def fetch_totals(self, also: Sequence[BatchValues] = ()) -> None:
         """Bring the totals to the host. `also` rides along in the one transfer."""
-        self._totals.fold()
-        self._bad.fold()
-        fetch([self._totals, self._bad, *also])
+        self._fetch_totals([self._totals] if self.changing is Changing.STEP_VALUES else [self._totals, self._bad], also)
+
+    @changes_everything
+    def _fetch_totals(self, holders: list[Totals], also: Sequence[BatchValues]) -> None:
+        for holder in holders:
+            holder.fold()
+        fetch([*holders, *also])
         epoch = self.epoch
         for key, total in self._totals.take().items():
             epoch.totals[key.id] = REDUCTIONS[key.reduction].merge((epoch.totals.get(key.id, Total()), total))
@@ -177,20 +215,40 @@ class Stage(ABC):
 
     def withhold(self, mark: str, reason: str) -> None:
         """Publish no value in this epoch, rather than one of a part."""
-        if mark not in self.epoch.withheld and mark != ALL_END_KEYS:
-            if mark.startswith(METRIC):
-                what = f"the Metric `self.{mark.removeprefix(METRIC)}`"
-            else:
-                what = "the training keys" if mark == ALL_BATCH_KEYS else repr(self.keys[mark].tag)
+        withheld = self.epoch.withheld
+        if mark.startswith(METRIC):
+            what = f"the Metric `self.{mark.removeprefix(METRIC)}`"
+        else:
+            what = _GROUPS[mark] if mark in _GROUPS else repr(self.keys[mark].tag)
+        if what and mark not in withheld and ALL_BATCH_KEYS not in withheld:
             warn(f"LogFix publishes no value of {what} for the resumed epoch, because {reason}. Later ones are whole.")
-        self.epoch.withheld.add(mark)
+        withheld.add(mark)
 
+    def review_restored(self) -> None:
+        """Now that it is known what the resumed run logs: leave out what has only a part of the epoch."""
+        epoch = self.epoch
+        if BATCH_END_KEYS in epoch.withheld:
+            for key in self.keys:
+                if key.hook == "on_train_batch_end" and key.on_epoch:
+                    self.withhold(key.root, "the checkpoint was saved before that hook's first call")
+        for key_id, due in epoch.due.items():
+            if 0 < due <= epoch.batches and not (self.keys.is_logged(key_id) or key_id in epoch.gone):
+                epoch.gone.add(key_id)
+                if (key := self.keys[key_id]).on_epoch and self.keys.rank == 0:
+                    warn(f"{key.tag!r} was not logged again after the resume, so it has no value for this epoch.")
+
+    @changes_step_values
     def fetch_steps(self, wanted: Wanted | None) -> None:
         """Bring the unwritten step values to the host."""
         if self.options.nonfinite == "raise":
             self._bad.fold()
             fetch([self._bad, *(values for step in self.steps.recent[-1:] for values in step.batches)])
         self.unwritten.read(wanted, also=[self._bad])
+
+    @changes_step_values
+    def read_steps(self, wanted: Wanted | None) -> None:
+        """The same, but the counts of NaN and inf stay on the device."""
+        self.unwritten.read(wanted)
 
     def count_nonfinite(self) -> dict[str, NonFiniteCount]:
         """The NaN and inf that have been fetched, and not yet reported."""
@@ -201,6 +259,7 @@ class Stage(ABC):
                 self.unreported[key.id] = found.plus(self.unreported.get(key.id))
         return self.unreported
 
+    @changes_step_values
     def take_nonfinite(self) -> dict[str, NonFiniteCount]:
         counts, self.unreported = self.count_nonfinite(), {}
         return counts
@@ -234,6 +293,7 @@ class Stage(ABC):
         self.steps.end_epoch()
         self.epoch = EpochState()
 
+    @changes_everything
     def discard(self) -> None:
         """Drop whatever the epoch has gathered."""
         self.capture.pack()
@@ -241,138 +301,3 @@ class Stage(ABC):
         self._bad.take()
         self.unwritten.drop()
         self.end_epoch()
-
-
-class TrainingStage(Stage):
-    """Groups batches into optimizer steps."""
-
-    training = True
-    step = 0  # of the current batch
-    next_step: int | None = None  # None until this run has ended a batch
-
-    def start_batch(self, batch: object, loader: int | None) -> None:
-        self.leave_batch()
-        index = self.loop.batch_idx()
-        is_first = self.phase is not Phase.BETWEEN_BATCHES
-        if is_first:
-            self.locate()
-        self.prepare_batch(index, is_first)
-        epoch = self.epoch
-        epoch.batch_idx, self.step = index, self.loop.step()
-        if is_first:
-            epoch.missing_batches += 0 if epoch.batches else index
-            self.audit.emit(events.BatchesStarted(self.at, None, from_start=not (index or epoch.batches)))
-        if self.steps.open is None:
-            self.steps.open = Step(self.step, self.at.epoch)
-        self.move_to(Phase.SKIPPED_BATCH if index < epoch.replay_below else Phase.BATCH)
-        self.capture.batch = batch
-
-    def prepare_batch(self, index: int, is_first: bool) -> None:
-        """Runs before the batch is opened."""
-
-    def step_of(self, batch_idx: int | None) -> int:
-        size = self.at.accumulate_grad_batches
-        return self.step if batch_idx is None else self.step - (self.epoch.batch_idx // size - batch_idx // size)
-
-    @abstractmethod
-    def wanted_steps(self) -> Wanted | None:
-        """The keys whose step values a write needs, or None for none."""
-
-    @abstractmethod
-    def start_validation(self) -> None: ...
-
-    def end_validation(self) -> None:
-        """Training goes on."""
-
-    @abstractmethod
-    def end_module_hooks(self) -> None:
-        """All `on_train_epoch_end` hooks are over, except the monitors'."""
-
-    @abstractmethod
-    def end_training(self) -> None: ...
-
-    def end_micro_batch(self) -> bool:
-        """True if it was the last of its step."""
-        ends_step = not self.loop.accumulating()
-        self.next_step = self.step + ends_step
-        if ends_step:
-            self.seal_step()
-        return ends_step
-
-    def seal_step(self) -> None:
-        if (step := self.steps.seal()) is not None and (step.batches or step.earlier):
-            self.unwritten.add(step, None if self.options.step_values == "latest" else self.wanted_steps())
-            if len(step.batches) > 1:
-                self.audit.emit(events.StepEnded(step.batches))
-
-    def write_is_due(self) -> bool:
-        # Stock also writes while `should_stop` is set, but ranks may differ on that. The last write covers it.
-        interval = self.loop.log_every_n_steps()
-        return interval != 0 and (self.step + 1) % interval == 0
-
-    def report_batches_ended(self) -> None:
-        self.seal_step()
-        self.audit.emit(events.BatchesEnded(self.locate(), None, self.metrics.in_epoch()))
-
-    def report_write(self, points: Sequence[StepValue]) -> None:
-        self.audit.emit(events.StepsWritten(self.at, points, on_schedule=self.phase < Phase.END_HOOKS))
-
-    def row_position(self) -> tuple[int, int]:
-        """The epoch and step of the epoch's row."""
-        return self.at.epoch, max(self.at.step - 1, 0)
-
-
-class EvaluationStage(Stage):
-    """A validation, a test or the sanity check. Each batch is a step, and dataloaders follow each other."""
-
-    training = False
-
-    def __init__(self, inputs: Inputs, training: TrainingStage) -> None:
-        super().__init__(inputs)
-        self._training = training
-
-    def may_be_repeated(self) -> bool:
-        """Before 2.5 a resume runs the validation that saved the checkpoint again."""
-        return self.at.fitting and self._training.next_step is None
-
-    def start_batch(self, batch: object, loader: int | None) -> None:
-        self.leave_batch()
-        epoch = self.epoch
-        if loader != epoch.loader or self.phase is not Phase.BETWEEN_BATCHES:
-            self.end_loader()
-            if self.phase is Phase.START_HOOKS:
-                epoch.missing_batches = self.locate().evaluated_batches
-            epoch.loader = loader
-            self.capture.enter(self, False, loader)
-            self.audit.emit(events.BatchesStarted(self.at, loader, from_start=epoch.batches == 0))
-        place = loader or 0
-        epoch.batch_idx = epoch.batch_counts.get(place, 0)
-        epoch.batch_counts[place] = epoch.batch_idx + 1
-        self.steps.open = Step(epoch.batch_idx, self.at.epoch, place)
-        self.move_to(Phase.BATCH if self.counts(place, epoch.batch_idx) else Phase.SKIPPED_BATCH)
-        self.capture.batch = batch
-
-    def counts(self, loader: int, index: int) -> bool:
-        return True
-
-    def end_batches(self) -> None:
-        self.leave_batch()
-        self.end_loader()
-
-    def end_loader(self) -> None:
-        if self.phase is Phase.BETWEEN_BATCHES:
-            self.move_to(Phase.BETWEEN_LOADERS)
-            self.audit.emit(events.BatchesEnded(self.at, self.epoch.loader, self.metrics.in_epoch()))
-
-    def end_loaders(self) -> None:
-        self.epoch.loader = None
-        self.capture.enter(self, False, None)
-        self.steps.seal()
-        self.finish_loaders()
-
-    def finish_loaders(self) -> None:
-        self.move_to(Phase.END_HOOKS)
-
-    def end_epoch(self) -> None:
-        super().end_epoch()
-        self.unwritten.drop()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torchmetrics import Metric
 
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
+from lightning_logfix._engine.cadence import Cadence
 from lightning_logfix._metrics.usage import MetricUsage
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
@@ -41,6 +42,14 @@ MOVES = {
 }
 
 
+class Changing(IntEnum):
+    """What a stage is in the middle of changing, so that nothing may read it."""
+
+    NOTHING = 0
+    STEP_VALUES = 1
+    EVERYTHING = 2
+
+
 class Rollback(NamedTuple):
     """A Metric gets this state back after each batch below an index."""
 
@@ -62,14 +71,19 @@ class EpochState:
     rank_totals: dict[int, dict[str, Total]] = field(default_factory=dict)
     values: dict[Key, EpochValue] = field(default_factory=dict)
     rollbacks: list[Rollback] = field(default_factory=list)
+    torn: bool = False  # an exception has cut a change of the totals short
 
     # After a resume.
     missing_batches: int = 0  # they ran before it, and no sums of them were saved
     replay_below: int = 0
     restored: dict[str, tuple[str, Total]] = field(default_factory=dict)  # with the reduction that made each
     withheld: set[str] = field(default_factory=set)  # only a part of the epoch is known of these
+    due: dict[str, int] = field(default_factory=dict)  # by which batch each key from before it should come again
+    gone: set[str] = field(default_factory=set)  # those that did not
 
     # Training.
+    cadence: Cadence = field(default_factory=Cadence)
+    finished: bool = False  # its last batch has ended
     usage: MetricUsage = field(default_factory=MetricUsage)
     row_at: tuple[int, int] | None = None  # the epoch and step of the row, while it is due
     late_hooks: bool = False  # a monitor or the bar may still log after the values are final

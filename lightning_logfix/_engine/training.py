@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
-from lightning_logfix._checkpoint.state import RankSums
+from lightning_logfix._engine.one_move import changes_everything, changes_step_values
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
+from lightning_logfix._engine.restored import Source
 from lightning_logfix._engine.resuming import Resumer
 from lightning_logfix._engine.saving import StoppedEpoch, own_sums
-from lightning_logfix._engine.stage import TrainingStage, Wanted
+from lightning_logfix._engine.stage import Wanted
 from lightning_logfix._engine.state import IN_BATCH, Phase
+from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._model import history
 from lightning_logfix._model.events import ValidationStarted
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue
 
@@ -19,7 +23,7 @@ from lightning_logfix._model.values import StepValue
 class _BatchesEnd:
     """One rank's account of the end of an epoch's batches."""
 
-    sums: RankSums | None  # if the epoch was stopped early: a resume may yet finish it
+    stopped: bool  # before its last batch, so a resume may yet finish it
     late_hooks: bool  # one rank alone may have a bar
 
 
@@ -32,11 +36,12 @@ class Training(TrainingStage):
         self.publisher = Publisher(self, outputs)
         self.resumer = Resumer(self, outputs, self._write_skipped_epoch)
         self.stopped: StoppedEpoch | None = None
-        self._steps_ended = 0
         self._written_step = -1
 
     def wanted_steps(self) -> Wanted | None:
-        return None if self.loop.log_every_n_steps() == 0 else self.publisher.wanted_steps()
+        if self.loop.log_every_n_steps() != 0:
+            return self.publisher.wanted_steps()
+        return (lambda key: key.logger and key.shares_steps) if self.publisher.interval else None
 
     def prepare_batch(self, index: int, is_first: bool) -> None:
         if self.resumer.start_batch(index) or is_first:
@@ -51,27 +56,33 @@ class Training(TrainingStage):
             self.publisher.synced.share(self.steps)
 
     def end_step(self) -> None:
-        if not self.end_micro_batch():
-            return
-        self._steps_ended += 1
-        if self.write_is_due():
-            self._write_steps()
-        elif self._steps_ended == 1:  # so that the ranks learn each other's synced keys
-            self.publisher.merge_steps()
-            self._share_new_keys()
+        if self.step_has_ended:
+            publisher, alone = self.publisher, self._exchange.size == 1
+            if not alone and publisher.interval is None:  # the ranks learn the interval, and each other's synced keys
+                publisher.merge_steps()
+                self._share_new_keys()
+            own = self.write_is_due()
+            together = own if alone else self.write_is_due(publisher.interval)
+            if own or together:
+                self._write_steps(own, together)
         self._writer.save_if_due()
 
-    def _take_steps(self) -> list[StepValue]:
+    @changes_step_values
+    def _take_steps(self, own: bool = True, synced: bool = True) -> list[StepValue]:
         self.fetch_steps(self.wanted_steps())
-        self._written_step = self.step
-        self.publisher.synced.written()
-        return self.unwritten.take()
+        if synced:
+            self._written_step = self.step
+            self.publisher.synced.written()
+        return self.unwritten.take(None if own and synced else lambda key: synced if key.shares_steps else own)
 
-    def _write_steps(self) -> None:
-        points = self.publisher.merge_steps(self._take_steps())
+    def _write_steps(self, own: bool = True, together: bool = True) -> None:
+        """Each rank writes its own values by its own interval. They exchange the synced ones by rank 0's."""
+        points = self._take_steps(own, together)
+        if together:
+            points = self.publisher.merge_steps(points)
         self._writer.write_training_steps(points)
         self.report_write(points)
-        if self.phase < Phase.END_HOOKS:
+        if together and self.phase < Phase.END_HOOKS:
             self._share_new_keys()
         self.nonfinite.stop_if_asked()
 
@@ -79,6 +90,7 @@ class Training(TrainingStage):
         if self.publisher.synced.adopt_agreed_keys():
             self.publisher.synced.share(self.steps)
 
+    @changes_step_values
     def take_colliding_steps(self) -> list[StepValue]:
         """Unwritten step values whose tag an epoch row is about to move past them."""
         keys = [key for key in self.keys if key.logger]
@@ -89,12 +101,14 @@ class Training(TrainingStage):
         self.fetch_steps(self.wanted_steps())
         return self.unwritten.take(lambda key: key.step_tag in tags)
 
+    @changes_everything
     def start_validation(self) -> None:
         self.resumer.apply(None)
         self.epoch.usage.pause_for_validation()
         self.publisher.show_last_steps()
         if self.locate().epoch_is_over:
-            self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(None, False), final=False)
+            self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(False, False), final=False)
+            self._expire_restored("training batches")
         self.audit.emit(ValidationStarted(self.at, self.epoch.numbers()))
 
     def end_validation(self) -> None:
@@ -102,6 +116,13 @@ class Training(TrainingStage):
             self.epoch.usage.watch(self._control.metrics())
 
     def end_batches(self) -> None:
+        points = self._finalize_batches()
+        self._writer.write_training_steps(points)
+        self.report_write(points)
+        self.nonfinite.stop_if_asked()
+
+    @changes_everything
+    def _finalize_batches(self) -> list[StepValue]:
         self.leave_batch()
         self.resumer.apply(None)
         self.report_batches_ended()
@@ -110,19 +131,31 @@ class Training(TrainingStage):
         publisher.show_last_steps()
         publisher.entries.retire()
         late = self._exchange.size == 1 or self._control.late_hooks_may_log()
-        own = _BatchesEnd(None if self.at.saw_all_batches else own_sums(self), late)
+        own = _BatchesEnd(not self.at.saw_all_batches, late)
         # When the run is known to end here, its last step goes out ahead of the epoch's row and checkpoint.
         points, ends = publisher.finalize(
             Topic.TRAINING_BATCHES, self._take_steps() if self.at.is_last_epoch else (), own
         )
-        sums = [end.sums for end in ends if end.sums is not None]
-        self.stopped = StoppedEpoch(epoch.batch_idx + 1 if epoch.batches else 0, sums) if sums else None
+        self.stopped = None
+        if any(end.stopped for end in ends):
+            sums = own_sums(self, SaveMoment())
+            by_rank = self._exchange.collect(sums)
+            self.stopped = StoppedEpoch(epoch.batch_idx + 1 if epoch.batches else 0, by_rank or [sums], bool(by_rank))
+        self._expire_restored("training batches")
         epoch.late_hooks, epoch.row_at = any(end.late_hooks for end in ends), self.row_position()
         self.move_to(Phase.END_HOOKS)
         history.record(self.history, epoch.numbers(), *epoch.row_at)  # now, for a checkpoint from a callback's hook
-        self._writer.write_training_steps(points)
-        self.report_write(points)
-        self.nonfinite.stop_if_asked()
+        return points
+
+    def _expire_restored(self, source: Source) -> None:
+        """Unless a resume has gone straight to the epoch's end. What this epoch has logged before it stays."""
+        epoch = self.epoch
+
+        def is_spared(key: Key) -> bool:
+            return epoch.is_withheld(key) or (key.root in epoch.due and key.root not in epoch.gone)
+
+        if self.next_step is not None:
+            self.resumer.restored.expire(source, is_spared)
 
     def end_callback_hooks(self) -> None:
         """In stock the bar's read computes the Metrics that the callbacks have logged, before the module's hook."""
@@ -132,6 +165,9 @@ class Training(TrainingStage):
         points, _ = self.publisher.finalize(Topic.TRAINING_HOOKS, self.take_colliding_steps(), None)
         self._writer.write_training_steps(points)
         history.record(self.history, self.epoch.numbers(), *self.row_position())
+        self._expire_restored("training hooks")
+        if not self._control.validates():
+            self.resumer.restored.expire("evaluation")
         self.report_hooks_ended(list(self.epoch.values))
         self.nonfinite.stop_if_asked()
 
@@ -152,7 +188,7 @@ class Training(TrainingStage):
             self.nonfinite.warn_of_skipped(final=False)
 
     def _write_skipped_epoch(self, epoch: int, step: int) -> None:
-        self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(None, False))
+        self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(False, False))
         history.record(self.history, self.epoch.numbers(), epoch, step)
         self.epoch.row_at = epoch, step
         self._write_row()

@@ -1,6 +1,6 @@
 """Wires audit mode. Stock stays in charge: there is no writer, and the ranks first talk when the run has ended."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lightning_logfix._audit.compare import StockComparison
 from lightning_logfix._audit.rule import Rule
@@ -14,6 +14,7 @@ from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.padding import find_paddings
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import contained, report_fault
 from lightning_logfix._model.events import PaddingFound
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
@@ -22,6 +23,8 @@ from lightning_logfix._sync.exchange import Exchange
 
 class AuditRun(Run):
     """A run in which stock logs, and LogFix compares."""
+
+    capture: SideCapture
 
     def __init__(
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
@@ -36,7 +39,17 @@ class AuditRun(Run):
         training = ObservedTraining(inputs)
         self.engine = Engine(training, ObservedEvaluation(inputs, training))
 
-    def saved_state(self, all_ranks: bool) -> SavedState:
+    def follow(self, action: Callable[..., object], *args: object) -> None:
+        """Whatever goes wrong here ends the audit, and not the run."""
+        if self.capture.is_on:
+            try:
+                action(*args)
+            except Exception as error:
+                self.capture.is_on = False
+                self.auditor.failed.append("audit mode")
+                report_fault(f"LogFix's audit failed, and is off for the rest of this run: {error!r}")
+
+    def saved_state(self) -> SavedState:
         self.state.axes.step_axis_only |= self.view.fitting  # stock has plotted everything by step
         return self.state.saved(None)
 
@@ -47,12 +60,12 @@ class AuditRun(Run):
         self.auditor.emit(PaddingFound(find_paddings(self.view), whole_batches=False))
 
     def _finish(self) -> None:
-        if self.view.world_size > 1:
+        self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end
+        with contained("compare the ranks"):
             exchange = Exchange(StrategyCollectives(self.view), self.keys, self.findings)
-            notes = exchange.send(Topic.END, self._comparison.notes)
-            self.auditor.ask(self._comparison, lambda: self._comparison.compare_ranks(notes))
-            exchange.send(Topic.END, None)  # for the findings
+            if len(notes := exchange.send(Topic.END, self._comparison.notes)) > 1:
+                self.auditor.ask(self._comparison, lambda: self._comparison.compare_ranks(notes))
+            self._exchange_failures(exchange)
 
     def _remember(self) -> None:
-        super()._remember()
-        self.saved_state(all_ranks=False)
+        self.saved_state()

@@ -5,6 +5,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from lightning_logfix._engine.training import Training
 from lightning_logfix._lightning import monitors
 from lightning_logfix._lightning.stand_ins import call_with
@@ -36,8 +38,13 @@ class CallbackOrder:
         self._after_module: list[ModelCheckpoint] = []
         self._after_validation: list[ModelCheckpoint] = []
         self._bar: object = None
+        self._resumed_at: tuple[int, bool] | None = None  # the global step, and whether its epoch had been judged
         self._shares_late: tuple[list[Key] | None, bool] = (None, False)  # for this list of synced keys
         self._module_logs_late = (-1, True)  # for this number of keys
+
+    def start_training(self) -> None:
+        if (saved := self._training.resumer.pending) is not None:
+            self._resumed_at = self._view.trainer.global_step, saved.closed
 
     def start_epoch(self) -> None:
         self._monitored = {monitor.name for monitor in self._view.monitors()}
@@ -56,6 +63,8 @@ class CallbackOrder:
     def _call_without_waiting_checkpoints(
         self, call: Call, due: "list[ModelCheckpoint]", arguments: Sequence[object]
     ) -> None:
+        done = self._done_before_resume()
+        due = [checkpoint for checkpoint in due if id(checkpoint) not in done]
         if any(checkpoint.monitor for checkpoint in due) and self._view.validation_follows():
             self._after_validation = [found for found in due if found.monitor and self._needs_validation(found.monitor)]
             due = [checkpoint for checkpoint in due if checkpoint not in self._after_validation]
@@ -63,7 +72,7 @@ class CallbackOrder:
             self._after_module, due = due, []
         waiting = self._after_module + self._after_validation
         self._arguments = arguments if waiting else ()
-        call_with(self._view.trainer, dict.fromkeys(map(id, waiting)), call)
+        call_with(self._view.trainer, done | dict.fromkeys(map(id, waiting)), call)
         self._ranked(due)
 
     def after_module_batch_end(self) -> None:
@@ -125,10 +134,10 @@ class CallbackOrder:
             monitors.clear_deferred_save(checkpoint, trainer.global_step)
 
         late = {id(c): SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c)) for c in checkpoints}
-        call_with(trainer, {**late, **self._starved_monitors()}, call)
+        call_with(trainer, {**late, **self._starved_monitors(), **self._done_before_resume()}, call)
 
     def around_monitors(self, call: Call) -> None:
-        call_with(self._view.trainer, self._starved_monitors(), call)
+        call_with(self._view.trainer, self._starved_monitors() | self._done_before_resume(), call)
 
     def _starved_monitors(self) -> dict[int, None]:
         """A monitor whose value was withheld would raise, or judge the previous epoch's again."""
@@ -138,6 +147,22 @@ class CallbackOrder:
         keys = [key for key in self._training.keys if key.training and key.on_epoch and epoch.is_withheld(key)]
         names = {name for key in keys for name in (key.tag, key.epoch_tag)}
         return {monitor.owner: None for monitor in self._view.monitors() if monitor.name in names}
+
+    def _done_before_resume(self) -> dict[int, None]:
+        """Monitors that would judge the checkpoint's own value again. A second file would push a best one out."""
+        view = self._view
+        if self._resumed_at is None or self._resumed_at[0] != view.trainer.global_step:
+            self._resumed_at = None
+            return {}
+        done: dict[int, None] = {}
+        checkpoints = {id(found): found for found in monitors.checkpoints(view.trainer, view.namespace)}
+        for monitor in view.monitors():
+            value = self._training.resumer.restored.value_of(monitor.name)
+            if isinstance(value, Tensor):
+                checkpoint = checkpoints.get(monitor.owner)
+                if self._resumed_at[1] if checkpoint is None else monitors.has_file_for(checkpoint, value):
+                    done[monitor.owner] = None
+        return done
 
     def around_epoch_end(self, call: Call) -> None:
         """The bar would draw the epoch's line before the module and the monitors have logged."""

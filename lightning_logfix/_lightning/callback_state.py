@@ -2,9 +2,12 @@
 
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchmetrics import Metric
 
+from lightning_logfix._checkpoint import v1, v2
+from lightning_logfix._checkpoint.codec import Encoder
 from lightning_logfix._checkpoint.state import Progress, SavedState
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.findings import Finding
@@ -23,6 +26,7 @@ class CallbackState:
     loaded_by_hand: bool = False  # outside a run, for the next one
     trainer: weakref.ref[object] | None = None
     unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
+    encoder: Encoder = field(default_factory=Encoder)
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
         """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""
@@ -44,4 +48,9 @@ class CallbackState:
         self.history.update(saved.history)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "trainer": None, "unreset": []}
+        return {**vars(self), "trainer": None, "unreset": [], "encoder": Encoder()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(vars(CallbackState()), **attributes)
+        if isinstance(progress := attributes["progress"], dict):  # pickled by 0.1.0
+            self.progress = v2.decode(v1.migrate({"axes": {}, "history": {}, "progress": progress})).progress

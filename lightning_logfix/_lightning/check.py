@@ -1,44 +1,16 @@
-"""Checks, once per namespace, that Lightning's internals are the ones LogFix was written for."""
+"""Checks, at a run's start, that Lightning's internals are the ones LogFix was written for."""
 
 import inspect
 from collections.abc import Iterator
 from types import CodeType
 
-from lightning_logfix._lightning import routing
+from lightning_logfix._lightning import private_names, routing
 from lightning_logfix._lightning.connector import REPLACED
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._model.errors import LogFixError, warn
 
 OLDEST, NEWEST = (2, 0), (2, 6)
 _HARMLESS = ("on_epoch_start", "_first_loop_iter", "should_update_logs", "reset_metrics", "teardown")
-_TRAINER = (
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._is_training_done",
-    "fit_loop.epoch_loop._num_ready_batches_reached",
-    "fit_loop.epoch_loop._should_accumulate",
-    "fit_loop.epoch_loop._should_check_val_fx",
-    "fit_loop.epoch_loop._results",
-    "fit_loop.epoch_loop.batch_progress.current.processed",
-    "fit_loop.epoch_loop.val_loop._combined_loader",
-    "fit_loop._can_stop_early",
-    "fit_loop._combined_loader",
-    "fit_loop._data_fetcher",
-    "validate_loop._logged_outputs",
-    "validate_loop._results",
-    "lightning_module._current_fx_name",
-    "lightning_module._trainer",
-    "_logger_connector._callback_metrics",
-    "_logger_connector._logged_metrics",
-    "_logger_connector._progress_bar_metrics",
-    *(f"_logger_connector.{name}" for name in REPLACED),
-)
-_MODULES = {
-    "trainer.call": ("_call_callback_hooks", "_call_teardown_hook"),
-    "trainer.connectors.logger_connector.fx_validator": ("_FxValidator.check_logging_and_get_default_levels",),
-    "loops.evaluation_loop": ("_EvaluationLoop.run", "_EvaluationLoop.reset"),
-    "loops.fit_loop": ("_FitLoop.run",),
-    "utilities.data": ("extract_batch_size",),
-}
 _LOOPS = {
     "loops.evaluation_loop": "_EvaluationLoop",
     "loops.training_epoch_loop": "_TrainingEpochLoop",
@@ -60,7 +32,8 @@ def check(trainer: object, namespace: Namespace) -> None:
         _warned.add(version)
         warn(
             f"Lightning {version} is newer than the releases LogFix was tested on (up to {_name(NEWEST)}). Its"
-            " internals look the same, so the run goes on. To confirm: python -m lightning_logfix check"
+            " internals look the same, so the run goes on. To confirm: python -m lightning_logfix check",
+            never_raise=True,
         )
 
 
@@ -69,13 +42,7 @@ def _name(version: tuple[int, int]) -> str:
 
 
 def _problems(trainer: object, namespace: Namespace) -> Iterator[str]:
-    missing = [f"Trainer.{path}" for path in _TRAINER if not _has(trainer, path)]
-    for module, paths in _MODULES.items():
-        try:
-            missing += [path for path in paths if not _has(namespace.module(module), path)]
-        except ImportError:
-            missing.append(module)
-    if missing:
+    if missing := private_names.missing(trainer, namespace):
         yield f"{', '.join(missing)} not found"
         return
     stock = namespace.root.LightningModule
@@ -96,13 +63,6 @@ def _problems(trainer: object, namespace: Namespace) -> Iterator[str]:
     methods = {name for name, member in vars(connector).items() if callable(member) and not name.startswith("__")}
     if unknown := sorted((methods & used) - {*REPLACED, *_HARMLESS}):
         yield f"the loops call the logger connector's {', '.join(unknown)}"
-
-
-def _has(owner: object, path: str) -> bool:
-    *parents, name = path.split(".")
-    for parent in parents:
-        owner = getattr(owner, parent, None)
-    return inspect.getattr_static(owner, name, _has) is not _has
 
 
 def _parameters(function: routing.Function) -> list[tuple[str, object]]:

@@ -1,16 +1,49 @@
-"""Collectives through the Trainer's strategy."""
+"""Collectives over the Trainer's ranks."""
 
+from collections import deque
+
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_logfix._lightning.view import TrainerView
 
+# Gloo's worker thread lets go of a collective some time after its end. If it is the last owner of the tensors, it
+# needs the GIL to free them, and a process whose interpreter is shutting down by then dies of SIGABRT.
+_recent: deque[object] = deque(maxlen=4)
+
 
 class StrategyCollectives:
-    """Serves as the exchange's `Collectives`."""
+    """Serves as the exchange's `Collectives`. A strategy with an `all_gather` of its own, such as XLA's, keeps it."""
 
     def __init__(self, view: TrainerView) -> None:
-        self._strategy = view.trainer.strategy
+        self._strategy, stock = view.trainer.strategy, view.namespace.module("strategies")
         self.rank, self.size, self.device = view.rank, view.world_size, view.device.device
+        self._uses_torch = _inherits(self._strategy, stock.ParallelStrategy, "all_gather")
+        # DeepSpeed, for one, writes a file on each rank.
+        writers = (stock.Strategy, stock.FSDPStrategy)
+        self._rank_zero_writes = any(_inherits(self._strategy, base, "save_checkpoint") for base in writers)
+
+    def is_connected(self) -> bool:
+        return not self._uses_torch or dist.is_initialized()
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return self._strategy.all_gather(tensor)
+        if not self._uses_torch:
+            return self._strategy.all_gather(tensor).reshape(self.size, *tensor.shape)  # XLA concatenates
+        # Not through the strategy, which calls a function that torch has deprecated.
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        work = dist.all_gather(parts, tensor, async_op=True)
+        _recent.append((work, tensor, parts))
+        work.wait()
+        return torch.stack(parts)
+
+    def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
+        if not (self._uses_torch and self._rank_zero_writes):
+            return self.gather(tensor)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)] if self.rank == 0 else None
+        dist.gather(tensor, parts, dst=0)
+        return None if parts is None else torch.stack(parts)
+
+
+def _inherits(thing: object, base: type, method: str) -> bool:
+    return getattr(getattr(thing, method), "__func__", None) is getattr(base, method)

@@ -1,7 +1,7 @@
 """A subclass of the Trainer's logger connector, through which the loops report their events."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 from lightning_logfix._output.writer import Row
@@ -10,6 +10,7 @@ from lightning_logfix._output.writer import Row
 class LoopEvents(Protocol):
     """The run, as the connector sees it."""
 
+    def follow(self, action: Callable[..., object], *args: object) -> None: ...
     def start_batch(self, batch: object, loader: int | None) -> None: ...
     def end_batch(self) -> None: ...
     def end_step(self) -> None: ...
@@ -23,13 +24,13 @@ class LoopEvents(Protocol):
 
 
 class _Events:
-    """The connector's methods that the loops call. They keep stock's names, which some loggers look for."""
+    """The connector's methods that the loops call."""
 
     logfix_run: LoopEvents
     logfix_loader_at: int  # 2.0 passes the batch's index first
 
-    def on_batch_start(self, batch: object, *args: int | None, dataloader_idx: int | None = None) -> None:
-        self.logfix_run.start_batch(batch, next(iter(args[self.logfix_loader_at :]), dataloader_idx))
+    def on_batch_start(self, batch: object, *args: int | None, **named: int | None) -> None:
+        self.logfix_run.start_batch(batch, next(iter(args[self.logfix_loader_at :]), named.get("dataloader_idx")))
 
     def on_batch_end(self) -> None:
         self.logfix_run.end_batch()
@@ -83,9 +84,9 @@ def connector_class(stock: type, replaces_stock: bool, passes_batch_idx: bool) -
 
 
 def _after(stock: Callable[..., object], ours: Callable[..., object]) -> Callable[..., object]:
-    def both(*args: object, **kwargs: object) -> object:
-        result = stock(*args, **kwargs)
-        ours(*args, **kwargs)
+    def both(self: _Events, *args: object, **kwargs: object) -> object:
+        result = stock(self, *args, **kwargs)
+        self.logfix_run.follow(partial(ours, self, *args, **kwargs))
         return result
 
     return both

@@ -35,6 +35,11 @@ class TrainerControl:
         restores = hasattr(self._view.fit_loop, "_load_combined_loader_states")
         return restores and all(hasattr(loader, "load_state_dict") for loader in self._view.dataloaders(training=True))
 
+    def validates(self) -> bool:
+        """The fit has a validation, in this epoch or a later one."""
+        loop = self._view.epoch_loop.val_loop
+        return self._trainer.enable_validation and (loop._combined_loader is None or not loop.skip)
+
     def late_hooks_may_log(self) -> bool:
         """A monitor or the bar, which run last at the training epoch's end, has the user's own code there."""
         trainer, libraries = self._trainer, (f"{self._view.namespace.name}.", "lightning_logfix.")

@@ -1,5 +1,7 @@
 """Wires fix mode, in which LogFix takes the place of stock's logging."""
 
+import math
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,13 +18,16 @@ from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.control import TrainerControl
+from lightning_logfix._lightning.interruptions import moment_of, present_moment
 from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.run import Run
+from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.errors import warn
+from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.events import PaddingFound
+from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row, RowWriter
@@ -47,19 +52,46 @@ class FixRun(Run):
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
         self._padding = PaddingDropper(view)
         self.around["on_before_backward"] = self._around_backward
-        self._was_loaded = view.fitting and state.loaded_by_hand
+        self._signals = HeldSignals(
+            getattr(getattr(view.trainer.strategy, "cluster_environment", None), "requeue_signal", None)
+        )
+        if view.world_size > 1:
+            self.around["on_after_backward"] = self._around_after_backward
+        self._failed_at: SaveMoment | None = None
+        self._being_saved: SavedState | None = None
         if self._was_loaded:
-            state.loaded_by_hand = False
             self.engine.load(state.progress)
         while state.unreset:
             if (metric := state.unreset.pop()()) is not None:
                 metric.reset()
 
-    def saved_state(self, all_ranks: bool) -> SavedState:
-        if not self.view.fitting:
-            return self.state.saved(self.state.progress)
-        own = self.engine.own_progress(self._order.before_module_hook)
-        return self.state.saved(self.engine.with_all_ranks(own) if all_ranks else own)
+    def attach(self, on_end: Call) -> None:
+        super().attach(on_end)
+        self._undo.callback(self._signals.release)
+        for sink in self.loggers.sinks():
+            sink.watch(self._undo)
+
+    def saved_state(self) -> SavedState:
+        return self._being_saved or self._state_at(self._moment(), together=False)
+
+    def around_save(self, save: Call) -> None:
+        """The one place where all ranks are known to save, unless a handler or an exception has led here."""
+        moment, outer = self._moment(), self._being_saved
+        try:
+            self._being_saved = self._state_at(moment, together=not moment.abrupt)
+            if not moment.abrupt:
+                self.engine.save_loggers()
+            save()
+        finally:
+            self._being_saved = outer
+
+    def _moment(self) -> SaveMoment:
+        if self._thread != threading.get_ident():
+            return SaveMoment(abrupt=True, in_metric=True)  # the loop's thread may be anywhere
+        return (self._failed_at or present_moment())._replace(before_batch_end=self._order.before_module_hook)
+
+    def _state_at(self, moment: SaveMoment, together: bool) -> SavedState:
+        return self.state.saved(self.engine.progress(moment, together) if self.view.fitting else self.state.progress)
 
     def load(self, saved: SavedState) -> None:
         self._was_loaded = True
@@ -69,6 +101,7 @@ class FixRun(Run):
     def start_batch(self, batch: object, loader: int | None) -> None:
         if self.engine.active.training:
             self._order.release_overdue()
+        self._signals.release()
         self.engine.active.start_batch(batch, loader)
 
     def end_batch(self) -> None:
@@ -76,10 +109,16 @@ class FixRun(Run):
             self._order.after_module_batch_end()
         self.engine.active.end_batch()
 
+    def end_step(self) -> None:
+        self.engine.active.end_step()
+        if self._signals.holding and not self.view.position().epoch_is_over:  # else the epoch's exchange follows
+            self._signals.release()
+
     def end_batches(self) -> None:
         if self.engine.active.training:
             self._order.release_overdue()
         self.engine.active.end_batches()
+        self._signals.release()
 
     def end_epoch_hooks(self) -> None:
         self._order.release_bar()
@@ -115,6 +154,7 @@ class FixRun(Run):
         at = self.view.position()
         if not self._was_loaded and at.global_step > 0 and (at.from_checkpoint or self.state.progress is None):
             self.state.axes.load(Axes(step_axis_only=True))
+        self._order.start_training()
         super()._around_train_start(call)
 
     def _around_epoch_start(self, call: Call) -> None:
@@ -122,13 +162,31 @@ class FixRun(Run):
         super()._around_epoch_start(call)
 
     def _around_backward(self, call: Call, loss: Tensor) -> None:
-        if self.capture.traced is not None:
-            self.capture.take_traced()
         if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
             check_loss(self.view.module, loss)
         call()
 
+    def _around_after_backward(self, call: Call) -> None:
+        if not self.view.accumulating():
+            self._signals.hold()
+        call()
+
+    def _refuse_uneven_join(self) -> None:
+        counts = self._exchange.send(Topic.JOIN, self.view.trainer.num_training_batches)
+        if len(set(counts)) > 1 or math.inf in counts:
+            shown = ", ".join("an unknown number" if count == math.inf else str(count) for count in counts)
+            raise LogFixError(
+                f"The ranks train inside `Join`, on these numbers of batches: {shown}. LogFix merges values at"
+                " points that a rank which has joined never reaches. Give all ranks the same, known number of"
+                " batches, or use LogFix(mode='audit')."
+            )
+
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
+        if self.view.world_size > 1:
+            if not self.view.accumulating():
+                self._signals.hold()
+            if self.engine.training.epoch.batches == 0 and self.view.is_in_join():
+                self._refuse_uneven_join()
         self._order.around_batch_end(call, self.by_step, arguments)
 
     def _around_epoch_end(self, call: Call) -> None:
@@ -138,23 +196,27 @@ class FixRun(Run):
     def around_monitors(self, call: Call) -> None:
         super().around_monitors(partial(self._order.around_monitors, call))
 
+    def _around_evaluation_start(self, call: Call) -> None:
+        self.engine.start_evaluation()
+        self._signals.release()
+        call()
+
     def _around_validation_end(self, call: Call) -> None:
         judged = self.view.fitting and not self.view.trainer.sanity_checking
         super()._around_validation_end(partial(self._order.around_validation_end, call) if judged else call)
 
     def _finish(self) -> None:
-        self._exchange.send(Topic.END, None)
+        self._exchange_failures(self._exchange)
         self.engine.active.nonfinite.warn_of_skipped(final=True)
         if self.view.fitting and self.view.rank == 0:
             self._resolver.overrides.warn_of_unused({key.name for key in self.keys if key.root == key.id})
 
     def _remember(self) -> None:
-        super()._remember()
         if self._exchange.interrupted:
             metrics = (*self.engine.training.metrics.objects(), *self.engine.evaluation.metrics.objects())
             self.state.unreset = list(map(weakref.ref, metrics))
-        self.state.progress = self.saved_state(all_ranks=False).progress
+        self.state.progress = self._state_at(self._failed_at or SaveMoment(), together=False).progress
 
-    def _rescue(self) -> None:
-        self._exchange.interrupted = True
+    def _rescue(self, exception: BaseException) -> None:
+        self._exchange.interrupted, self._failed_at = True, moment_of(exception)
         self.engine.rescue()

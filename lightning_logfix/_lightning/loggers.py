@@ -1,11 +1,40 @@
 """What sets the loggers apart. A logger's quirk is a subclass of `LoggerSink` here, and nothing else."""
 
 import textwrap
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.view import TrainerView
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.writer import Occasion, Row
+
+
+def update_train_step_metrics(write: Callable[[], None]) -> None:
+    write()
+
+
+def update_train_epoch_metrics(write: Callable[[], None]) -> None:
+    write()
+
+
+def log_eval_end_metrics(write: Callable[[], None]) -> None:
+    write()
+
+
+def update_eval_step_metrics(write: Callable[[], None]) -> None:
+    write()
+
+
+# DVCLive's logger looks for these names of stock's functions among its callers, to decide whether to sync a row.
+_CALLERS: dict[Occasion, Callable[[Callable[[], None]], None]] = {
+    "training_step": update_train_step_metrics,
+    "training_epoch": update_train_epoch_metrics,
+    "evaluation": log_eval_end_metrics,
+    "evaluation_step": update_eval_step_metrics,
+}
 
 
 class LoggerSink:
@@ -18,11 +47,12 @@ class LoggerSink:
     def __init__(self, logger: Any) -> None:
         self.logger = logger
 
-    def write(self, row: Row, x: int) -> None:
-        self.logger.log_metrics(metrics=dict(row), step=x)  # a copy, because some loggers pop keys
+    def write(self, row: Row, x: int, occasion: Occasion) -> None:
+        # A copy, because some loggers pop keys.
+        _CALLERS[occasion](partial(self.logger.log_metrics, metrics=dict(row), step=x))
 
-    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int) -> None:
-        self.write({**row, "epoch": epoch} if self.epoch_is_column else row, x)
+    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
+        self.write({**row, "epoch": epoch} if self.epoch_is_column else row, x, occasion)
 
     def save(self) -> None:
         self.logger.save()
@@ -35,6 +65,9 @@ class LoggerSink:
 
     def show_report(self, text: str, step: int) -> None:
         """For a logger that has a place for text."""
+
+    def watch(self, undo: ExitStack) -> None:
+        """Fix mode's run starts. Whatever this changes on the logger, `undo` must take back."""
 
 
 class CSVSink(LoggerSink):
@@ -74,32 +107,57 @@ class WandbSink(LoggerSink):
 
     serves = "WandbLogger"
     plots_epochs = epoch_is_column = True
+    _users_own: ClassVar[WeakKeyDictionary[object, set[str]]] = WeakKeyDictionary()  # names and patterns, by logger
 
-    def __init__(self, logger: object) -> None:
+    def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         self._by_epoch: set[str] = set()
+        self._defining = False
 
-    def write(self, row: Row, x: int) -> None:
-        self._set_axis(self._by_epoch & row.keys(), "trainer/global_step")
-        super().write(row, x)
+    def watch(self, undo: ExitStack) -> None:
+        """W&B cannot be asked which axes are set, so the user's `define_metric` calls are noted as they pass."""
+        run = self.logger.experiment
+        if not hasattr(type(run), "_metric_callback") or "_metric_callback" in vars(run):
+            return
+        commit, own = run._metric_callback, self._users_own.setdefault(self.logger, set())
 
-    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int) -> None:
+        def note(record: Any) -> None:
+            if record.step_metric and not self._defining:
+                own.add(record.name or record.glob_name)
+            commit(record)
+
+        vars(run)["_metric_callback"] = note
+        undo.callback(vars(run).pop, "_metric_callback")
+
+    def write(self, row: Row, x: int, occasion: Occasion) -> None:
+        follows_tensorboard = self.logger._wandb_init.get("sync_tensorboard")
+        self._set_axis(self._by_epoch & row.keys(), "global_step" if follows_tensorboard else "trainer/global_step")
+        super().write(row, x, occasion)
+
+    def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
         self._set_axis(row.keys() - self._by_epoch, self._prefixed("epoch"))
-        super().write({**row, "epoch": x}, step)
+        super().write({**row, "epoch": x}, step, occasion)
 
     def _set_axis(self, tags: set[str], axis: str) -> None:
         self._by_epoch ^= tags
-        for tag in sorted(tags):
+        users_own = self._users_own.get(self.logger, ()) if tags else ()
+        for name in sorted(map(self._prefixed, tags)):
             define = getattr(self.logger.experiment, "define_metric", None)
-            if define is not None and "*" not in tag:  # W&B would read the name as a pattern
-                define(self._prefixed(tag), step_metric=axis)
+            taken = any(name == own or (own[-1] == "*" and name.startswith(own[:-1])) for own in users_own)
+            if define is not None and not taken and "*" not in name:  # W&B would read the name as a pattern
+                self._defining = True
+                try:
+                    define(name, step_metric=axis)
+                finally:
+                    self._defining = False
 
     def _prefixed(self, name: str) -> str:
         return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name
 
 
 def _sink_for(logger: object) -> LoggerSink:
-    sinks = {sink.serves: sink for sink in LoggerSink.__subclasses__()}
+    classes = (found for found in globals().values() if isinstance(found, type) and issubclass(found, LoggerSink))
+    sinks = {sink.serves: sink for sink in classes if "serves" in vars(sink)}
     # By name, so that no logger's package has to be imported. Lightning's own count only if they are Lightning's.
     for base in type(logger).__mro__:
         own = [getattr(space.root.loggers, base.__name__, base) for space in installed().values()]

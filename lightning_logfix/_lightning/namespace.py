@@ -1,14 +1,19 @@
 """Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with unrelated classes."""
 
+import logging
+import sys
 from functools import cache
 from importlib import import_module
-from typing import Any
+from traceback import walk_stack
+from typing import Any, cast
 
+from lightning_utilities.core import rank_zero
 from packaging.version import Version
 
 from lightning_logfix._model.errors import LogFixError
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
+_PACKAGES = {"lightning": NAMES[0], "pytorch_lightning": NAMES[1], "lightning_fabric": NAMES[1]}
 
 
 class Namespace:
@@ -23,9 +28,24 @@ class Namespace:
         return import_module(f"{self.name}.{path}")
 
 
+class _CallersLogger:
+    """Both packages print through one global logger, which is that of the one imported last.
+
+    LogFix imports both, and must not take the messages away from the logger that the user has set up.
+    """
+
+    def __init__(self, default: str) -> None:
+        self._default = default  # for the user's own messages
+
+    def __getattr__(self, name: str) -> object:
+        packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walk_stack(sys._getframe()))
+        caller = next((_PACKAGES[package] for package in packages if package in _PACKAGES), self._default)
+        return getattr(logging.getLogger(f"{caller}.utilities.rank_zero"), name)
+
+
 @cache
 def installed() -> dict[str, Namespace]:
-    found, failures = {}, []
+    found, failures, unused = {}, [], [name for name in NAMES if name not in sys.modules]
     for name in NAMES:
         try:
             found[name] = Namespace(name)
@@ -33,6 +53,8 @@ def installed() -> dict[str, Namespace]:
             failures.append(f"{name}: {error!r}")
     if not found:
         raise ImportError(f"LogFix needs Lightning 2.0 or later: pip install lightning ({'; '.join(failures)})")
+    if unused and len(found) > 1:
+        rank_zero.log = cast(logging.Logger, _CallersLogger(min(found, key=unused.__contains__)))
     return found
 
 

@@ -1,9 +1,14 @@
 """Finds the samples that `DistributedSampler` repeats, and keeps them out of an evaluation's last batch."""
 
+import gc
+import sys
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.view import TrainerView
@@ -11,17 +16,45 @@ from lightning_logfix._model.errors import warn
 from lightning_logfix._model.events import PaddingFound
 from lightning_logfix._model.loop import Padding
 
+_MAX_DEPTH, _MAX_WIDTH = 6, 1000  # of the search in an object that wraps a DataLoader
+
 
 def find_paddings(view: TrainerView) -> dict[int, Padding]:
     """Of the evaluation that is about to start, by dataloader."""
     loop, loaders, found = view.trainer._evaluation_loop, view.dataloaders(training=False), {}
     for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=False)):
-        if view.world_size > 1 and (padding := _padding(loader, limit, view.namespace)) is not None:
+        if view.world_size > 1 and (padding := _padding_of_any(loader, limit, view.namespace)) is not None:
             mixed = loop._combined_loader._mode != "sequential" and len(loaders) > 1
             found[index] = (
                 padding._replace(obstacle="a CombinedLoader mixes it with other loaders") if mixed else padding
             )
     return found
+
+
+def _padding_of_any(loader: object, limit: float, namespace: Namespace) -> Padding | None:
+    plain = type(loader).__iter__ is DataLoader.__iter__ if isinstance(loader, DataLoader) else False
+    if not plain or isinstance(getattr(loader, "dataset", None), IterableDataset):
+        for inner in _loaders_inside(loader, namespace):
+            if (padding := _padding(inner, limit, namespace)) is not None:
+                return padding._replace(obstacle=f"{type(loader).__name__} wraps the DataLoader")
+    padding = _padding(loader, limit, namespace)
+    if padding is None or isinstance(loader, DataLoader):
+        return padding
+    return padding._replace(obstacle=f"{type(loader).__name__} is not a DataLoader")
+
+
+def _loaders_inside(wrapper: object, namespace: Namespace) -> list[object]:
+    """The nearest ones that it refers to: as attributes, or from a closure or a generator."""
+    root = namespace.root
+    elsewhere = (type, ModuleType, Tensor, Module, root.Trainer, root.LightningDataModule)
+    level, seen = [wrapper], {id(wrapper), *(id(vars(m)) for m in [*sys.modules.values()] if type(m) is ModuleType)}
+    for _ in range(_MAX_DEPTH):
+        found = {id(inner): inner for inner in gc.get_referents(*level[:_MAX_WIDTH]) if id(inner) not in seen}
+        level = [inner for inner in found.values() if not issubclass(type(inner), elsewhere)]
+        if loaders := [inner for inner in level if issubclass(type(inner), DataLoader)]:
+            return loaders
+        seen.update(found)
+    return []
 
 
 def _padding(loader: object, limit: float, namespace: Namespace) -> Padding | None:

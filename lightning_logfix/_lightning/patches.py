@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial, update_wrapper
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._lightning import routing
@@ -32,7 +32,8 @@ class PatchedRun(LoopEvents, Protocol):
     def around_monitors(self, call: Call) -> None: ...
     def around_teardown(self, call: Call) -> None: ...
     def around_loop(self, go: Callable[[], object], training: bool) -> object: ...
-    def prepare_evaluation(self) -> None: ...
+    def around_save(self, save: Call) -> None: ...
+    def before_evaluation(self) -> None: ...
 
 
 def run_of(trainer: Any) -> PatchedRun | None:
@@ -44,6 +45,8 @@ def _callback_hooks(stock: Callable[..., None]) -> Function:
         if (run := run_of(trainer)) is None:
             stock(trainer, hook_name, *args, **kwargs)
             return
+        if run.capture.traced is not None and hook_name != "on_exception":
+            run.capture.take_traced()  # now, before a CUDA graph that a hook runs can reuse their memory
         if hook_name in run.empty_hooks and not kwargs:
             # Calling LogFix's own empty batch hooks would cost as much as all its other work in a step.
             go = partial(call_with, trainer, run.without_logfix, stock, trainer, hook_name, *args)
@@ -67,6 +70,15 @@ def _teardown_hook(stock: Callable[..., None]) -> Function:
     return call
 
 
+def _save_checkpoint(stock: Function) -> Function:
+    def save_checkpoint(trainer: object, filepath: object, *args: object, **kwargs: object) -> None:
+        run, save = run_of(trainer), cast(Call, partial(stock, trainer, filepath, *args, **kwargs))
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        return save() if run is None or weights_only else run.around_save(save)
+
+    return save_checkpoint
+
+
 def _loop_run(stock: Function, training: bool) -> Function:
     def run(loop: Any, *args: object, **kwargs: object) -> object:
         active, go = run_of(loop.trainer), partial(stock, loop, *args, **kwargs)
@@ -78,7 +90,7 @@ def _loop_run(stock: Function, training: bool) -> Function:
 def _evaluation_reset(stock: Function) -> Function:
     def reset(loop: Any) -> None:
         if (active := run_of(loop.trainer)) is not None:
-            active.prepare_evaluation()
+            active.before_evaluation()
         stock(loop)
 
     return reset
@@ -102,6 +114,7 @@ class _Patches:
                 call, evaluation = find("trainer.call"), find("loops.evaluation_loop")._EvaluationLoop
                 log = self._replace(module, "log", routing.routed_log)
                 self._replace(module, "log_dict", partial(routing.routed_log_dict, log=log))
+                self._replace(self._namespace.root.Trainer, "save_checkpoint", _save_checkpoint)
                 self._replace(call, "_call_callback_hooks", _callback_hooks)
                 self._replace(call, "_call_teardown_hook", _teardown_hook)
                 self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))

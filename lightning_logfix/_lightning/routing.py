@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_logfix._capture.capture import RawCall, TracedCall
+from lightning_logfix._capture.capture import TracedCall
+from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
 
 Function = Callable[..., object]
@@ -67,7 +68,7 @@ def routed_log(stock: Function) -> Function:
         # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
-            entry = _traced_entry(call, value, batch_size)
+            entry = _traced_entry(call, value, batch_size, capture.watches_state)
             # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
             if is_first_in_graph():
                 capture.traced = [entry], capture.traced
@@ -145,9 +146,12 @@ def results_class(stock: type) -> type:
 
 
 @with_changing_ints
-def _traced_entry(call: RawCall, value: object, batch_size: object) -> TracedCall:
-    step_value = _copy(value._forward_cache) if isinstance(value, Metric) else None
-    return call, _copy(value), _copy(batch_size), step_value
+def _traced_entry(call: RawCall, value: object, batch_size: object, watches_state: bool) -> TracedCall:
+    if isinstance(value, Metric):
+        extra = _copy(value._forward_cache)
+    else:  # only its identity is used. A tensor with a gradient would be one more output of the backward graph.
+        extra = value if watches_state and isinstance(value, Tensor) and not value.requires_grad else None
+    return call, _copy(value), _copy(batch_size), extra
 
 
 def _copy(value: object) -> object:

@@ -1,10 +1,9 @@
 """One `fit`, `validate`, `test` or `predict` with LogFix attached: what both modes do."""
 
-import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from traceback import walk_stack
 from typing import TYPE_CHECKING
 
 from lightning_logfix._audit.auditor import Auditor
@@ -14,19 +13,23 @@ from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.engine import Engine
+from lightning_logfix._engine.evaluation_stage import EvaluationStage
 from lightning_logfix._engine.nonfinite import NonFiniteLog
 from lightning_logfix._engine.parts import Inputs
-from lightning_logfix._engine.stage import EvaluationStage, TrainingStage
+from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._lightning import monitors, patches, profiler
 from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.loggers import Loggers
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.view import TrainerView
-from lightning_logfix._model.errors import LogFixError, warn
+from lightning_logfix._model.errors import LogFixError, contained
 from lightning_logfix._model.events import CheckpointsRanked, MonitorsRun
 from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row
+from lightning_logfix._sync.exchange import Exchange
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -44,13 +47,21 @@ class Run(ABC):
         self.view, self.options, self.state, self._callback = view, options, state, callback
         self.keys = KeyTable(view.rank)
         self.loggers = Loggers(view)
+        self._was_loaded = view.fitting and state.loaded_by_hand
+        if view.fitting:
+            state.has_fitted, state.loaded_by_hand = True, False
         # An evaluation by another Trainer must not overwrite the fit's report.
-        suffix = "" if view.fitting or state.has_fitted else f"-{view.trainer.state.fn.value}"
+        suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
         self._report = Report(self.loggers, view.trainer.default_root_dir, suffix, options.mode, state.findings)
         self.findings = FindingLog(state.findings, view.rank, options.ignore, self._report.announce)
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
         self.is_trial = False
+        self.unchecked: list[str] = []  # the checks that have failed, on any rank
+        self._thread = threading.get_ident()
+        self._caller = next(
+            (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
+        )
         self.empty_hooks, self.without_logfix = view.empty_batch_hooks(callback), {id(callback): None}
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self._around_train_start,
@@ -75,11 +86,27 @@ class Run(ABC):
         self._undo.callback(on_end)
 
     def detach(self) -> None:
+        self._caller = None
         self._undo.close()
 
+    def is_running(self) -> bool:
+        """False for a run whose exception did not pass through `on_exception`."""
+        return self._thread != threading.get_ident() or self._caller in current_frames()
+
+    def follow(self, action: Callable[..., object], *args: object) -> None:
+        """Do LogFix's part of an event."""
+        action(*args)
+
+    def around_save(self, save: Call) -> None:
+        """`Trainer.save_checkpoint`, which all ranks must call."""
+        save()
+
+    def before_evaluation(self) -> None:
+        self.follow(self.prepare_evaluation)
+
     @abstractmethod
-    def saved_state(self, all_ranks: bool) -> SavedState:
-        """With `all_ranks`, a checkpoint is being saved on each of them."""
+    def saved_state(self) -> SavedState:
+        """Starts no collective, so any rank may ask at any time."""
 
     @abstractmethod
     def load(self, saved: SavedState) -> None: ...
@@ -90,7 +117,7 @@ class Run(ABC):
 
     @abstractmethod
     def _finish(self) -> None:
-        """The run has ended well, on all ranks."""
+        """The run has ended well, on all ranks. Sets `unchecked`."""
 
     def start_batch(self, batch: object, loader: int | None) -> None:
         self.engine.active.start_batch(batch, loader)
@@ -125,7 +152,7 @@ class Run(ABC):
     def around_loop(self, go: Callable[[], object], training: bool) -> object:
         """The Tuner's trials get a run of their own, so nothing of them reaches this one."""
         tuner = f"{self.view.namespace.name}.tuner."
-        modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
+        modules = map(module_of, current_frames())
         if self.is_trial or not any(name.startswith(tuner) for name in modules):
             return go() if training else self._run_evaluation(go)
         trial = type(self)(self.view, self._callback, replace(self.options, nonfinite="keep"), CallbackState(), ())
@@ -140,20 +167,22 @@ class Run(ABC):
         return go()
 
     def _around_train_start(self, call: Call) -> None:
-        self.engine.start_training()
+        self.follow(self.engine.start_training)
         self._around_epoch_start(call)
 
     def _around_epoch_start(self, call: Call) -> None:
-        self.by_step = list(
-            filter(monitors.saves_by_step, monitors.checkpoints(self.view.trainer, self.view.namespace))
-        )
-        self.engine.training.start_epoch()
+        self.follow(self._start_epoch)
         call()
+
+    def _start_epoch(self) -> None:
+        checkpoints = monitors.checkpoints(self.view.trainer, self.view.namespace)
+        self.by_step = list(filter(monitors.saves_by_step, checkpoints))
+        self.engine.training.start_epoch()
 
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
         call()
         if self.by_step:
-            self._report_ranked(self.by_step)
+            self.follow(self._report_ranked, self.by_step)
 
     def _report_ranked(self, checkpoints: "list[ModelCheckpoint]") -> None:
         trainer = self.view.trainer
@@ -164,21 +193,21 @@ class Run(ABC):
         call()
 
     def around_monitors(self, call: Call) -> None:
-        self.engine.training.end_module_hooks()
+        self.follow(self.engine.training.end_module_hooks)
         self.auditor.emit(MonitorsRun(self.engine.training.at, "epoch"))
         call()
 
     def _around_train_end(self, call: Call) -> None:
-        self.engine.training.end_training()
+        self.follow(self.engine.training.end_training)
         call()
 
     def _around_evaluation_start(self, call: Call) -> None:
-        self.engine.start_evaluation()
+        self.follow(self.engine.start_evaluation)
         call()
 
     def _around_validation_end(self, call: Call) -> None:
         if self.view.fitting and not self.view.trainer.sanity_checking:
-            self.auditor.emit(MonitorsRun(self.engine.evaluation.locate(), "validation"))
+            self.follow(lambda: self.auditor.emit(MonitorsRun(self.engine.evaluation.locate(), "validation")))
         call()
 
     def around_teardown(self, call: Call) -> None:
@@ -186,48 +215,62 @@ class Run(ABC):
         if reports:
             self._finish()
             self._save_report()
-        profiler.print_if_silenced(view)
+        with contained("show the profiler's report"):
+            profiler.print_if_silenced(view)
         call()
         self._remember()
         self.detach()
-        if reports and view.rank == 0:
-            self._report.print(self.findings.of_run())
-        if self.options.strict and (findings := self.findings.of_run()):
-            view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is still saving
-            raise LogFixError(f"LogFix(strict=True): the run ended with {Report.listing(findings)}")
+        if reports:
+            self._print_report()
+        if self.options.strict:
+            self._raise_unless_clean()
+
+    def _raise_unless_clean(self) -> None:
+        problems = []
+        if self.unchecked:
+            problems.append(f"the run was not fully checked, as {', '.join(map(repr, self.unchecked))} failed.")
+        if findings := self.findings.of_run():
+            problems.append(f"the run ended with {Report.listing(findings)}")
+        if problems:
+            self.view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is saving
+            raise LogFixError(f"LogFix(strict=True): {' Also, '.join(problems)}")
+
+    def _exchange_failures(self, exchange: Exchange) -> None:
+        """The run's last exchange, which also carries the last findings."""
+        self.unchecked = sorted({name for names in exchange.send(Topic.END, self.auditor.failed) for name in names})
 
     def _save_report(self) -> None:
         if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report
-            self._report.save(self.findings.of_run())
+            with contained("save its report"):
+                self._report.save(self.findings.of_run())
 
+    def _print_report(self) -> None:
+        if self.view.rank == 0:
+            with contained("print its report"):
+                self._report.print(self.findings.of_run())
+
+    @abstractmethod
     def _remember(self) -> None:
-        self.state.has_fitted |= self.view.fitting
+        """Keep what a later run, or a checkpoint after this one, needs."""
 
-    def _rescue(self) -> None:
+    def _rescue(self, exception: BaseException) -> None:
         self.engine.active.collect()
 
     def _around_exception(self, call: Call, exception: BaseException) -> None:
+        """A second error, such as a read from a failed device, must not hide the first."""
         try:
-            _try(self._rescue, "write the last logged values")
-            _try(self.engine.active.report_last_nonfinite, "count non-finite values")
+            with contained("write the last logged values after the exception"):
+                self._rescue(exception)
+            with contained("count non-finite values after the exception"):
+                self.engine.active.report_last_nonfinite()
             call()
         finally:
-            _try(self._remember, "keep its state")
+            with contained("keep its state after the exception"):
+                self._remember()
             self.detach()
-            _try(self._report_after_exception, "finish its report")
-
-    def _report_after_exception(self) -> None:
-        profiler.print_if_silenced(self.view)
-        self.view.trainer.profiler.describe()
-        self.engine.active.nonfinite.warn_of_skipped(final=True)
-        self._save_report()
-        if self.view.rank == 0:
-            self._report.print(self.findings.of_run())
-
-
-def _try(action: Call, purpose: str) -> None:
-    """A second error, such as a read from a failed device, must not hide the first."""
-    try:
-        action()
-    except Exception as error:
-        warn(f"After the exception, LogFix could not {purpose}: {error!r}", never_raise=True)
+            with contained("finish its report after the exception"):
+                profiler.print_if_silenced(self.view)
+                self.view.trainer.profiler.describe()
+                self.engine.active.nonfinite.warn_of_skipped(final=True)
+            self._save_report()
+            self._print_report()

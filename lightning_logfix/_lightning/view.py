@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
+from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._lightning import monitors
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._metrics.state import step_value
+from lightning_logfix._metrics.state import cached_result, modules, parts, step_value
 from lightning_logfix._model.keys import is_batch_hook
 from lightning_logfix._model.loop import LoopPosition, Monitor, StageName
 from lightning_logfix._model.values import Number
@@ -77,6 +78,14 @@ class TrainerView:
         """The current batch does not end its step."""
         return self.trainer.accumulate_grad_batches != 1 and self.epoch_loop._should_accumulate()
 
+    def saw_all_batches(self) -> bool:
+        return self.epoch_loop._num_ready_batches_reached()
+
+    def is_in_join(self) -> bool:
+        """`torch.distributed.algorithms.Join` lets the ranks run different numbers of batches."""
+        config = getattr(self.trainer.strategy.model, "_join_config", None)
+        return config is not None and config.enable and not config.throw_on_early_termination
+
     def log_every_n_steps(self) -> int:
         return self.trainer.log_every_n_steps
 
@@ -125,7 +134,7 @@ class TrainerView:
 
     def metrics(self) -> dict[str, Metric]:
         """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
-        found = ((path, module) for path, module in self.module.named_modules() if isinstance(module, Metric))
+        found = parts(self.module).items()
         return {path.replace("_orig_mod.", "").replace("_fsdp_wrapped_module.", ""): metric for path, metric in found}
 
     def all_metrics(self) -> dict[str, Metric]:
@@ -134,11 +143,16 @@ class TrainerView:
         known = set(map(id, found.values()))
         for owner in (self.module, *self.trainer.callbacks):
             for path, module in _held_modules(owner):
-                for inner, metric in module.named_modules(prefix=path):
-                    if isinstance(metric, Metric) and id(metric) not in known:
+                for inner, metric in parts(module, path).items():
+                    if id(metric) not in known:
                         known.add(id(metric))
                         found[inner + "'" * (inner in found)] = metric
         return found
+
+    def holders(self) -> list[Holder]:
+        owners = modules(self.module).values()
+        buffers: list[Holder] = [partial(owner._buffers.get, name) for owner in owners for name in owner._buffers]
+        return buffers + [partial(cached_result, metric) for metric in self.all_metrics().values()]
 
     def group_ranks(self, group: object) -> list[int] | None:
         if group is None or self.world_size == 1 or isinstance(group, str):

@@ -1,22 +1,40 @@
 """Copies, restores, merges and computes the state of torchmetrics objects."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
 from lightning_logfix._model.values import MetricState
+from lightning_logfix._reduce.device import moved
 
 # What Running and MinMaxMetric keep outside their registered states.
 _EXTRAS = ("_num_vals_seen", "min_val", "max_val")
 
 
-def parts(metric: Metric) -> dict[str, Metric]:
-    return {path: module for path, module in metric.named_modules() if isinstance(module, Metric)}
+def modules(root: Module, prefix: str = "") -> dict[str, Module]:
+    """As `named_modules`, which hashes each one: a Metric hashes its list states, and fails on an array there."""
+    found: dict[int, tuple[str, Module]] = {}
+
+    def visit(module: Module | None, path: str) -> None:
+        if module is not None and id(module) not in found:
+            found[id(module)] = path, module
+            for name, child in module._modules.items():
+                visit(child, f"{path}.{name}" if path else name)
+
+    visit(root, prefix)
+    return dict(found.values())
+
+
+def parts(root: Module, prefix: str = "") -> dict[str, Metric]:
+    """The Metrics in a module, itself included, by path."""
+    return {path: module for path, module in modules(root, prefix).items() if isinstance(module, Metric)}
 
 
 def updates(metric: Metric) -> int:
@@ -47,6 +65,11 @@ def keeps_extremes(metric: Metric) -> bool:
     return bool(kinds) and all(kind in (dim_zero_max, dim_zero_min) for kind in kinds)
 
 
+def may_use_collectives(metric: Metric) -> bool:
+    """Its `compute` is not torchmetrics' own, so turning the sync off may not keep it local."""
+    return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
+
+
 def elements(metric: Metric) -> int:
     """The size of the tensors that `snapshot` would copy."""
     states = (getattr(part, name) for part in parts(metric).values() for name in part._defaults)
@@ -54,22 +77,32 @@ def elements(metric: Metric) -> int:
 
 
 def snapshot(metric: Metric, device: str | None = None) -> MetricState:
-    def copy(state: Any) -> Any:
-        if isinstance(state, Tensor):
-            return state.detach().to(device or state.device, copy=True)
-        if isinstance(state, int):
-            return state
-        # List entries are appended and never changed, so they can be shared.
-        return [_moved(entry, device) for entry in state] if device else list(state)
-
     return {
         path: {
             "count": part._update_count,
-            "states": {name: copy(getattr(part, name)) for name in part._defaults},
-            "extras": {name: copy(vars(part)[name]) for name in _EXTRAS if name in vars(part)},
+            "states": {name: _copied(getattr(part, name), device) for name in part._defaults},
+            "extras": {name: _copied(vars(part)[name], device) for name in _EXTRAS if name in vars(part)},
         }
         for path, part in parts(metric).items()
     }
+
+
+def _copied(state: Any, device: str | torch.device | None) -> Any:
+    if isinstance(state, Tensor):
+        return moved(state.detach(), torch.device(device or state.device))
+    if isinstance(state, list):  # entries are appended and never changed, so they can be shared
+        return [_moved(entry, device) for entry in state] if device else list(state)
+    return copy.deepcopy(state)
+
+
+def extras(metric: Metric) -> dict[str, dict[str, object]]:
+    """What the Metrics inside keep outside their states, by path. A `reset` may leave it."""
+    return {path: {n: vars(part)[n] for n in _EXTRAS if n in vars(part)} for path, part in parts(metric).items()}
+
+
+def load_extras(metric: Metric, saved: dict[str, dict[str, object]]) -> None:
+    for path, part in parts(metric).items():
+        vars(part).update({name: value for name, value in saved.get(path, {}).items() if isinstance(value, Tensor)})
 
 
 def _fits(metric: Metric, state: MetricState) -> bool:
@@ -86,12 +119,8 @@ def load(metric: Metric, state: MetricState) -> None:
     for path, part in parts(metric).items():
         part._update_count, part._computed = state[path]["count"], None
         for name, value in (*state[path]["states"].items(), *state[path]["extras"].items()):
-            if isinstance(value, Tensor):
-                setattr(part, name, value.to(part.device, copy=True))
-            elif isinstance(value, int):
-                setattr(part, name, value)
-            else:
-                setattr(part, name, [_moved(entry, "cpu" if part.compute_on_cpu else part.device) for entry in value])
+            on_cpu = isinstance(value, list) and part.compute_on_cpu
+            setattr(part, name, _copied(value, "cpu" if on_cpu else part.device))
 
 
 def restore(metric: Metric, states: Sequence[MetricState]) -> bool:
@@ -106,7 +135,9 @@ def restore(metric: Metric, states: Sequence[MetricState]) -> bool:
 
 
 def _moved(entry: object, device: str | torch.device) -> object:
-    return entry.detach().to(device) if isinstance(entry, Tensor) else entry
+    if not isinstance(entry, Tensor):
+        return entry
+    return entry.detach() if entry.device == torch.device(device) else moved(entry.detach(), torch.device(device))
 
 
 @contextmanager
@@ -161,8 +192,10 @@ def _merge_states(metric: Metric, states: Sequence[MetricState]) -> MetricState 
 
 
 def _merge_values(kind: Any, values: list[Any], counts: list[int]) -> object:
-    if not isinstance(values[0], Tensor):
+    if isinstance(values[0], list):
         return [entry for value in values for entry in value]
+    if not all(isinstance(value, Tensor) for value in values):
+        return None
     if kind is dim_zero_cat:
         return torch.cat(values)
     if kind is dim_zero_mean:

@@ -13,15 +13,18 @@ class MetricUsage:
         self.trained: set[str] = set()  # up to the last validation
         self._counts: dict[str, int] = {}  # when training last took over
         self._counts_at_batch: dict[str, int] = {}
+        self._last_batch: dict[str, int] | None = None  # the updates that the batch before this one made
         self._empty_before_validation: list[str] = []
 
     def watch(self, metrics: dict[str, Metric]) -> None:
         """Training takes over."""
         self.trained = self.all_trained()
         self.metrics, self._empty_before_validation = metrics, []
-        self._counts = self._count()
+        self._counts, self._counts_at_batch = self._count(), {}
 
     def start_batch(self) -> None:
+        if self._counts_at_batch:
+            self._last_batch = self._in_batch()
         self._counts_at_batch = self._count()
 
     def pause_for_validation(self) -> None:
@@ -32,7 +35,15 @@ class MetricUsage:
         return self.trained | {path for path, count in self._counts.items() if updates(self.metrics[path]) != count}
 
     def updated_in_batch(self) -> set[str]:
-        return {path for path, count in self._count().items() if count != self._counts_at_batch.get(path)}
+        return {path for path, added in self._in_batch().items() if added}
+
+    def unfinished(self) -> set[str]:
+        """Those that this batch has not updated as often as the last one did."""
+        last = self._last_batch or {}
+        return {path for path, added in self._in_batch().items() if added != last.get(path, added)}
+
+    def _in_batch(self) -> dict[str, int]:
+        return {path: count - self._counts_at_batch.get(path, 0) for path, count in self._count().items()}
 
     def filled_by_validation(self) -> set[str]:
         return {path for path in self._empty_before_validation if updates(self.metrics[path])}

@@ -26,6 +26,8 @@ class CallSignature:
     python: bool  # a Python or NumPy number, even if it was put on the device
     integer: bool
     infers_size: bool
+    # The tensor is state, not a sample: a buffer or a Metric holds it, or the last batch logged the same object.
+    state: Literal["held", "repeated"] | None = None
 
 
 class Call(NamedTuple):

@@ -4,7 +4,8 @@ import difflib
 import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class LogFixError(RuntimeError):
@@ -29,6 +30,15 @@ def report_fault(message: str) -> None:
     """LogFix itself is at fault, and the run goes on. The traceback goes to the Python logger "lightning_logfix"."""
     logging.getLogger("lightning_logfix").debug(message, exc_info=True)
     warn(message, never_raise=True)
+
+
+@contextmanager
+def contained(purpose: str) -> Iterator[None]:
+    """For LogFix's extras, which must not end a run, and for work after an error, which must not hide it."""
+    try:
+        yield
+    except Exception as error:
+        report_fault(f"LogFix could not {purpose}: {error!r}")
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number, plain
 
@@ -20,8 +21,10 @@ History = dict[str, list[HistoryPoint]]
 
 def record(history: History, numbers: Mapping[Key, Number], epoch: int, step: int, replace: bool = True) -> None:
     """Append a point for each key. With `replace` it takes the place of one at the same epoch and step."""
-    for name, number in {name: n for key, n in numbers.items() for name in (key.tag, key.epoch_tag)}.items():
-        points = history.setdefault(name, [])
-        if replace and points and points[-1][:2] == (epoch, step):
-            points.pop()
-        points.append(HistoryPoint(epoch, step, plain(number)))
+    with contained("extend its history"):  # users hold these lists, and may have changed them
+        for name, number in {name: n for key, n in numbers.items() for name in (key.tag, key.epoch_tag)}.items():
+            points, point = history.setdefault(name, []), HistoryPoint(epoch, step, plain(number))
+            if replace and points and points[-1][:2] == (epoch, step):
+                points[-1] = point
+            else:
+                points.append(point)

@@ -1,6 +1,6 @@
 """The keys that this rank knows, and those that all ranks have agreed on. Keys match by name, never by position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lightning_logfix._model.keys import Key
 
@@ -15,17 +15,18 @@ class KeyTable:
         self.conflicts: dict[str, str] = {}  # keys that the ranks reduce in different ways, with an account
         self.orders: dict[int, list[str]] = {}  # for each rank, its keys in the order it first logged them
         self._all: dict[str, Key] = {}
+        self._expired: dict[str, Key] = {}  # no longer listed, but old values may still refer to them
         self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self._all.values())
+        return iter(list(self._all.values()))  # a copy, as another thread may log a new key
 
     def __len__(self) -> int:
         return len(self._all)
 
     def __getitem__(self, key_id: str) -> Key:
-        return self._all[key_id]
+        return self._all.get(key_id) or self._expired[key_id]
 
     def add(self, key: Key) -> None:
         self.local[key.id] = self._all[key.id] = key
@@ -34,6 +35,20 @@ class KeyTable:
     def remember(self, key: Key) -> None:
         """Enter a key that this rank has not logged itself."""
         self._all.setdefault(key.id, key)
+
+    def is_logged(self, key_id: str) -> bool:
+        """In this run, by any rank, as far as they have told each other."""
+        return key_id in self.local or key_id in self.agreed
+
+    def expire(self, key: Key) -> None:
+        """Stop listing a key from a checkpoint, unless this run has logged it."""
+        if not self.is_logged(key.id):
+            self._expired[key.id] = key
+            self._all.pop(key.id, None)
+
+    def listed_and(self, ids: Iterable[str]) -> list[Key]:
+        """The listed keys, and the expired ones among these."""
+        return [*self, *(self._expired[i] for i in dict.fromkeys(ids) if i in self._expired and i not in self._all)]
 
     def take_unshared(self) -> list[Key]:
         keys, self._unshared = self._unshared, []

@@ -53,3 +53,11 @@ class Padding(NamedTuple):
     batches: int = 0
     last_batch_size: int = 0
     obstacle: str | None = None  # why the repeat cannot be left out
+
+
+class SaveMoment(NamedTuple):
+    """What was going on when a checkpoint's contents were asked for."""
+
+    abrupt: bool = False  # a signal handler, another thread or an exception: it can be between any two lines
+    in_metric: bool = False  # one of those lines is a Metric's
+    before_batch_end: bool = False  # the module's `on_train_batch_end` has yet to run

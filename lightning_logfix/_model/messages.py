@@ -13,6 +13,7 @@ Body = TypeVar("Body")
 class Topic(Enum):
     """The points of a run at which the ranks exchange messages."""
 
+    JOIN = "the first batch inside `Join`"
     WRITE = "a write of step values"
     TRAINING_BATCHES = "the end of a training epoch's batches"
     TRAINING_HOOKS = "the end of `on_train_epoch_end`"

@@ -43,7 +43,7 @@ class Device:
         """All elements of the tensors, in one transfer per device."""
         places: dict[torch.device, list[Tensor]] = {}
         for tensor in tensors:
-            wide = torch.float64 if tensor.is_cpu else self.dtype
+            wide = torch.float64 if tensor.is_cpu and self.device.type != "cpu" else self.dtype
             places.setdefault(tensor.device, []).append(tensor.detach().reshape(-1).to(wide))
         numbers = {place: iter(_joined(parts).tolist()) for place, parts in places.items()}
         return [next(source) for t in tensors for source in [numbers[t.device]] * t.numel()]
@@ -64,9 +64,18 @@ def fetch(holders: Iterable[Readable]) -> None:
 
 def split(dtypes: list[str], values: Tensor) -> list[Tensor]:
     """One 0-dim tensor per value, each of its own dtype. Nothing else refers to their memory."""
+    kinds = {
+        name: values.dtype if name == "float64" else getattr(torch, name) for name in dtypes
+    }  # it may lack float64
     with torch.inference_mode(False):
-        converted = {name: values.to(getattr(torch, name), copy=True).unbind() for name in set(dtypes)}
+        converted = {name: values.to(kind, copy=True).unbind() for name, kind in kinds.items()}
     return [converted[name][i] for i, name in enumerate(dtypes)]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, in float32 if that has no float64."""
+    narrow = tensor.dtype == torch.float64 and _widest_float(device) != torch.float64
+    return (tensor.float() if narrow else tensor).to(device, copy=True)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -74,6 +83,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _widest_float(device: torch.device) -> torch.dtype:
+    if device.type == "xla":  # it accepts float64, and computes in float32
+        return torch.float32
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):

@@ -15,19 +15,24 @@ from lightning_logfix._model.values import Number, Total
 
 
 class Reduction:
-    """A sum, and the base of the others."""
+    """The base of all: it adds the values up. That of a batch with `batch_size=0` never counts."""
 
     additive = True  # totals and weights merge by adding
     weighted = False  # by the batch size
+    empty_is_zero = False  # a batch with `batch_size=0` adds a 0, rather than nothing
     pools_unasked = False  # covers all ranks without `sync_dist`, as that cannot count a value twice
 
     def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
         """Reduce values, given the batch size and the order of each."""
-        if not math.isfinite(sum(values)):
-            # An empty batch has no value, whatever 0/0 gave.
-            kept = [i for i, value in enumerate(values) if math.isfinite(value) or not (skip or sizes[i] == 0)]
-            values, sizes, stamps = [values[i] for i in kept], [sizes[i] for i in kept], [stamps[i] for i in kept]
+        if not math.isfinite(sum(values)) or 0 in sizes:
+            finite, empty = list(map(math.isfinite, values)), [size == 0 for size in sizes]
+            kept = [i for i in range(len(values)) if self._counts(finite[i], empty[i], skip)]
+            values = [0 if empty[i] else values[i] for i in kept]
+            sizes, stamps = [sizes[i] for i in kept], [stamps[i] for i in kept]
         return self._add(values, sizes, stamps) if values else Total()
+
+    def _counts(self, finite: bool, empty: bool, skip: bool) -> bool:
+        return finite and self.empty_is_zero if empty else finite or not skip
 
     def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
         return Total(sum(values), len(values))
@@ -47,9 +52,13 @@ class Reduction:
 
     def terms(self, values: Tensor, sizes: Tensor, stamps: Tensor, skip: bool) -> tuple[Tensor, Tensor]:
         """The (total, weight) pair of each single value."""
-        kept = values.isfinite() if skip else values.isfinite() | (sizes != 0)
+        finite, filled = values.isfinite(), sizes != 0
+        if self.empty_is_zero:
+            kept, values = finite if skip else finite | filled, values.masked_fill(~filled, 0)
+        else:
+            kept = finite & filled if skip else filled
         terms, weights = self._terms(values, sizes, stamps)
-        weights = weights * kept
+        weights = (weights * kept).expand_as(terms)
         return terms.masked_fill(weights == 0, 0), weights
 
     def _terms(self, values: Tensor, sizes: Tensor, stamps: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,6 +74,12 @@ class Reduction:
 
     def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
         return total
+
+
+class Sum(Reduction):
+    """sum(x)"""
+
+    empty_is_zero = True
 
 
 class Mean(Reduction):
@@ -107,8 +122,7 @@ class GeometricMean(Mean):
     """exp(sum(w * log(x)) / sum(w))"""
 
     def _add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int]) -> Total:
-        logs = [_log(value) if size else 0 for value, size in zip(values, sizes, strict=True)]
-        return super()._add(logs, sizes, stamps)
+        return super()._add(list(map(_log, values)), sizes, stamps)
 
     def _result(self, total: Total) -> Number:
         return math.exp(total.total / total.weight)
@@ -168,6 +182,8 @@ class Last(Reduction):
 class FirstNonFinite(Extreme):
     """The stamp of the first NaN or inf; the weight counts them. Empty batches are exempt."""
 
+    weighted = True
+
     def __init__(self) -> None:
         super().__init__(largest=False)
 
@@ -191,7 +207,7 @@ def _log(value: Number) -> float:
 
 REDUCTIONS: dict[str, Reduction] = {
     "mean": Mean(),
-    "sum": Reduction(),
+    "sum": Sum(),
     "min": Extreme(largest=False),
     "max": Extreme(largest=True),
     "last": Last(),

@@ -27,6 +27,7 @@ class Step:
     batches: list[BatchValues] = field(default_factory=list)
     anchor: Sample | None = None  # the newest call that logged the `step` key
     earlier: dict[str, StepValue] = field(default_factory=dict)  # micro-batches from before a resume
+    ran: bool = True  # False if the epoch ended before the optimizer stepped: its values are shown, but not written
 
     def samples(self) -> dict[Key, list[Sample]]:
         """For each key, the calls that make up its value."""
@@ -51,17 +52,21 @@ Selection = dict[Key, tuple[Step, list[Sample]]]
 
 
 def _keeps_last(samples: list[Sample]) -> bool:
-    """Python numbers and integers are mostly counters and learning rates, which a mean would blur."""
-    key = samples[0][1].signature.key
-    return key.name == AXIS or (
-        key.reduction == "mean" and all(c.signature.python or c.signature.integer for _, c in samples)
+    """State is not a sample. And Python numbers and integers are mostly counters and learning rates."""
+    signatures = [call.signature for _, call in samples]
+    key = signatures[0].key
+    return (
+        key.name == AXIS
+        or all(signature.state == "held" for signature in signatures)
+        or all(signature.state == "repeated" for signature in signatures[1:] or signatures)
+        or (key.reduction == "mean" and all(signature.python or signature.integer for signature in signatures))
     )
 
 
 def rank_scale(samples: list[Sample]) -> Number:
     """Without a `batch_size` micro-batches count equally, but ranks count by their samples."""
     signature = samples[0][1].signature
-    if signature.sizing != "implicit" or not signature.key.shares_steps:
+    if not (signature.infers_size and signature.key.shares_steps):
         return 1
     return sum(batch.size for batch, _ in samples) / len(samples)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_logfix._model.batches import BatchValues, Call, CallSignature, Layout, Sizing
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Total
+from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.device import Device, fetch
 from lightning_logfix._reduce.reductions import Reduction
 
@@ -150,25 +150,28 @@ class Totals:
 
     def _add_numbers(self, calls: list[tuple[Reduction, Call]], batches: list[BatchValues], stamps: list[int]) -> None:
         values = list(zip(*(batch.numbers for batch in batches), strict=True))
-        given = list(zip(*(batch.sizes for batch in batches), strict=True))
-        inferred = [batch.size for batch in batches]
+        given: list[Sequence[Number]] = list(zip(*(batch.sizes for batch in batches), strict=True))
+        inferred: Sequence[Number] = [batch.size for batch in batches]
         for reduction, call in calls:
-            sizes = given[call.size_at] if call.signature.sizing == "number" else inferred
+            if call.signature.sizing == "number":
+                sizes = given[call.size_at]
+            else:  # a size that was inferred for another key must not decide whether this one counts
+                sizes = inferred if reduction.weighted else [1] * len(batches)
             self._merge(call.signature.key, reduction.add(values[call.at], sizes, stamps, self._skip))
 
     def _add_rows(self, groups: list[_Group], batches: list[BatchValues], stamps: list[int]) -> None:
         rows = torch.stack([batch.row for batch in batches if batch.row is not None])
-        host = self._device.upload([[stamp, r.size, *r.sizes] for stamp, r in zip(stamps, batches, strict=True)])
+        host = self._device.upload([[stamp, r.size, 1, *r.sizes] for stamp, r in zip(stamps, batches, strict=True)])
         for group in groups:
             values = rows[:, group.at]
             if group.sizing == "implicit":
-                sizes = host[:, 1, None, None]
+                sizes = host[:, 1 if group.reduction.weighted else 2, None, None]
             else:
-                sizes = (rows if group.sizing == "tensor" else host[:, 2:])[:, group.size_at]
+                sizes = (rows if group.sizing == "tensor" else host[:, 3:])[:, group.size_at]
             terms, weights = group.reduction.terms(values, sizes, host[:, 0, None, None], self._skip)
             state = self._state[:, group.columns]
             state = _accumulate(group.reduction, state, terms.flatten(0, 1), weights.flatten(0, 1))
-            self._state.index_copy_(1, group.columns, state)
+            self._state[:, group.columns] = state  # MPS lacks `index_copy_` up to torch 2.7
 
 
 def _accumulate(reduction: Reduction, state: Tensor, terms: Tensor, weights: Tensor) -> Tensor:

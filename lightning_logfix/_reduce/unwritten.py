@@ -24,6 +24,8 @@ class UnwrittenSteps:
         self.points: list[StepValue] = []
 
     def add(self, step: Step, wanted: Callable[[Key], bool] | None) -> None:
+        if not step.ran:
+            return
         if self._mode != "latest" and step.batches and wanted is not None:
             self._sealed.append(step)
             if len(self._sealed) >= MAX_STEPS:
@@ -43,7 +45,7 @@ class UnwrittenSteps:
         if wanted is None:
             return
         if self._mode == "latest":
-            selections = [newest(finished, wanted, since)]
+            selections = [newest([step for step in finished if step.ran], wanted, since)]
         else:
             selections = [newest([step], wanted) for step in sealed]
         self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))

@@ -33,7 +33,7 @@ def counted_collectives() -> Iterator[list[str]]:
         return call
 
     with contextlib.ExitStack() as stack:
-        for name in ("allgather", "allreduce", "barrier", "broadcast"):
+        for name in ("allgather", "allreduce", "barrier", "broadcast", "gather"):
             stack.enter_context(mock.patch.object(dist.ProcessGroup, name, counting(name)))
         yield calls
 

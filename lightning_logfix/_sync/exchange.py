@@ -4,7 +4,8 @@ import pickle
 import struct
 import zlib
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_logfix._model.messages import Body, RankMessage, Topic
 
 _HEADER = struct.Struct("<Q")
 _MIN_CAPACITY, _MAX_CAPACITY = 2**14, 2**20
+_CHECKPOINT_BYTES = 2**26  # of device memory at a time
 
 
 class Collectives(Protocol):
@@ -27,6 +29,12 @@ class Collectives(Protocol):
 
     def gather(self, tensor: Tensor) -> Tensor:
         """The tensors of all ranks, stacked."""
+
+    def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
+        """The same, but only on the ranks that write checkpoints."""
+
+    def is_connected(self) -> bool:
+        """False once the user has destroyed the process group."""
 
 
 class SharedFindings(Protocol):
@@ -43,7 +51,7 @@ class Exchange:
         self.rank, self.size = collectives.rank, collectives.size
         self.gather = collectives.gather
         self.interrupted = False  # after an exception the other ranks may be anywhere
-        self._device = collectives.device
+        self._collectives = collectives
         self._keys = keys
         self._findings = findings
         self._sequence = 0
@@ -52,34 +60,61 @@ class Exchange:
 
     def send(self, topic: Topic, body: Body) -> list[Body]:
         """Every rank's body, in rank order."""
-        if self.size == 1 or self.interrupted:
+        if self.size == 1 or self.interrupted or not self._collectives.is_connected():
             return [body]
         self._sequence += 1
         own = RankMessage(topic, self._sequence, body, self._keys.take_unshared(), self._findings.take_unshared())
-        payloads = self._gather_payloads(zlib.compress(pickle.dumps(own), 1))
-        messages: list[RankMessage[Body]] = [pickle.loads(zlib.decompress(payload)) for payload in payloads]
+        payloads = self._gather_payloads(_packed(own))
+        messages: list[RankMessage[Body]] = list(map(_unpacked, payloads))
         _check_in_step(messages)
         self._keys.agree([message.keys for message in messages])
         self._findings.merge([message.findings for message in messages])
         return [message.body for message in messages]
 
+    def collect(self, body: Body) -> list[Body] | None:
+        """Every rank's body, but only where checkpoints are written. For state, which may be large."""
+        if self.size == 1:
+            return [body]
+        payload = _packed(body)
+        lengths = self.send(Topic.CHECKPOINT, len(payload))
+        if len(lengths) < self.size:
+            return None
+        chunk, gather = _CHECKPOINT_BYTES // self.size, self._collectives.gather_for_checkpoint
+        chunks = [
+            self._gather_bytes(payload[start : start + chunk], min(chunk, max(lengths) - start), gather)
+            for start in range(0, max(lengths), chunk)
+        ]
+        if not chunks[0]:
+            return None
+        return [_unpacked(b"".join(parts)[:length]) for length, *parts in zip(lengths, *chunks, strict=True)]
+
     def _gather_payloads(self, payload: bytes) -> list[bytes]:
         """One collective if each payload is about as long as the last ones were, else two."""
         payload = _HEADER.pack(len(payload)) + payload
         capacity = min(max(_MIN_CAPACITY, max(self._recent_lengths) * 3 // 2), _MAX_CAPACITY)
-        received = self._gather_bytes(payload[:capacity], capacity)
+        received = self._gather_bytes(payload[:capacity], capacity, self.gather)
         lengths = [_HEADER.size + _HEADER.unpack_from(part)[0] for part in received]
         if max(lengths) > capacity:
-            rest = self._gather_bytes(payload[capacity:], max(lengths) - capacity)
+            rest = self._gather_bytes(payload[capacity:], max(lengths) - capacity, self.gather)
             received = [first + second for first, second in zip(received, rest, strict=True)]
         self._recent_lengths.append(max(lengths))
         return [part[_HEADER.size : length] for part, length in zip(received, lengths, strict=True)]
 
-    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+    def _gather_bytes(self, data: bytes, length: int, gather: Callable[[Tensor], Tensor | None]) -> list[bytes]:
         local = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
+        if (gathered := gather(local.to(self._collectives.device))) is None:
+            return []
         received = bytearray(self.size * length)
-        torch.frombuffer(received, dtype=torch.uint8).copy_(self.gather(local.to(self._device)).view(-1))
+        torch.frombuffer(received, dtype=torch.uint8).copy_(gathered.view(-1))
         return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
+
+
+def _packed(body: object) -> bytes:
+    return zlib.compress(pickle.dumps(body), 1)
+
+
+def _unpacked(payload: bytes) -> Any:
+    return pickle.loads(zlib.decompress(payload))
 
 
 def _check_in_step(messages: list[RankMessage[Body]]) -> None:

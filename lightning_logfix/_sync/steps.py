@@ -56,7 +56,7 @@ class SyncedSteps:
             facts = [(rank_scale(calls), step.x + 1, step.epoch) for step, calls in map(selection.__getitem__, keys)]
             rows = torch.cat((values[:1], device.upload(facts).T))
             rows[1] *= values[1]
-            local.index_copy_(1, device.index([columns[key.id] for key in keys]), rows)
+            local[:, device.index([columns[key.id] for key in keys])] = rows
         if not self._keep_all:
             self.rounds.clear()
         self.rounds.append(Round(self.keys, self._exchange.gather(local), steps.serial))

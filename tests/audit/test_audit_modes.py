@@ -121,6 +121,7 @@ def test_findings_are_merged_and_strict_raises_on_all_ranks(on_ranks):
         ("unsynced-sum", "share"): (2, 6),
         ("rank-zero-monitor", "mine"): (None, None),
         ("rank-local-value", "local"): (0, None),
+        ("rank-local-value", "unwatched"): (0, None),
         ("nonfinite-value", "nan"): (None, None),
     }
     assert on_ranks(rank_mistakes) == [expected] * 2

@@ -54,7 +54,7 @@ def test_the_decision_waits_while_a_closed_epochs_end_runs_again():
 
 def test_each_withheld_value_has_its_reason():
     plan = plan_resume(replace(CRASHED, withheld=[ALL_BATCH_KEYS, T.id]), ResumePoint(1, 3))
-    assert "exception on several ranks" in plan.withheld[ALL_BATCH_KEYS]
+    assert "without the other ranks" in plan.withheld[ALL_BATCH_KEYS]
     assert "earlier resume" in plan.withheld[T.id]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from checkpoint import released
 from checkpoint.released import BATCHES, CUTS, EPOCHS, value
+from support import fit, logs
 
 from lightning_logfix import LogFix
 
@@ -133,3 +135,13 @@ def test_report_keeps_every_field_and_its_meaning(lab):
         assert new["fix"].startswith("self.")
         assert new["location"]["file"] == old["location"]["file"]
         assert f'self.log("{old["key"]}"' in source[new["location"]["line"] - 1]
+
+
+def test_pickles_from_the_first_release_load(lab):
+    """Written by 0.1.0 after a fit that logged 2 and 4 as `f1`."""
+    stored = pickle.loads((V1 / "objects.pickle").read_bytes())
+    assert stored["history"]["f1"][0].value == stored["callback"].history["f1"][0].value == 3
+    assert (stored["findings"][0].rule, stored["findings"][0].location.line) == ("batch-averaged-metric", 2)
+    assert stored["callback"].state_dict()["progress"]["closed"]
+    fit(lab, logs(), [1, 5], stored["callback"], logfix=False, log_every_n_steps=2)
+    assert lab.values("t") == [3]  # by its step_values="mean"

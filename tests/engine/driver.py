@@ -49,10 +49,10 @@ class Sink:
     def __init__(self, plots_epochs):
         self.plots_epochs, self.rows, self.rows_by_epoch, self.saved = plots_epochs, [], [], 0
 
-    def write(self, row, x):
+    def write(self, row, x, occasion):
         self.rows.append((x, dict(row)))
 
-    def write_by_epoch(self, row, x, step, epoch):
+    def write_by_epoch(self, row, x, step, epoch, occasion):
         self.rows_by_epoch.append((x, dict(row)))
 
     def save(self):
@@ -80,6 +80,9 @@ class Loop:
     def accumulating(self):
         return (self.index + 1) % self.at.accumulate_grad_batches != 0 and not self.at.saw_all_batches
 
+    def saw_all_batches(self):
+        return self.at.saw_all_batches
+
     def log_every_n_steps(self):
         return self.every
 
@@ -103,6 +106,9 @@ class Module:
 
     def batch_size(self, batch):
         return batch
+
+    def holders(self):
+        return []
 
     def group_ranks(self, group):
         return None

@@ -34,6 +34,13 @@ class ThreadCollectives:
         self._barrier.wait()
         return gathered
 
+    def gather_for_checkpoint(self, tensor):
+        gathered = self.gather(tensor)
+        return gathered if self.rank == 0 else None
+
+    def is_connected(self):
+        return True
+
 
 def on_threads(program, size=2):
     """Each rank's result of `program(rank)`, or its LogFixError."""

@@ -17,6 +17,14 @@ _TARGETS = {"y", "label", "labels", "target", "targets"}
 _BY_LOADER = "the number of samples in the batch"
 
 
+def _attribute(thing: object, name: str) -> object:
+    """None if it has none. A `__getattr__` that reads from a dict says so with a KeyError."""
+    try:
+        return getattr(thing, name)
+    except Exception:
+        return None
+
+
 def _parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
     """The batch and what is in it, each with the expression that reaches it."""
     yield path, batch
@@ -25,7 +33,7 @@ def _parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple
     elif isinstance(batch, list | tuple):
         children = [(f"{path}[{i}]", child) for i, child in enumerate(batch[:8])]
     elif is_dataclass(batch):
-        children = [(f"{path}.{field.name}", getattr(batch, field.name)) for field in fields(batch)]
+        children = [(f"{path}.{field.name}", _attribute(batch, field.name)) for field in fields(batch)]
     else:
         return
     if depth < 3:
@@ -49,12 +57,12 @@ def _counts(batch: object) -> dict[str, tuple[int, bool]]:
                 counts[f"len({path}) - 1"] = len(part) - 1, True
             elif part.ndim and part is not first:
                 counts[f"len({path})"] = len(part), part.ndim == 1 and len(part) == second_axis
-        elif isinstance(graphs := getattr(part, "num_graphs", None), int):
+        elif isinstance(graphs := _attribute(part, "num_graphs"), int):
             counts[f"{path}.num_graphs"] = graphs, True
         elif isinstance(part, int) and path.endswith("['num_graphs']"):
             counts[path] = part, True
-        elif isinstance(part, list | tuple) and part and len({(type(p), getattr(p, "ndim", 0)) for p in part}) == 1:
-            counts[f"len({path})"] = len(part), getattr(part[0], "ndim", 0) == 3
+        elif isinstance(part, list | tuple) and part and len({(type(p), _attribute(p, "ndim")) for p in part}) == 1:
+            counts[f"len({path})"] = len(part), _attribute(part[0], "ndim") == 3
     if second_axis is not None:
         counts[f"{next(path for path, part in parts if part is first)}.size(1)"] = second_axis, False
     return counts
@@ -132,12 +140,12 @@ class _Guesses:
 
     def __init__(self, loader: Any, changes: Totals) -> None:
         self.changes = changes
-        nominal = getattr(loader, "batch_size", None)
+        nominal = _attribute(loader, "batch_size")
         # With batch_size=1 the data set often yields whole batches.
         self._nominal = nominal if isinstance(nominal, int) and nominal > 1 else None
         try:
             self._samples = len(loader.sampler) if self._nominal else None
-        except (AttributeError, TypeError):
+        except Exception:  # an iterable has no length, and says so in its own way
             self._samples = None
         self.reader: str | None = None
         self.example = (0, 0)

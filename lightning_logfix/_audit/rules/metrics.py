@@ -220,3 +220,47 @@ class SharedMetric(_Postponed):
                 self.postpone(
                     key, f"{subject} includes data from {other}, which uses `self.{path}` too.", fix, use.alone
                 )
+
+
+class MetricLosesBatches(Rule):
+    """Calling a Metric that wraps another empties the inner one, so the result covers the last batch only.
+
+    To get a batch's value, `forward` resets the Metric, and then puts its states back. It does not put
+    back those of a Metric inside, as in `MinMaxMetric` or `BootStrapper`. `update` is not affected.
+    """
+
+    name = "metric-loses-batches"
+    bad = "self.best = MinMaxMetric(MeanMetric())\nself.best(loss)"
+    good = "self.best.update(loss)"
+
+    def start(self) -> None:
+        # By whether it is training: each wrapper, and what its last call returned while the inner one had one update.
+        self._wrappers: dict[bool, dict[int, tuple[Metric, object]]] = {}
+        self._losing: set[int] = set()
+
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        wrappers = (m for m in self.metrics.metrics.values() if len(metric_state.parts(m)) > 1)
+        self._wrappers[event.at.training] = {id(metric): (metric, None) for metric in wrappers}
+        self.watches_batches = any(self._wrappers.values())
+
+    def on_batch(self, event: events.BatchEnded) -> None:
+        wrappers = self._wrappers.get(event.training, {})
+        for metric, earlier in list(wrappers.values()):
+            value, inner = metric_state.step_value(metric), list(metric_state.parts(metric).values())[1:]
+            count = max(map(updates, inner))
+            if count == 1 and earlier is not None and value is not earlier:
+                self._losing.add(id(metric))
+            wrappers[id(metric)] = metric, value if count == 1 else None
+            if count > 1 or id(metric) in self._losing or event.batch_idx >= 8:
+                del wrappers[id(metric)]
+        self.watches_batches = any(self._wrappers.values())
+
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        logged = [(key, key.metric, metric) for key, metric, _ in event.metrics]
+        computed = [(use.key, use.origin.path, use.origin.metric) for use in self.metrics.uses(event.at.training)]
+        for key, path, metric in logged + computed:
+            if id(metric) in self._losing and not event.at.sanity:
+                message = (
+                    f"{key.tag!r} covers the last batch only: each call of `self.{path}` empties the Metric inside."
+                )
+                yield self.finding(key, message, f"self.{path}.update(...)  # in place of the call")

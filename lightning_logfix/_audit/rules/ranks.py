@@ -1,11 +1,14 @@
 """Rules about several processes."""
 
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
+
+_ABOUT_A_RANK = {"time", "duration", "elapsed", "sec", "secs", "seconds", "ms", "minutes", "throughput", "speed"}
+_ABOUT_A_RANK |= {"mem", "memory", "vram", "ram", "gb", "mb", "gib", "mib", "gpu", "cpu", "rank", "local", "seed"}
 
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:
@@ -114,8 +117,8 @@ class RankLocalValue(Rule):
 
     Each rank then has its own number, so the best checkpoint and the early stop follow a part of the
     data. LogFix combines means, minima and maxima from batch-level hooks over all ranks. It cannot know
-    whether a value from an epoch-level hook is global already, so it reports a monitored one that
-    differs by rank.
+    whether a value from an epoch-level hook is global already, so it reports one that differs by rank.
+    Times and memory figures are exempt unless they are monitored, as is `rank_zero_only=True`.
     """
 
     name = "rank-local-value"
@@ -130,8 +133,11 @@ class RankLocalValue(Rule):
             if key.pools or key.metric or key.rank_zero_only or key.reduction == "sum":
                 continue
             own = [REDUCTIONS[key.reduction].result(totals[key.id]) for totals in event.by_rank if key.id in totals]
-            if any(differs(own[0], other) for other in own) and (watching := self.monitors_of(key)):
-                message = f"{watching[0].label} judges {key.tag!r}, which differs from rank to rank."
+            watching, about_the_rank = self.monitors_of(key), _ABOUT_A_RANK.intersection(words(key.name))
+            if any(differs(own[0], other) for other in own) and (watching or not (key.per_batch or about_the_rank)):
+                message = f"{key.tag!r} differs from rank to rank, and the loggers get rank 0's value."
+                if watching:
+                    message = f"{watching[0].label} judges {key.tag!r}, which differs from rank to rank."
                 # The mean of the ranks' scores, or of their means, need not be that of all the data.
                 correct = _over_all_ranks(event, key) if key.per_batch or key.reduction in ("min", "max") else None
                 yield self.finding(key, message, log_line(key, arguments="sync_dist=True"), own[0], correct)

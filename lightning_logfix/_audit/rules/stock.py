@@ -1,11 +1,18 @@
 """Rules about faults of stock Lightning in one process."""
 
 import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
 
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number, Total
+from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
+from lightning_logfix._reduce.totals import Totals
 
 
 class PartialEpoch(Rule):
@@ -27,19 +34,43 @@ class PartialEpoch(Rule):
                 yield self.finding(key, message, fix, number)
 
 
-class EmptyBatchValue(StockFault):
-    """The NaN of an empty batch spoils an epoch's value.
+class _SmallestSize(Extreme):
+    """The minimum of the batch sizes, in place of the values."""
 
-    A batch with `batch_size=0` has no weight, but stock multiplies its NaN by zero, which is NaN.
+    def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
+        return Total(min(sizes), 1)
+
+    def terms(self, values: Tensor, sizes: Tensor, stamps: Tensor, skip: bool) -> tuple[Tensor, Tensor]:
+        return sizes.expand_as(values), torch.ones_like(values)
+
+
+class EmptyBatchValue(StockFault):
+    """The value of an empty batch spoils an epoch's value.
+
+    A batch with `batch_size=0` has no value. But stock multiplies its NaN by zero, which is NaN, and
+    counts whatever it logs in a sum, a minimum or a maximum.
     """
 
     name = "empty-batch-value"
     order = 10
     bad = 'self.log("error", errors[mask].mean(), batch_size=int(mask.sum()))'
+    watches_batches = True
+
+    def start(self) -> None:
+        smallest = _SmallestSize(largest=False)
+        self._sizes = Totals(self.trainer.device, lambda s: None if s.sizing == "implicit" else smallest)
+        self._had_empty_batch: set[Key] = set()
+
+    def on_batch(self, event: events.BatchEnded) -> None:
+        self._sizes.add([values for values in event.values if values.layout.sizings != {"implicit"}])
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
-        if math.isfinite(right) and abs(right) <= 1e30 and not math.isfinite(stock):
+        counted = not (event.per_step or REDUCTIONS[key.reduction].weighted)
+        if counted:
+            self._had_empty_batch |= {key for key, smallest in self._sizes.take_all().items() if smallest.total == 0}
+        spoiled = math.isfinite(right) and abs(right) <= 1e30 and not math.isfinite(stock)
+        if spoiled or (counted and key in self._had_empty_batch):
             yield self.finding(key, f"{key.tag!r} is spoiled by a batch with batch_size=0.", FIX_MODE, stock, right)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import pairwise
 
 from lightning_logfix._audit.metric_watch import Origin
+from lightning_logfix._audit.rising import RisingValues
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
 from lightning_logfix._metrics.state import updates
@@ -267,3 +268,44 @@ class LastMicroBatch(Rule):
         if event.per_step and not event.rounded and event.at.accumulate_grad_batches > 1:
             message = f"The step value of {key.tag!r} is its last micro-batch's, not the whole step's."
             yield self.finding(key, message, FIX_MODE, stock, right)
+
+
+class AveragedRunningTotal(Rule):
+    """A running total is averaged over the micro-batches of a step.
+
+    With gradient accumulation LogFix averages floating tensors, unless it can see that they are state:
+    a buffer, one tensor that is logged again, or a Metric's `compute()`. A copy of those looks like any
+    other tensor. This rule finds one that only ever rises, has no gradient, and is not named a loss.
+    """
+
+    name = "averaged-running-total"
+    modes = ("fix",)
+    bad = 'self.log("tokens_seen", self.tokens.float())'
+    good = 'self.log("tokens_seen", self.tokens.float(), reduce_fx="last")'
+
+    def start(self) -> None:
+        self._rising = RisingValues()
+
+    def on_value(self, event: events.ValueLogged) -> None:
+        self._rising.note_call(event)
+
+    def on_step(self, event: events.StepEnded) -> None:
+        self._rising.note_step(event)
+
+    def on_write(self, event: events.StepsWritten) -> Findings:
+        self._rising.look_at_written()
+        yield from self._report([key for key in self._rising.last_step if not self._rising.is_undecided(key)])
+
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        if event.at.training:
+            self._rising.end_epoch()
+            yield from self._report(list(self._rising.last_step))
+
+    def _report(self, keys: list[Key]) -> Findings:
+        for key in keys:
+            values = self._rising.last_step.pop(key)
+            if self._rising.is_total(key):
+                message = f"{key.tag!r} is likely a running total, but a step's value is the mean of its micro-batches."
+                # "last" would change how the ranks are merged, too.
+                fix = log_line(key, "value.item()") if key.sync_dist else log_line(key, arguments="reduce_fx='last'")
+                yield self.finding(key, message, fix, sum(values) / len(values), values[-1])

@@ -1,0 +1,65 @@
+"""Tells state, such as a running total, from a sample, such as a loss. Micro-batches must not average state."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from lightning_logfix._capture import dynamo
+from lightning_logfix._model.batches import CallSignature
+
+Holder = Callable[[], object]  # gives what a buffer holds now, or what a Metric last computed
+
+
+class _Site:
+    """One call site, and the tensor that it logged last."""
+
+    def __init__(self, signature: CallSignature, holder: Holder | None) -> None:
+        self.holder = holder
+        self.held, self.repeated = replace(signature, state="held"), replace(signature, state="repeated")
+        self.batch = -1
+        self.last: weakref.ref[Tensor] | None = None  # weak, or a loss would keep its graph alive
+        self.before: weakref.ref[Tensor] | None = None  # in an earlier batch
+        self.version = 0
+
+
+class StateWatch:
+    """Goes by the identity of the tensors, and never reads their values."""
+
+    def __init__(self, holders: Callable[[], list[Holder]]) -> None:
+        self._holders = holders
+        self._sites: dict[CallSignature, _Site] = {}
+        self.batch = 0  # counts the training batches
+
+    @dynamo.eager
+    def signature_for(self, signature: CallSignature, value: object) -> CallSignature:
+        """The call's signature, or its variant for state."""
+        if not (signature.key.on_step and isinstance(value, Tensor)):
+            return signature
+        site = self._sites.get(signature)
+        if site is None:
+            holders = self._holders() if value.grad_fn is None else ()
+            site = self._sites[signature] = _Site(signature, next((h for h in holders if _holds(h(), value)), None))
+        if isinstance(value, Parameter) or (site.holder is not None and _holds(site.holder(), value)):
+            return site.held
+        if site.batch != self.batch:
+            site.batch, site.before = self.batch, site.last
+        site.last = weakref.ref(value)
+        repeated = site.before is not None and site.before() is value
+        if value.is_cuda and not value.is_inference():
+            # A CUDA graph returns each step's loss in one tensor object too, but leaves its version alone.
+            repeated, site.version = repeated and value._version != site.version, value._version
+        return site.repeated if repeated else signature
+
+
+def _holds(held: object, value: Tensor) -> bool:
+    if isinstance(held, Mapping | tuple):
+        return any(_holds(entry, value) for entry in (held.values() if isinstance(held, Mapping) else held))
+    if held is value:
+        return True
+    # `detach()` makes another object on the same memory.
+    if type(held) is not Tensor or type(value) is not Tensor or held.device.type not in ("cpu", "cuda", "mps"):
+        return False
+    return held.numel() == 1 and not held.is_sparse and held.data_ptr() == value.data_ptr()

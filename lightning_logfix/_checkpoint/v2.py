@@ -1,0 +1,92 @@
+"""Version 2 of the stored state, as docs/formats.md describes it."""
+
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import fields
+from typing import Any
+
+from lightning_logfix._checkpoint.state import Progress, Published, RankSteps, RankSums, SavedState
+from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.history import History, HistoryPoint
+from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
+
+
+def points_text(points: Iterable[Sequence[float]]) -> str:
+    """One string a key is saved as fast as it is copied. A list for each point would slow each save of a long run."""
+    return "".join(
+        f"{epoch:d},{step:d},{value if type(value) is int else float(value)!r};" for epoch, step, value in points
+    )
+
+
+def _points(text: str) -> list[HistoryPoint]:
+    fields = (point.split(",") for point in text.split(";")[:-1])
+    return [HistoryPoint(int(e), int(s), int(v) if v.lstrip("-").isdigit() else float(v)) for e, s, v in fields]
+
+
+class HistoryText:
+    """Keeps the text of the points that earlier saves have covered."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[list[HistoryPoint], str]] = {}
+
+    def of(self, history: History) -> dict[str, str]:
+        texts = {}
+        for name, points in list(history.items()):
+            settled, last = list(points[:-1]), points[-1:]  # the last point may yet be replaced
+            old, text = self._known.get(name, ([], ""))
+            if settled[: len(old)] != old:  # quick, as the points are the very same objects
+                old, text = [], ""
+            text += points_text(settled[len(old) :])
+            self._known[name], texts[name] = (settled, text), text + points_text(last)
+        return texts
+
+
+def encode(state: SavedState, history: dict[str, str]) -> dict[str, object]:
+    axes = {name: copy(value) for name, value in vars(state.axes).items()}
+    return {"axes": axes, "history": history, "progress": state.progress and _plain(state.progress)}
+
+
+def _plain(progress: Progress) -> dict[str, object]:
+    sums = [
+        {
+            **vars(part),
+            "totals": {key_id: [reduction, *total] for key_id, (reduction, total) in part.totals.items()},
+            "nonfinite": {key_id: list(count) for key_id, count in part.nonfinite.items()},
+        }
+        for part in progress.sums
+    ]
+    names = [field.name for field in fields(Key) if field.init]
+    return {
+        **vars(progress),
+        "sums": sums,
+        "steps": [{name: list(map(list, points)) for name, points in vars(part).items()} for part in progress.steps],
+        "keys": [
+            {**{n: getattr(k, n) for n in names}, "location": k.location and str(k.location)} for k in progress.keys
+        ],
+        "nonfinite": {key_id: list(count) for key_id, count in progress.nonfinite.items()},
+        "published": dict(vars(progress.published)),
+    }
+
+
+def decode(stored: dict[str, Any]) -> SavedState:
+    history = {name: _points(text) for name, text in stored["history"].items()}
+    return SavedState(Axes(**stored["axes"]), history, stored["progress"] and _progress(stored["progress"]))
+
+
+def _progress(stored: dict[str, Any]) -> Progress:
+    def counts(plain: dict[str, list[int]]) -> dict[str, NonFiniteCount]:
+        return {key_id: NonFiniteCount(*count) for key_id, count in plain.items()}
+
+    sums = []
+    for part in stored["sums"]:
+        totals = {key_id: (reduction, Total(*total)) for key_id, (reduction, *total) in part["totals"].items()}
+        sums.append(RankSums(**{**part, "totals": totals, "nonfinite": counts(part["nonfinite"])}))
+    typed = {
+        "sums": sums,
+        "steps": [RankSteps(**{n: [StepValue(*p) for p in part[n]] for n in part}) for part in stored["steps"]],
+        "keys": [Key(**{**key, "location": key["location"] and Location(key["location"])}) for key in stored["keys"]],
+        "nonfinite": counts(stored["nonfinite"]),
+        "published": Published(**stored["published"]),
+    }
+    return Progress(**{**stored, **typed})

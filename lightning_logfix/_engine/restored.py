@@ -1,0 +1,64 @@
+"""The values that a checkpoint puts back into the Trainer's dicts. Each lasts until its loop has run again."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from lightning_logfix._checkpoint.state import Progress
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._output.trainer_metrics import MetricDicts
+from lightning_logfix._reduce.device import Device
+
+Source = Literal["training batches", "training hooks", "evaluation"]
+
+
+def _source(key: Key) -> Source:
+    return "evaluation" if not key.training else "training batches" if key.per_batch else "training hooks"
+
+
+def _names(keys: Iterable[Key]) -> set[str]:
+    return {name for key in keys for name in (key.tag, key.step_tag, key.epoch_tag)}
+
+
+class RestoredValues:
+    """Without the expiry, a monitor of a key that is no longer logged would judge its old value for good."""
+
+    def __init__(self, dicts: Callable[[], MetricDicts], keys: KeyTable) -> None:
+        self._dicts, self._table = dicts, keys
+        self._values = MetricDicts({}, {}, {})
+        self._keys: list[Key] = []
+
+    def put_back(self, saved: Progress, device: Device) -> None:
+        def tensors(numbers: dict[str, tuple[float, str]]) -> dict[str, object]:
+            made = device.scalars([n for n, _ in numbers.values()], [dtype for _, dtype in numbers.values()])
+            return dict(zip(numbers, made, strict=True))
+
+        published, self._keys = saved.published, list(saved.keys)
+        self._values = MetricDicts(tensors(published.callback), tensors(published.logged), dict(published.bar))
+        for entries, values in zip(self._dicts(), self._values, strict=True):
+            entries.update(values)
+
+    def value_of(self, name: str) -> object:
+        """What `callback_metrics` holds under this name, if it is still the checkpoint's; else None."""
+        value = self._values.callback.get(name)
+        return value if value is self._dicts().callback.get(name) else None
+
+    def expire(self, source: Source, spared: Callable[[Key], bool] = lambda key: False) -> None:
+        """That loop has run. Entries that no key accounts for, such as the user's own, go with the evaluation's."""
+        if not (self._keys or any(self._values)):
+            return
+        ending = [key for key in self._keys if _source(key) == source and not spared(key)]
+        self._keys = [key for key in self._keys if _source(key) != source or spared(key)]
+        for key in ending:
+            self._table.expire(key)
+        for entries, values in zip(self._dicts(), self._values, strict=True):
+            names = set(values) if source == "evaluation" else _claimed(values, ending)
+            for name in names - _claimed(names, self._keys):
+                if entries.get(name) is values.pop(name):
+                    del entries[name]
+
+
+def _claimed(names: Iterable[str], keys: list[Key]) -> set[str]:
+    """Those that belong to the keys, also as an entry of a Metric's result."""
+    own, parents = _names(keys), tuple(f"{key.name}/" for key in keys if key.metric is not None)
+    return {name for name in names if name in own or name.startswith(parents)}

@@ -1,0 +1,47 @@
+"""Set-up checks each private name of Lightning and torchmetrics that the source uses."""
+
+import ast
+
+import pytest
+from support import ROOT, fit, logs
+
+from lightning_logfix import LogFixError, LogFixWarning
+
+PACKAGE = ROOT / "lightning_logfix"
+LIST = PACKAGE / "_lightning" / "private_names.py"
+PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
+PYTHON_AND_TORCH |= {"_buffers", "_modules", "_index_sampler"}
+OPTIONAL = {"_metric_callback"}  # W&B's, used only where it exists
+
+
+def attributes(path):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+
+
+def test_the_list_has_every_name_that_the_source_uses():
+    sources = [path for path in PACKAGE.rglob("*.py") if "_regression" not in path.parts]
+    nodes = [node for path in sources for node in attributes(path)]
+    own = {node.attr for node in nodes if ast.unparse(node.value) in ("self", "super()")}
+    used = {n.attr for n in nodes if n.attr.startswith("_") and not n.attr.startswith("__")}
+    foreign = {n.attr for n in nodes if n.attr in used and ast.unparse(n.value) not in ("self", "super()", "callback")}
+    strings = [n.value for n in ast.walk(ast.parse(LIST.read_text())) if isinstance(n, ast.Constant)]
+    listed = {part for text in strings if isinstance(text, str) for part in text.split(".")}
+    assert {"_batches_that_stepped", "_update_count"} <= foreign and "_state" in own
+    assert foreign - listed - PYTHON_AND_TORCH - OPTIONAL == set()
+
+
+def test_a_checkpoint_callback_without_a_private_name_is_refused_at_setup(lab):
+    checkpoint = lab.checkpoint()
+    trainer = lab.trainer(checkpoint)
+    del checkpoint._last_global_step_saved
+    with pytest.raises(LogFixError, match=r"ModelCheckpoint\._last_global_step_saved not found"):
+        trainer.fit(lab.module(), [0])
+
+
+def test_audit_mode_stands_aside_where_fix_mode_refuses(lab, monkeypatch):
+    monkeypatch.setattr("lightning_logfix._lightning.private_names._IN_METRIC", ("_renamed",))
+    with pytest.warns(LogFixWarning, match=r"not audited.*Metric\._renamed not found"):
+        fit(lab, logs(), [4], logfix={"mode": "audit"})
+    assert lab.values("t") == [4]
+    with pytest.raises(LogFixError, match="_renamed"):
+        fit(lab, logs(), [4], logfix={"mode": "audit", "strict": True})

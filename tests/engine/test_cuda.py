@@ -5,6 +5,8 @@ import torch
 from support import EPOCH_ONLY, callback
 from torch.utils.data import DataLoader
 
+from lightning_logfix._regression.lab import data
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 STEPS = 300  # enough for the totals to be folded between writes
 
@@ -74,3 +76,51 @@ def test_cpu_and_cuda_values_mix(lab):
 
     fit_without_syncs(lab, step)
     assert [lab.values(tag) for tag in ("t", "host", "device")] == [[149.5], [1], [149.5]]
+
+
+def test_a_compiled_evaluation_is_read_before_a_hook_runs_another_graph(lab):
+    other = torch.compile(lambda batch: batch.mean() - 100, mode="reduce-overhead")
+    model = lab.module(validation_step=lambda self, batch, i: self.log("v", batch.mean() * 2, on_step=True))
+    hook = callback(on_validation_batch_end=lambda self, trainer, module, outputs, batch, i: other(batch))
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    lab.trainer(hook, accelerator="cuda", devices=1).validate(compiled, data(10), verbose=False)
+    assert (lab.values("v_step"), lab.values("v_epoch")) == (list(range(0, 20, 2)), [9])
+
+
+def test_a_compiled_sample_in_reused_memory_is_averaged_and_a_buffer_is_not(lab):
+    def step(self, batch, i):
+        self.log_dict({"t": batch.mean() * 2, "total": self.total.add_(30)})
+        return self.weight * batch.mean()
+
+    model = lab.module(training_step=step, on_train_batch_start=lambda *_: torch.compiler.cudagraph_mark_step_begin())
+    model.register_buffer("total", torch.zeros(()))
+    model.weight.grad = torch.zeros(())  # a gradient that outlives a replay must not be in the graph's memory
+    model.optimizer_zero_grad = lambda epoch, i, optimizer: optimizer.zero_grad(set_to_none=False)
+    trainer = lab.trainer(accelerator="cuda", devices=1, accumulate_grad_batches=3)
+    trainer.fit(torch.compile(model, mode="reduce-overhead", fullgraph=True), data(12))
+    assert (lab.values("t"), lab.values("total")) == ([2, 8, 14, 20], [90, 180, 270, 360])
+
+
+@pytest.mark.parametrize(("accumulate", "samples"), [(1, [0, 2, 4, 6, 8, 10]), (3, [2, 8])])
+def test_calls_recorded_into_a_cuda_graph_are_logged_after_each_replay(lab, accumulate, samples):
+    graph, static = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+
+    def body(self):
+        self.log("t", static.mean() * 2, on_epoch=True)
+        self.log_dict({"total": self.total.add_(30)})
+
+    def step(self, batch, i):
+        static.copy_(batch)
+        if i == 0:  # the warm-up
+            body(self)
+            return
+        if i == 1:
+            with torch.cuda.graph(graph):
+                body(self)
+        graph.replay()
+
+    model = lab.module(training_step=step)
+    model.register_buffer("total", torch.zeros(()))
+    lab.trainer(accelerator="cuda", devices=1, accumulate_grad_batches=accumulate).fit(model, data(6))
+    assert (lab.values("t_step"), lab.values("t_epoch")) == (samples, [5])
+    assert lab.values("total") == list(range(30 * accumulate, 181, 30 * accumulate))

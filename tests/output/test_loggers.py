@@ -5,6 +5,7 @@ import time
 
 import pytest
 from support import EPOCH_ONLY, csv_rows, fit, logs
+from wandb_files import wandb_records
 
 from lightning_logfix._regression.lab import data
 
@@ -108,20 +109,3 @@ def test_mlflow_and_wandb_at_once(lab, monkeypatch):
     ]
     axes = {record.metric.name: record.metric.step_metric for record in records if record.HasField("metric")}
     assert (axes["p-v"], axes.get("p-t", "trainer/global_step")) == ("p-epoch", "trainer/global_step")
-
-
-def wandb_records(path):
-    """An offline run's file is a LevelDB log of protobuf records, after a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    content, position, records, parts = path.read_bytes(), 7, [], b""
-    while position + 7 <= len(content):
-        length, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
-        parts += content[position + 7 : position + 7 + length]
-        position += 7 + length
-        if (left := -position % 32768) < 7:
-            position += left
-        if kind in (1, 4):  # a whole record, or its last part
-            records.append(Record.FromString(parts))
-            parts = b""
-    return records

@@ -119,6 +119,7 @@ class Program(Brief):
     before: tuple = ()  # calls of the Trainer before the fit
     after: tuple = ()
     cut: Cut | None = None
+    on_rank_zero: tuple = ()  # (hook, "read" or "dump"): what a callback does on that rank alone
 
     def describe(self):
         return "\n".join([repr(Program(**{**vars(self), "sites": ...})), *(f"  {site}" for site in self.sites)])
@@ -391,6 +392,7 @@ class _Run:
         if not seen["error"] or (lab.fix and self.program.mode == "fix"):
             seen["dicts"] = self.dicts(trainer)
         seen["global_step"] = trainer.global_step
+        seen["weight"] = module.weight.item()
         seen["lr"] = [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers]
         seen["best"] = [plain(getattr(c, "best_k_models", {})) for c in trainer.checkpoint_callbacks]
         if lab.rank == 0:
@@ -447,6 +449,7 @@ class _Run:
         arguments = dict(program.trainer)
         hooks = {site.hook for site in program.sites if isinstance(site, Value) and site.in_callback}
         hooks |= {hook for hook in program.reads if hook not in STEP.values()}
+        hooks |= {hook for hook, _ in program.on_rank_zero}
         callbacks = [type("Logs", (lab.lightning.Callback,), {h: self.callback_hook(h) for h in sorted(hooks)})()]
         for kind, settings in program.monitors:
             if kind == "early stopping":
@@ -560,6 +563,14 @@ class _Run:
                 if self.cut.kind == "crash":
                     raise Crash
                 trainer.save_checkpoint("cut/save.ckpt")
+        if in_callback and self.lab.rank == 0:
+            if (hook, "read") in program.on_rank_zero:
+                self.seen["reads"].append({f"{hook} {place} alone": self.dicts(trainer)})
+            if (hook, "dump") in program.on_rank_zero:
+                trainer._checkpoint_connector.dump_checkpoint()
+        if hook == "training_step" and not program.manual:
+            return (module.weight - batch.mean()) ** 2 / 8  # so that the weight depends on each batch and rank
+        return None
 
     @staticmethod
     def dicts(trainer):

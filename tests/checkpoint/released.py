@@ -1,6 +1,7 @@
-"""The programs that wrote the files in tests/fixtures/v1, which are never written again.
+"""The programs that wrote the files in tests/fixtures/v1 and v2, which are never written again.
 
-For a new format version, run `python tests/checkpoint/released.py tests/fixtures/v2` at the commit that releases it.
+For a new format version, run `python tests/checkpoint/released.py tests/fixtures/v3` at the commit that releases it.
+File names after the folder choose among the files.
 """
 
 import math
@@ -127,10 +128,12 @@ def write_report(lab):
     return "logfix-report.json"
 
 
-def main(target):
+def main(target, *files):
     target.mkdir(parents=True, exist_ok=True)
     programs = {f"{name}.ckpt": (partial(write_checkpoint, name), cut.ranks) for name, cut in CUTS.items()}
-    for file, (program, ranks) in {**programs, "logfix-report.json": (write_report, 1)}.items():
+    programs["logfix-report.json"] = write_report, 1
+    for file in files or programs:
+        program, ranks = programs[file]
         with tempfile.TemporaryDirectory() as folder:
             results = isolate.run(isolate.Job(program, "lightning.pytorch", Path(folder), ranks=ranks))
             assert not any(isinstance(result, isolate.Failure) for result in results), results
@@ -138,4 +141,4 @@ def main(target):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -15,6 +15,7 @@ from support import fit, logs
 from lightning_logfix import LogFix
 
 V1 = Path(__file__).parent.parent / "fixtures" / "v1"
+V2 = V1.with_name("v2")
 TRAINING_KEYS = "loss_epoch", "total", "least", "spiky", "mean", "by_hand"
 
 
@@ -56,8 +57,8 @@ def stored_state(name):
     return torch.load(V1 / f"{name}.ckpt", weights_only=True)["callbacks"]["LogFix"]
 
 
-def resume(name, lab, mode="fix"):
-    released.fit(lab, name, mode=mode, ckpt_path=V1 / f"{name}.ckpt")
+def resume(name, lab, mode="fix", folder=V1):
+    released.fit(lab, name, mode=mode, ckpt_path=folder / f"{name}.ckpt")
     curves = {tag: lab.points(tag) for _, row in lab.rows for tag in row}
     if mode is None:
         return curves
@@ -83,6 +84,12 @@ def assert_whole(name, first_step, curves, points, findings):
 )
 def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step):
     assert_whole(name, first_step, *resume(name, lab))
+
+
+def test_version_2_checkpoint_resumes_as_if_never_stopped(lab):
+    state = torch.load(V2 / "mid_accumulation.ckpt", weights_only=True)["callbacks"]["LogFix"]
+    assert (state["version"], state["history"]["mean"]) == (2, "0,2,3.5;")
+    assert_whole("mid_accumulation", 4, *resume("mid_accumulation", lab, folder=V2))
 
 
 def test_two_ranks_resume_as_if_never_stopped(on_ranks):

@@ -103,3 +103,36 @@ def test_a_read_between_any_two_lines_changes_nothing(lab, every):
     finally:
         sys.settrace(before)
     assert lines > 1000
+
+
+class SlowLock:
+    """Keeps other threads waiting in front of a lock until `let_in` is set."""
+
+    def __init__(self, lock):
+        self.lock, self.waiting, self.let_in = lock, threading.Event(), threading.Event()
+        self.owner = threading.current_thread()
+
+    def __enter__(self):
+        if threading.current_thread() is not self.owner:
+            self.waiting.set()
+            assert self.let_in.wait(60)
+        self.lock.acquire()
+
+    def __exit__(self, *_):
+        self.lock.release()
+
+
+def test_a_read_that_starts_in_training_and_gets_its_turn_in_validation(lab, pool):
+    def start_reading(self, batch, i):
+        capture = lab.logfix._runs[-1].capture
+        self.lock = capture.lock = SlowLock(capture.lock)
+        self.reading = pool.submit(lambda: self.trainer.callback_metrics)
+        assert self.lock.waiting.wait(60)
+
+    def validation_step(self, batch, i):
+        self.log("v", batch.mean())
+        self.lock.let_in.set()
+        self.reading.result()
+
+    fit(lab, start_reading, 1, validation=[1, 3], module={"validation_step": validation_step})
+    assert lab.values("v") == [2]

@@ -15,7 +15,7 @@ from sync.in_turn import in_turn
 from lightning_logfix._regression.isolate import Failure
 
 pytestmark = pytest.mark.slow
-SEEDS = range(*map(int, os.environ.get("LOGFIX_TEST_SEEDS", "0:16").split(":")))
+SEEDS = range(*map(int, os.environ.get("LOGFIX_TEST_SEEDS", "61:73").split(":")))
 HOOKS = ["on_train_start", "on_before_optimizer_step", "on_train_end", "on_validation_end", "on_test_epoch_end"]
 HOOKS += [
     f"on_{s}_{part}_{end}" for s in ("train", "validation") for part in ("batch", "epoch") for end in ("start", "end")

@@ -1,6 +1,7 @@
 """Passes events to the rules, and enters the findings that they yield."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import get_args, get_type_hints
 
@@ -27,12 +28,20 @@ class Auditor:
         self.watches_batches = False
         self._handlers: dict[type, list[tuple[Watcher, Callable[[Event], Answer]]]] = {}
         self.failed: list[str] = []  # the names of those that have raised
-        self.add(metrics := MetricWatch(self.context))
-        for rule in rules:
-            try:
-                self.add(rule(self.context, metrics))
-            except Exception as error:
-                self._note_failure(rule.name, error)
+        self._told: set[str] = set()
+        with self.checking(MetricWatch.name):  # the rules cannot do without it
+            self.add(metrics := MetricWatch(self.context))
+            for rule in rules:
+                with self.checking(rule.name):
+                    self.add(rule(self.context, metrics))
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """For work that only the audit needs. If it raises, the run goes on, and counts as not fully checked."""
+        try:
+            yield
+        except Exception as error:
+            self._note_failure(name, error)
 
     def add(self, watcher: Watcher) -> None:
         watcher_class: type = type(watcher)
@@ -64,6 +73,9 @@ class Auditor:
         return answered
 
     def _note_failure(self, name: str, error: Exception) -> None:
+        if name in self._told:
+            return
+        self._told.add(name)
         if name not in self.context.options.ignore:
             self.failed.append(name)
         report_fault(f"LogFix's audit check {name!r} failed, and is off for the rest of this run: {error!r}")

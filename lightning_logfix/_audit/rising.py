@@ -13,8 +13,9 @@ from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import fetch
 
-_COUNTERS = {"total", "seen", "cumulative", "cum", "consumed", "processed", "elapsed", "count", "counter"}
-_COUNTERS |= {"tokens", "samples", "examples", "frames", "flops", "batches"}
+_TOTALS = {"seen", "cumulative", "cum", "consumed", "processed", "elapsed"}
+# These also name one batch's number: "num_tokens", "total_reward".
+_COUNTERS = _TOTALS | {"total", "count", "counter", "tokens", "samples", "examples", "frames", "flops", "batches"}
 _ENOUGH = 32  # rising values; a sample all but never gives that many
 
 
@@ -26,14 +27,17 @@ class RisingValues:
         self._unread: deque[tuple[int, Sequence[BatchValues]]] = deque(maxlen=8)
         self._epoch = 0
         self._indices: set[Key] = set()  # they rise by one, as a batch's index does
+        self._may_have_head_start: set[Key] = set()
         self.last_step: dict[Key, list[Number]] = {}
 
     def note_call(self, event: events.ValueLogged) -> None:
-        _, key, value = event
+        at, key, value = event
         plain = isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad
         averaged = key.training and key.on_step and key.reduction == "mean" and key.name != AXIS
         if plain and averaged and not any("loss" in word for word in words(key.name)):
             self._series.setdefault(key, {})
+            if at.global_step or _TOTALS.intersection(words(key.name)):
+                self._may_have_head_start.add(key)
 
     def note_step(self, event: events.StepEnded) -> None:
         if any(map(self.is_undecided, self._series)):
@@ -43,7 +47,7 @@ class RisingValues:
         self._look([step for step in self._unread if all(batch.unread() is None for batch in step[1])])
 
     def end_epoch(self) -> None:
-        if any(self.is_undecided(key) and not self.is_total(key) for key in self._series):
+        if any(map(self.is_undecided, self._series)):
             fetch(batch for _, batches in self._unread for batch in batches)
         self.look_at_written()
         self._unread.clear()
@@ -55,13 +59,24 @@ class RisingValues:
     def is_total(self, key: Key) -> bool:
         """It has never fallen inside an epoch. The less that it looks like a count, the more rises it takes."""
         values = [value for _, (_, value) in sorted(self._series.get(key, {}).items())]
-        rises = sum(after > before for before, after in pairwise(values))
+        rises = [(before, after) for before, after in pairwise(values) if after > before]
+        distinct = len(set(rises))  # an epoch that repeats the last one's values is no new evidence
+        if not rises or not (key in self._may_have_head_start or self._starts_at_zero(key)):
+            return False
         if _COUNTERS.intersection(words(key.name)):
-            return rises >= 3 and 2 * rises >= len(values)
+            return distinct >= 3 and 2 * len(rises) >= len(values)
         if key in self._indices:
             return False
-        counts = rises > 0 and values[0] > 0 and all(value % 1 == 0 for value in values)
-        return rises >= (4 if counts else 11) and 3 * rises >= 2 * len(values)
+        counts = values[0] > 0 and all(value % 1 == 0 for value in values)
+        return distinct >= (4 if counts else 11) and 3 * len(rises) >= 2 * len(values)
+
+    def _starts_at_zero(self, key: Key) -> bool:
+        """Its first value is about what the batches until then have added. A sample is far larger than its rises."""
+        points = [(serial, epoch, value) for serial, (epoch, value) in sorted(self._series[key].items())]
+        spans = [(b[0] - a[0], b[2] - a[2]) for a, b in pairwise(points) if a[1] == b[1]]
+        batches, gained = sum(span for span, _ in spans), sum(gain for _, gain in spans)
+        serial, _, first = points[0]
+        return gained > 0 and 0 <= first <= 3 * serial * gained / batches
 
     def _look(self, steps: Iterable[tuple[int, Sequence[BatchValues]]]) -> None:
         for epoch, batches in steps:

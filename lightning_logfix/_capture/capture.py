@@ -176,15 +176,21 @@ class Capture:
                     if type(value) is not Tensor and isinstance(value, Metric):
                         self._log_slowly(call, value, batch_size, extra)
                     else:
-                        self._original = extra
-                        self.log(call, value, batch_size)
+                        self._log_copy(call, value, batch_size, extra)
             finally:
-                self._resolver.has_frames, self._original = True, None
+                self._resolver.has_frames = True
+
+    def _log_copy(self, call: RawCall, value: object, batch_size: object, original: object) -> None:
+        try:
+            self._original = original
+            self.log(call, value, batch_size)
+        finally:
+            self._original = None
 
     def log_recorded(self) -> None:
         """At a batch's end: log what a CUDA graph has left in place of the calls that it was recorded from."""
         if (recorded := self._recorded[self._training]).calls:
-            recorded.log_again(self.log, {(call.key.hook, call.key.name) for call in self.buffer.calls})
+            recorded.log_again(self._log_copy, {(call.key.hook, call.key.name) for call in self.buffer.calls})
 
     def pack(self) -> BatchValues | None:
         """The calls made since the last `pack`. The caller holds the lock."""

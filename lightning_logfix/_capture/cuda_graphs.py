@@ -1,7 +1,7 @@
 """`self.log` calls that were recorded into a CUDA graph. A replay of the graph runs no Python."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,19 @@ def is_recording() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+class _Recorded(NamedTuple):
+    call: RawCall
+    value: object  # a copy
+    batch_size: object
+    original: object  # tells a buffer from a sample
+
+
 class RecordedCalls:
     """Each replay fills the copies that were made while recording. They are logged after each batch, as stock's are."""
 
     def __init__(self) -> None:
-        self.calls: dict[tuple[str, str], tuple[RawCall, object, object]] = {}  # by hook and name
+        self.calls: dict[tuple[str, str], list[_Recorded]] = {}  # by hook and name
+        self._in_batch: set[tuple[str, str]] = set()  # a later batch records a new graph, in place of the old one
 
     def record(self, call: RawCall, value: object, batch_size: object) -> None:
         hook, name = call[:2]
@@ -31,13 +39,20 @@ class RecordedCalls:
                 " so no replay updates it. Log a tensor, or log it outside the graph.",
                 never_raise=True,
             )
-        value, batch_size = (
-            part.detach().clone() if isinstance(part, Tensor) else part for part in (value, batch_size)
-        )
-        self.calls[hook, name] = call, value, batch_size
+        copies = (part.detach().clone() if isinstance(part, Tensor) else part for part in (value, batch_size))
+        earlier = self.calls[hook, name] if (hook, name) in self._in_batch else []
+        self.calls[hook, name] = [*earlier, _Recorded(call, next(copies), next(copies), _alias(value))]
+        self._in_batch.add((hook, name))
 
-    def log_again(self, log: Callable[[RawCall, object, object], None], logged: set[tuple[str, str]]) -> None:
+    def log_again(self, log: Callable[[RawCall, object, object, object], None], logged: set[tuple[str, str]]) -> None:
         """`logged` has the hook and name of the calls that Python has made in this batch."""
-        for site, arguments in self.calls.items():
+        self._in_batch.clear()
+        for site, calls in self.calls.items():
             if site not in logged:
-                log(*arguments)
+                for call, value, batch_size, original in calls:
+                    log(call, value, batch_size, _alias(original))
+
+
+def _alias(value: object) -> object:
+    """A new object on the same memory. Each replay refills one tensor, and that does not make it state."""
+    return value.detach() if isinstance(value, Tensor) else None

@@ -57,7 +57,7 @@ class StateWatch:
 def _holds(held: object, value: Tensor) -> bool:
     if isinstance(held, Mapping | tuple):
         return any(_holds(entry, value) for entry in (held.values() if isinstance(held, Mapping) else held))
-    if held is value:
+    if held is value or (held is not None and value._base is held):  # the latter is one entry of it
         return True
     # `detach()` makes another object on the same memory.
     if type(held) is not Tensor or type(value) is not Tensor or held.device.type not in ("cpu", "cuda", "mps"):

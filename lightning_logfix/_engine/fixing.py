@@ -23,8 +23,8 @@ class FixingEngine(Engine[Training, Evaluation]):
 
     def refresh(self, bar: bool = False) -> None:
         """Someone reads one of the Trainer's dicts."""
-        stage = self.training if self.active is self.training else self.evaluation
-        with stage.capture.lock:
+        with self.training.capture.lock:  # first, as the stage may change while a thread waits here
+            stage = self.training if self.active is self.training else self.evaluation
             if not (self.training.changing or self.evaluation.changing):
                 stage.publisher.refresh(bar)
 

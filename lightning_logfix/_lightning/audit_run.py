@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_logfix._audit.compare import StockComparison
+from lightning_logfix._audit.compare import Notes, StockComparison
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import SideCapture
 from lightning_logfix._capture.resolve import Resolver
@@ -32,8 +32,10 @@ class AuditRun(Run):
         # Stock is measured against LogFix's defaults.
         options = Options("audit", sync=options.sync, strict=options.strict, ignore=options.ignore)
         super().__init__(view, callback, options, state, rules)
-        self._comparison = StockComparison(self.auditor.context)
-        self.auditor.add(self._comparison)
+        self._comparison: StockComparison | None = None
+        with self.auditor.checking(StockComparison.name):
+            self._comparison = StockComparison(self.auditor.context)
+            self.auditor.add(self._comparison)
         self.capture = SideCapture(view, Resolver(view, options, self.keys, warn=lambda _: None), view.device)
         inputs = self.inputs()
         training = ObservedTraining(inputs)
@@ -63,8 +65,10 @@ class AuditRun(Run):
         self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end
         with contained("compare the ranks"):
             exchange = Exchange(StrategyCollectives(self.view), self.keys, self.findings)
-            if len(notes := exchange.send(Topic.END, self._comparison.notes)) > 1:
-                self.auditor.ask(self._comparison, lambda: self._comparison.compare_ranks(notes))
+            comparison = self._comparison
+            notes = exchange.send(Topic.END, comparison.notes if comparison else Notes())
+            if comparison and len(notes) > 1:
+                self.auditor.ask(comparison, lambda: comparison.compare_ranks(notes))
             self._exchange_failures(exchange)
 
     def _remember(self) -> None:

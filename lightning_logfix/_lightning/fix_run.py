@@ -132,10 +132,12 @@ class FixRun(Run):
 
     def prepare_evaluation(self) -> None:
         self._control.count_validation_from_zero()
-        found = PaddingFound(find_paddings(self.view), whole_batches=False)
         if self.options.drop_padding:
-            found, self.engine.evaluation.padded_batches = self._padding.drop(found.counted_twice)
-        self.auditor.emit(found)
+            found, self.engine.evaluation.padded_batches = self._padding.drop(find_paddings(self.view))
+            self.auditor.emit(found)
+        else:
+            with self.auditor.checking("padding"):
+                self.auditor.emit(PaddingFound(find_paddings(self.view), whole_batches=False))
 
     def _run_evaluation(self, go: Callable[[], object]) -> object:
         try:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -102,28 +103,37 @@ class MLFlowSink(LoggerSink):
     plots_epochs = True
 
 
+@dataclass
+class _WandbAxes:
+    """What has been defined through one logger, which may serve many fits."""
+
+    users_own: set[str] = field(default_factory=set)  # names and patterns
+    by_epoch: set[str] = field(default_factory=set)
+    defining: bool = False
+
+
 class WandbSink(LoggerSink):
     """W&B plots a key against another key of the same row, which `define_metric` names."""
 
     serves = "WandbLogger"
     plots_epochs = epoch_is_column = True
-    _users_own: ClassVar[WeakKeyDictionary[object, set[str]]] = WeakKeyDictionary()  # names and patterns, by logger
+    _by_logger: ClassVar[WeakKeyDictionary[object, _WandbAxes]] = WeakKeyDictionary()
 
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
-        self._by_epoch: set[str] = set()
-        self._defining = False
+        self._axes = self._by_logger.setdefault(logger, _WandbAxes())
+        self._defined: set[str] = set()  # by this sink, as the logger may have a new W&B run by now
 
     def watch(self, undo: ExitStack) -> None:
         """W&B cannot be asked which axes are set, so the user's `define_metric` calls are noted as they pass."""
         run = self.logger.experiment
         if not hasattr(type(run), "_metric_callback") or "_metric_callback" in vars(run):
             return
-        commit, own = run._metric_callback, self._users_own.setdefault(self.logger, set())
+        commit, axes = run._metric_callback, self._axes
 
         def note(record: Any) -> None:
-            if record.step_metric and not self._defining:
-                own.add(record.name or record.glob_name)
+            if record.step_metric and not axes.defining:
+                axes.users_own.add(record.name or record.glob_name)
             commit(record)
 
         vars(run)["_metric_callback"] = note
@@ -131,25 +141,29 @@ class WandbSink(LoggerSink):
 
     def write(self, row: Row, x: int, occasion: Occasion) -> None:
         follows_tensorboard = self.logger._wandb_init.get("sync_tensorboard")
-        self._set_axis(self._by_epoch & row.keys(), "global_step" if follows_tensorboard else "trainer/global_step")
+        tags = self._axes.by_epoch & row.keys()
+        self._axes.by_epoch -= tags
+        self._set_axis(tags, "global_step" if follows_tensorboard else "trainer/global_step")
         super().write(row, x, occasion)
 
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
-        self._set_axis(row.keys() - self._by_epoch, self._prefixed("epoch"))
+        tags = row.keys() - (self._axes.by_epoch & self._defined)
+        self._axes.by_epoch |= tags
+        self._defined |= tags
+        self._set_axis(tags, self._prefixed("epoch"))
         super().write({**row, "epoch": x}, step, occasion)
 
     def _set_axis(self, tags: set[str], axis: str) -> None:
-        self._by_epoch ^= tags
-        users_own = self._users_own.get(self.logger, ()) if tags else ()
+        users_own = self._axes.users_own
         for name in sorted(map(self._prefixed, tags)):
             define = getattr(self.logger.experiment, "define_metric", None)
             taken = any(name == own or (own[-1] == "*" and name.startswith(own[:-1])) for own in users_own)
             if define is not None and not taken and "*" not in name:  # W&B would read the name as a pattern
-                self._defining = True
+                self._axes.defining = True
                 try:
                     define(name, step_metric=axis)
                 finally:
-                    self._defining = False
+                    self._axes.defining = False
 
     def _prefixed(self, name: str) -> str:
         return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name

@@ -23,6 +23,7 @@ from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.loggers import Loggers
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._metrics.uncached import note_results
 from lightning_logfix._model.errors import LogFixError, contained
 from lightning_logfix._model.events import CheckpointsRanked, MonitorsRun
 from lightning_logfix._model.key_table import KeyTable
@@ -173,6 +174,8 @@ class Run(ABC):
     def _around_epoch_start(self, call: Call) -> None:
         self.follow(self._start_epoch)
         call()
+        if self.view.trainer.accumulate_grad_batches > 1:  # a scheduler sets it in this hook
+            self.follow(lambda: note_results(self.view.metrics().values(), self._undo))
 
     def _start_epoch(self) -> None:
         checkpoints = monitors.checkpoints(self.view.trainer, self.view.namespace)
@@ -186,8 +189,9 @@ class Run(ABC):
 
     def _report_ranked(self, checkpoints: "list[ModelCheckpoint]") -> None:
         trainer = self.view.trainer
-        names = [found.monitor for found in checkpoints if found.monitor and monitors.has_ranked(found, trainer)]
-        self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
+        with self.auditor.checking("monitored checkpoints"):
+            names = [found.monitor for found in checkpoints if found.monitor and monitors.has_ranked(found, trainer)]
+            self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
 
     def _around_epoch_end(self, call: Call) -> None:
         call()

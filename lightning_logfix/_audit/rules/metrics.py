@@ -1,5 +1,6 @@
 """Rules about the life of Metric objects."""
 
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit.metric_watch import Origin, Span, Use
@@ -44,6 +45,23 @@ class MetricNeverReset(_Postponed):
     def start(self) -> None:
         super().start()
         self._counts: dict[int, int] = {}  # each Metric's updates when its result was last logged
+        self._sanity_records: list[tuple[str, Tensor]] = []
+
+    def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
+        if event.at.sanity:
+            self._sanity_records = [
+                (path, record)
+                for path, metric in self.metrics.metrics.items()
+                for record in metric_state.extras(metric)[""].values()
+                if isinstance(record, Tensor) and record.isfinite().all()
+            ]
+
+    def on_value(self, event: events.ValueLogged) -> None:
+        # A `MinMaxMetric` keeps its records through a `reset`.
+        for path, record in self._sanity_records:
+            if record is event.value and not event.at.sanity:
+                message = f"{event.key.tag!r} is the sanity check's value, which `self.{path}` keeps as its record."
+                self.postpone(event.key, message, "Trainer(num_sanity_val_steps=0)", None)
 
     def on_batches_end(self, event: events.BatchesEnded) -> None:
         # An object that is updated in the sanity check but not logged there is not reset either.
@@ -236,7 +254,8 @@ class MetricLosesBatches(Rule):
     def start(self) -> None:
         # By whether it is training: each wrapper, and what its last call returned while the inner one had one update.
         self._wrappers: dict[bool, dict[int, tuple[Metric, object]]] = {}
-        self._losing: set[int] = set()
+        self._losing: dict[int, Metric] = {}  # each wrapper, by its own id and those of the Metrics inside
+        self._computed: dict[Key, Metric] = {}
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
         wrappers = (m for m in self.metrics.metrics.values() if len(metric_state.parts(m)) > 1)
@@ -249,17 +268,24 @@ class MetricLosesBatches(Rule):
             value, inner = metric_state.step_value(metric), list(metric_state.parts(metric).values())[1:]
             count = max(map(updates, inner))
             if count == 1 and earlier is not None and value is not earlier:
-                self._losing.add(id(metric))
+                self._losing |= dict.fromkeys(map(id, (metric, *inner)), metric)
             wrappers[id(metric)] = metric, value if count == 1 else None
             if count > 1 or id(metric) in self._losing or event.batch_idx >= 8:
                 del wrappers[id(metric)]
         self.watches_batches = any(self._wrappers.values())
 
+    def on_value(self, event: events.ValueLogged) -> None:
+        # With one batch inside, `compute()` returns the very tensor that the last call did.
+        if self._losing and not event.key.per_batch and (origin := self.metrics.origin(event.value)):
+            self._computed[event.key] = origin.metric
+
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
-        logged = [(key, key.metric, metric) for key, metric, _ in event.metrics]
-        computed = [(use.key, use.origin.path, use.origin.metric) for use in self.metrics.uses(event.at.training)]
-        for key, path, metric in logged + computed:
-            if id(metric) in self._losing and not event.at.sanity:
+        logged = [(key, metric) for key, metric, _ in event.metrics]
+        # A wrapper keeps no result of its own, so a computed value leads to the Metric inside.
+        computed = [(use.key, use.origin.metric) for use in self.metrics.uses(event.at.training)]
+        for key, metric in [*logged, *self._computed.items(), *computed]:
+            if (wrapper := self._losing.get(id(metric))) is not None and not event.at.sanity:
+                path = next((path for path, known in self.metrics.metrics.items() if known is wrapper), key.metric)
                 message = (
                     f"{key.tag!r} covers the last batch only: each call of `self.{path}` empties the Metric inside."
                 )

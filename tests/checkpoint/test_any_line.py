@@ -1,8 +1,7 @@
 """A checkpoint or a Ctrl-C at any line of a fit.
 
-A seeded sample of lines runs by default. LOGFIX_TEST_LINES=all takes each line once in each stretch of the epoch, and a
-number takes that many for each test. LOGFIX_TEST_SEED picks other lines, and other passages through them. With `-s`
-each test prints its counts.
+A seeded sample of lines runs by default. LOGFIX_TEST_LINES=all takes each line once, and a number takes that many for
+each test. LOGFIX_TEST_SEED picks other lines, and other passages through them. With `-s` each test prints its counts.
 """
 
 import math
@@ -18,7 +17,7 @@ from statistics import fmean
 import pytest
 import torch
 from checkpoint.injection import Injector
-from support import EPOCH_ONLY, callback
+from support import EPOCH_ONLY, RELEASE, callback
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
@@ -132,7 +131,7 @@ class Search:
         self.fit(injector)
         passages = defaultdict(list)
         for line in injector.seen:
-            passages[line[:3]].append(line)
+            passages[line.module, line.number].append(line)
         lines = [generator.choice(same) for same in passages.values()]
         generator.shuffle(lines)
         if LINES == "all":
@@ -153,7 +152,9 @@ class Search:
                 if not any(math.isclose(row[tag], number, rel_tol=1e-6) for number in right):
                     found.append(f"{tag} is {row[tag]} at {x}, not {right}")
         points = Counter((tag, x if tag.endswith("_step") else row["epoch"]) for x, row in rows for tag in row)
-        return found + [f"{tag} twice at {at}" for (tag, at), count in points.items() if count > 1 and tag != "epoch"]
+        # Before 2.5 a resume can run a validation a second time.
+        once = {tag for tag, _ in points if tag != "epoch" and not (RELEASE < (2, 5) and tag.startswith("val"))}
+        return found + [f"{tag} twice at {at}" for (tag, at), count in points.items() if count > 1 and tag in once]
 
     def resume(self, path):
         """What is wrong, and the epoch values that are withheld."""

@@ -170,6 +170,7 @@ def test_key_that_had_ceased_or_is_rare_keeps_its_value(lab, batches, cut, as_me
     assert (lab.values("t"), gone(recwarn)) == ([sum(batches) / len(batches)], [])
 
 
+@pytest.mark.skipif(RELEASE < (2, 5), reason="earlier releases run the last batch again")
 def test_key_that_cannot_be_told_from_a_removed_one_is_left_out_with_a_warning(lab):
     lab.trainer(lab.checkpoint(every_n_train_steps=1)).fit(logging_in(lab, [0]), data(4))
     with pytest.warns(LogFixWarning, match="'t' was not logged again"):

@@ -67,6 +67,25 @@ def test_mid_epoch_resume_gives_the_whole_epoch(lab, step):
     assert not lab.logfix.findings
 
 
+def test_first_batch_counts_once_where_a_validation_comes_before_its_second_run(lab):
+    """As happens before 2.5."""
+    fit(lab, logs(**EPOCH_ONLY), [3, 3, 3], lab.checkpoint(every_n_train_steps=1), validation=[5])
+    module = lab.module(training_step=lambda s, b, i: s.log("t", 3.0 + 3 * i, **EPOCH_ONLY), validation_step=logs("v"))
+    lab.trainer().fit(module, data(3), data([5]), ckpt_path="1.ckpt")
+    assert lab.values("t") == [(3 + 6 + 9) / 3]
+
+
+def test_checkpoint_from_a_logger_that_is_writing_the_epochs_last_step(lab):
+    """The batches are over, but a resume runs the epoch's end hooks, which need the Metrics."""
+    trainer, module = lab.trainer(log_every_n_steps=9), model(lab)
+    type(module).on_train_batch_start = lambda self, batch, i: self.log("index", float(i))
+    trainer.logger.log_metrics = lambda metrics, step: "index" in metrics and trainer.save_checkpoint("late.ckpt")
+    trainer.fit(module, data(4))
+    resumed = lab.trainer()
+    resumed.fit(model(lab), data(4), ckpt_path="late.ckpt")
+    assert lab.values("by_hand") == [{4: 10, 5: 15}[resumed.global_step]]  # Lightning may add a fifth batch
+
+
 def test_checkpoint_from_a_crash_in_the_step(lab):
     with pytest.raises(OSError):
         lab.trainer(lab.callbacks.OnExceptionCheckpoint(lab.folder, "crash")).fit(model(lab, crash_at=2), data(4))

@@ -39,9 +39,11 @@ class Training(TrainingStage):
         self._written_step = -1
 
     def wanted_steps(self) -> Wanted | None:
-        if self.loop.log_every_n_steps() != 0:
-            return self.publisher.wanted_steps()
-        return (lambda key: key.logger and key.shares_steps) if self.publisher.interval else None
+        if self.loop.log_every_n_steps() == 0:
+            return (lambda key: key.logger and key.shares_steps) if self.publisher.interval else None
+        if (wanted := self.publisher.wanted_steps()) and self.publisher.interval == 0:
+            return lambda key: wanted(key) and not key.shares_steps  # rank 0 sends none, so a merge would lack its part
+        return wanted
 
     def prepare_batch(self, index: int, is_first: bool) -> None:
         if self.resumer.start_batch(index) or is_first:

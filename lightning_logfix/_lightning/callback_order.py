@@ -129,12 +129,22 @@ class CallbackOrder:
         checkpoints, self._after_validation = self._after_validation, []
 
         def both(checkpoint: "ModelCheckpoint", *_: object) -> None:
-            self._release([checkpoint])
+            if self._all_ranks_have(checkpoint.monitor):  # or some would save, and wait for the others
+                self._release([checkpoint])
             checkpoint.on_validation_end(trainer, self._view.module)
             monitors.clear_deferred_save(checkpoint, trainer.global_step)
 
         late = {id(c): SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c)) for c in checkpoints}
         call_with(trainer, {**late, **self._starved_monitors(), **self._done_before_resume()}, call)
+
+    def _all_ranks_have(self, name: str | None) -> bool:
+        """True also for a name that `self.log` has not been given."""
+        table = self._training.keys
+        keys = [key for key in table.agreed.values() if name in key.tags]
+        if not keys or any(key.pools or key.metric is not None for key in keys):
+            return True
+        ids = {key.id for key in keys}
+        return all(ids.intersection(table.orders.get(rank, ())) for rank in range(self._view.world_size))
 
     def around_monitors(self, call: Call) -> None:
         call_with(self._view.trainer, self._starved_monitors() | self._done_before_resume(), call)

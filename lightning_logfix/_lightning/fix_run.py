@@ -1,6 +1,5 @@
 """Wires fix mode, in which LogFix takes the place of stock's logging."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from lightning_logfix._capture.resolve import Resolver, check_loss
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fixing import FixingEngine
 from lightning_logfix._engine.parts import Outputs
+from lightning_logfix._lightning import join
 from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
@@ -25,10 +25,9 @@ from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.errors import LogFixError, warn
+from lightning_logfix._model.errors import warn
 from lightning_logfix._model.events import PaddingFound
 from lightning_logfix._model.loop import SaveMoment
-from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
@@ -52,11 +51,8 @@ class FixRun(Run):
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
         self._padding = PaddingDropper(view)
         self.around["on_before_backward"] = self._around_backward
-        self._signals = HeldSignals(
-            getattr(getattr(view.trainer.strategy, "cluster_environment", None), "requeue_signal", None)
-        )
-        if view.world_size > 1:
-            self.around["on_after_backward"] = self._around_after_backward
+        cluster = getattr(view.trainer.strategy, "cluster_environment", None)
+        self._signals = HeldSignals(getattr(cluster, "requeue_signal", None))
         self._failed_at: SaveMoment | None = None
         self._being_saved: SavedState | None = None
         if self._was_loaded:
@@ -166,29 +162,17 @@ class FixRun(Run):
     def _around_backward(self, call: Call, loss: Tensor) -> None:
         if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
             check_loss(self.view.module, loss)
+        self._hold_signals()
         call()
 
-    def _around_after_backward(self, call: Call) -> None:
-        if not self.view.accumulating():
+    def _hold_signals(self) -> None:
+        if self.view.world_size > 1 and not self.view.accumulating():
             self._signals.hold()
-        call()
-
-    def _refuse_uneven_join(self) -> None:
-        counts = self._exchange.send(Topic.JOIN, self.view.trainer.num_training_batches)
-        if len(set(counts)) > 1 or math.inf in counts:
-            shown = ", ".join("an unknown number" if count == math.inf else str(count) for count in counts)
-            raise LogFixError(
-                f"The ranks train inside `Join`, on these numbers of batches: {shown}. LogFix merges values at"
-                " points that a rank which has joined never reaches. Give all ranks the same, known number of"
-                " batches, or use LogFix(mode='audit')."
-            )
 
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
-        if self.view.world_size > 1:
-            if not self.view.accumulating():
-                self._signals.hold()
-            if self.engine.training.epoch.batches == 0 and self.view.is_in_join():
-                self._refuse_uneven_join()
+        self._hold_signals()  # for a batch without a backward pass
+        if self.view.world_size > 1 and self.engine.training.epoch.batches == 0:
+            join.refuse_if_uneven(self.view, self._exchange)
         self._order.around_batch_end(call, self.by_step, arguments)
 
     def _around_epoch_end(self, call: Call) -> None:

@@ -3,12 +3,13 @@
 import gc
 import sys
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.view import TrainerView
@@ -47,12 +48,18 @@ def _loaders_inside(wrapper: object, namespace: Namespace) -> list[object]:
     """The nearest ones that it refers to: as attributes, or from a closure or a generator."""
     root = namespace.root
     elsewhere = (type, ModuleType, Tensor, Module, root.Trainer, root.LightningDataModule)
-    level, seen = [wrapper], {id(wrapper), *(id(vars(m)) for m in [*sys.modules.values()] if type(m) is ModuleType)}
+    level: list[Any] = [wrapper]
+    seen = {id(wrapper), *(id(vars(module)) for module in [*sys.modules.values()] if type(module) is ModuleType)}
     for _ in range(_MAX_DEPTH):
         found = {id(inner): inner for inner in gc.get_referents(*level[:_MAX_WIDTH]) if id(inner) not in seen}
         level = [inner for inner in found.values() if not issubclass(type(inner), elsewhere)]
         if loaders := [inner for inner in level if issubclass(type(inner), DataLoader)]:
             return loaders
+        # `map` and a generator expression keep only the loader's iterator.
+        if samplers := [inner._index_sampler for inner in level if issubclass(type(inner), _BaseDataLoaderIter)]:
+            return [
+                SimpleNamespace(**{"batch_sampler" if isinstance(s, BatchSampler) else "sampler": s}) for s in samplers
+            ]
         seen.update(found)
     return []
 

@@ -82,11 +82,6 @@ class TrainerView:
     def saw_all_batches(self) -> bool:
         return self.epoch_loop._num_ready_batches_reached()
 
-    def is_in_join(self) -> bool:
-        """`torch.distributed.algorithms.Join` lets the ranks run different numbers of batches."""
-        config = getattr(self.trainer.strategy.model, "_join_config", None)
-        return config is not None and config.enable and not config.throw_on_early_termination
-
     def log_every_n_steps(self) -> int:
         return self.trainer.log_every_n_steps
 

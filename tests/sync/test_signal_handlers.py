@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import warnings
 from functools import partial
 from importlib import import_module
@@ -155,6 +156,7 @@ def own_handler(case, mode, lab):
 
 def test_a_users_handler_saves_as_in_stock_and_its_resume_withholds_that_epoch(tmp_path):
     cases = [(kind, PLACES[1]) for kind in HANDLERS] + [(kind, PLACES[3]) for kind in ("lambda", "late")]
+    cases.append(("method", (("backward", 1), ("on_after_backward", 1))))
     seen = beside_stock(own_handler, cases + [("method", places) for places in APART], tmp_path)
     resumed = {"fix": ([(1, 16.5)], True)}
     assert seen == {(case, mode): (whole_run("signal.ckpt"), [True], resumed.get(mode)) for case, mode in seen}
@@ -173,6 +175,25 @@ def test_sigterm_ends_the_run_at_the_step_at_which_it_ends_stock(tmp_path):
     for (places, mode), result in seen.items():
         steps = places[0][1] + 1
         assert result == (-steps, [5.5, 11, 16.5, 33][:steps], [16.5] * (steps == 4), ["end.ckpt"]), (places, mode)
+
+
+def flagged(places, mode, lab):
+    flag = threading.Event()
+
+    def save_if_asked(self, *_):
+        if flag.is_set():
+            flag.clear()
+            self.trainer.save_checkpoint(f"after_{self.global_step}.ckpt")
+
+    signal.signal(signal.SIGUSR2, lambda *_: flag.set())
+    module = signalled_module(lab, places[lab.rank], signal.SIGUSR2, on_train_batch_end=save_if_asked)
+    lab.trainer(logfix=mode != "stock" and {"mode": mode}, max_epochs=2).fit(module, data(VALUES[lab.rank]))
+    return outcome(lab, module)
+
+
+def test_a_handler_that_only_sets_a_flag_is_not_held(tmp_path):
+    seen = beside_stock(flagged, [(("training_step", 1), ("on_after_backward", 1))], tmp_path)
+    assert seen == dict.fromkeys(seen, whole_run("after_2.ckpt"))
 
 
 def order_of_events(lab):

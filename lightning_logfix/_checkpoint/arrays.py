@@ -18,7 +18,7 @@ def to_plain(value: Any) -> Any:
         return kind(map(to_plain, value))
     if kind is dict and set(map(type, value)) in (set(), {str}, {int}):
         return {name: to_plain(entry) for name, entry in value.items()}
-    if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)):
+    if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.isnative:
         return {_ARRAY if kind is numpy.ndarray else _NUMBER: torch.from_numpy(numpy.array(value))}
     raise TypeError(f"a {kind.__name__} is not plain data")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.state import SavedState
-from lightning_logfix._model.errors import LogFixError, contained
+from lightning_logfix._model.errors import LogFixError
 
 VERSION = 2
 _WAY_OUT = "To resume without it, delete checkpoint['callbacks']['LogFix']; the weights are not affected."
@@ -20,10 +20,7 @@ class Encoder:
         self._history = v2.HistoryText()
 
     def encode(self, state: SavedState) -> dict[str, object]:
-        history = {}
-        with contained("save its history"):
-            history = self._history.of(state.history)
-        content = {"version": VERSION, **v2.encode(state, history)}
+        content = {"version": VERSION, **v2.encode(state, self._history.of(state.history))}
         return {**content, "checksum": _checksum(content)}
 
 

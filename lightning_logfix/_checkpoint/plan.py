@@ -67,7 +67,8 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
     plan.action = "keep" if continues else "finish"
     if continues:
         plan.open = _steps([part.open for part in saved.steps[mine]], keys, skip_nonfinite)
-        plan.replay_below = saved.batches if at.batch_idx is not None and not at.loaders_have_state else 0
+        # Also at a validation: before 2.5 one can come ahead of the batch that runs again.
+        plan.replay_below = 0 if at.loaders_have_state else saved.batches
     plan.withheld = {mark: _INCOMPLETE if mark == ALL_BATCH_KEYS else _EARLIER for mark in saved.withheld}
     for part in saved.sums:
         plan.withheld = dict.fromkeys(part.lost, _LOST) | plan.withheld

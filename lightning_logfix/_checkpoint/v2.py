@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_logfix._checkpoint.state import Progress, Published, RankSteps, RankSums, SavedState
 from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.history import History, HistoryPoint
 from lightning_logfix._model.keys import Key, Location
 from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
@@ -33,13 +34,20 @@ class HistoryText:
     def of(self, history: History) -> dict[str, str]:
         texts = {}
         for name, points in list(history.items()):
-            settled, last = list(points[:-1]), points[-1:]  # the last point may yet be replaced
-            old, text = self._known.get(name, ([], ""))
-            if settled[: len(old)] != old:  # quick, as the points are the very same objects
-                old, text = [], ""
-            text += points_text(settled[len(old) :])
-            self._known[name], texts[name] = (settled, text), text + points_text(last)
+            with contained(f"save the history of {name!r}"):  # users hold this dict, and may have added to it
+                texts[name] = self._text(name, points)
         return texts
+
+    def _text(self, name: object, points: list[HistoryPoint]) -> str:
+        if type(name) is not str:
+            raise TypeError("a name must be a plain string")
+        settled, last = list(points[:-1]), points[-1:]  # the last point may yet be replaced
+        old, text = self._known.get(name, ([], ""))
+        if settled[: len(old)] != old:  # quick, as the points are the very same objects
+            old, text = [], ""
+        text += points_text(settled[len(old) :])
+        self._known[name] = settled, text
+        return text + points_text(last)
 
 
 def encode(state: SavedState, history: dict[str, str]) -> dict[str, object]:

@@ -38,6 +38,13 @@ class RestoredValues:
         for entries, values in zip(self._dicts(), self._values, strict=True):
             entries.update(values)
 
+    def renew(self, published: Iterable[Key]) -> None:
+        """An epoch is over. A value that it took from the checkpoint's sums alone is the checkpoint's too."""
+        if self._keys:
+            names = _names(key for key in published if not self._table.is_logged(key.root))
+            for entries, values in zip(self._dicts(), self._values, strict=True):
+                values.update({name: entries[name] for name in names if name in entries})
+
     def value_of(self, name: str) -> object:
         """What `callback_metrics` holds under this name, if it is still the checkpoint's; else None."""
         value = self._values.callback.get(name)

@@ -9,6 +9,7 @@ from lightning_logfix._engine.restored import RestoredValues
 from lightning_logfix._engine.state import EpochState, Rollback
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._model import history
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
 
@@ -23,8 +24,10 @@ class Resumer:
         self._write_epoch = write_epoch
         self.pending: Progress | None = None  # loaded, and not yet applied
         self._before_first_batch: Progress | None = None
+        self._next_step: int | None = None
 
     def load(self, saved: Progress | None) -> None:
+        self._next_step = None
         self.pending = self._before_first_batch = saved
         if saved is not None:
             for key in saved.keys:
@@ -47,6 +50,7 @@ class Resumer:
         """True if it is the first batch after a resume."""
         saved, self._before_first_batch = self._before_first_batch, None
         if saved is None:
+            self._correct_step(index)
             return False
         self.apply(index)
         if index > 0 and saved.batches and self._exchange.rank == 0 and not self._control.loaders_have_state():
@@ -55,9 +59,15 @@ class Resumer:
                 " starts over. LogFix keeps the sums, so this epoch's values count some samples twice and miss"
                 " others. Use a stateful dataloader, or resume from the end of an epoch."
             )
-        if index >= self._stage.epoch.replay_below:
-            self._control.set_step(saved.next_step)  # Lightning's count is off by one after some checkpoints
+        self._next_step = saved.next_step
+        self._correct_step(index)
         return True
+
+    def _correct_step(self, index: int) -> None:
+        """At the first batch that counts. Lightning's count is off by one after some checkpoints."""
+        if self._next_step is not None and index >= self._stage.epoch.replay_below:
+            self._control.set_step(self._next_step)
+            self._next_step = None
 
     def apply(self, batch_idx: int | None) -> None:
         """`batch_idx` is the batch that is starting, or None at a validation or at the epoch's end."""
@@ -82,6 +92,10 @@ class Resumer:
         epoch.restored, epoch.due, epoch.finished = plan.totals, plan.due, saved.finished
         epoch.changed |= dict.fromkeys(plan.totals)
         stage.unreported |= plan.nonfinite
+        if saved.finished and not saved.closed:  # its end runs again, maybe at another step
+            history.retract(
+                stage.history, [key for key in saved.keys if key.training], saved.epoch, saved.next_step - 1
+            )
         for mark, reason in sorted(plan.withheld.items(), key=lambda entry: entry[0] != ALL_BATCH_KEYS):
             stage.withhold(mark, reason)
         metrics = self._control.metrics()

@@ -78,7 +78,8 @@ def own_progress(
     """This rank's part. If the run has `failed`, the step values of a trained batch have been written."""
     at, epoch = stage.locate(), stage.epoch
     trained = stage.phase in IN_BATCH and at.batch_trained  # a resume will not run the open batch again
-    closed, torn = stage.phase >= Phase.END_HOOKS, epoch.torn or stage.changing is Changing.EVERYTHING
+    closed = stage.phase > Phase.END_HOOKS or epoch.end_hooks_began
+    torn = epoch.torn or stage.changing is Changing.EVERYTHING
     if closed:
         batches, sums, complete = stopped or (0, [], True)
         finished = stopped is None

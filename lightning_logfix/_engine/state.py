@@ -86,6 +86,7 @@ class EpochState:
     finished: bool = False  # its last batch has ended
     usage: MetricUsage = field(default_factory=MetricUsage)
     row_at: tuple[int, int] | None = None  # the epoch and step of the row, while it is due
+    end_hooks_began: bool = False  # until then a resume runs them, and needs the totals
     late_hooks: bool = False  # a monitor or the bar may still log after the values are final
 
     # Evaluation, by dataloader.

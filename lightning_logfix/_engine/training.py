@@ -159,6 +159,9 @@ class Training(TrainingStage):
         if self.next_step is not None:
             self.resumer.restored.expire(source, is_spared)
 
+    def start_end_hooks(self) -> None:
+        self.epoch.end_hooks_began = True
+
     def end_callback_hooks(self) -> None:
         """In stock the bar's read computes the Metrics that the callbacks have logged, before the module's hook."""
         self.metrics.hold(lambda key: not key.per_batch)
@@ -197,6 +200,7 @@ class Training(TrainingStage):
 
     def end_epoch(self) -> None:
         self.publisher.end_epoch()
+        self.resumer.restored.renew(self.epoch.values)
         super().end_epoch()
 
     def end_training(self) -> None:

@@ -5,10 +5,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from lightning_logfix._engine.training import Training
 from lightning_logfix._lightning import monitors
+from lightning_logfix._lightning.resumed_monitors import ResumedMonitors
 from lightning_logfix._lightning.stand_ins import call_with
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.keys import Key
@@ -38,13 +37,9 @@ class CallbackOrder:
         self._after_module: list[ModelCheckpoint] = []
         self._after_validation: list[ModelCheckpoint] = []
         self._bar: object = None
-        self._resumed_at: tuple[int, bool] | None = None  # the global step, and whether its epoch had been judged
+        self.resumed = ResumedMonitors(view, training)
         self._shares_late: tuple[list[Key] | None, bool] = (None, False)  # for this list of synced keys
         self._module_logs_late = (-1, True)  # for this number of keys
-
-    def start_training(self) -> None:
-        if (saved := self._training.resumer.pending) is not None:
-            self._resumed_at = self._view.trainer.global_step, saved.closed
 
     def start_epoch(self) -> None:
         self._monitored = {monitor.name for monitor in self._view.monitors()}
@@ -63,7 +58,7 @@ class CallbackOrder:
     def _call_without_waiting_checkpoints(
         self, call: Call, due: "list[ModelCheckpoint]", arguments: Sequence[object]
     ) -> None:
-        done = self._done_before_resume()
+        done = self.resumed.done_with_this_step()
         due = [checkpoint for checkpoint in due if id(checkpoint) not in done]
         if any(checkpoint.monitor for checkpoint in due) and self._view.validation_follows():
             self._after_validation = [found for found in due if found.monitor and self._needs_validation(found.monitor)]
@@ -72,7 +67,8 @@ class CallbackOrder:
             self._after_module, due = due, []
         waiting = self._after_module + self._after_validation
         self._arguments = arguments if waiting else ()
-        call_with(self._view.trainer, done | dict.fromkeys(map(id, waiting)), call)
+        with self.resumed.ranking_once(due):
+            call_with(self._view.trainer, done | dict.fromkeys(map(id, waiting)), call)
         self._ranked(due)
 
     def after_module_batch_end(self) -> None:
@@ -120,8 +116,9 @@ class CallbackOrder:
         return self._module_has_batch_end and self._module_logs_late[1]
 
     def _release(self, checkpoints: "list[ModelCheckpoint]") -> None:
-        for checkpoint in checkpoints:
-            self._call_hook(checkpoint, _BATCH_END, *self._arguments)
+        with self.resumed.ranking_once(checkpoints):
+            for checkpoint in checkpoints:
+                self._call_hook(checkpoint, _BATCH_END, *self._arguments)
 
     def around_validation_end(self, call: Call) -> None:
         """Each waiting checkpoint gets its `on_train_batch_end` just ahead of its `on_validation_end`."""
@@ -135,7 +132,8 @@ class CallbackOrder:
             monitors.clear_deferred_save(checkpoint, trainer.global_step)
 
         late = {id(c): SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c)) for c in checkpoints}
-        call_with(trainer, {**late, **self._starved_monitors(), **self._done_before_resume()}, call)
+        with self.resumed.ranking_once(monitors.checkpoints(trainer, self._view.namespace)):
+            call_with(trainer, {**late, **self.resumed.without_value(), **self.resumed.done_with_this_step()}, call)
 
     def _all_ranks_have(self, name: str | None) -> bool:
         """True also for a name that `self.log` has not been given."""
@@ -147,32 +145,8 @@ class CallbackOrder:
         return all(ids.intersection(table.orders.get(rank, ())) for rank in range(self._view.world_size))
 
     def around_monitors(self, call: Call) -> None:
-        call_with(self._view.trainer, self._starved_monitors() | self._done_before_resume(), call)
-
-    def _starved_monitors(self) -> dict[int, None]:
-        """A monitor whose value was withheld would raise, or judge the previous epoch's again."""
-        epoch = self._training.epoch
-        if not epoch.withheld:
-            return {}
-        keys = [key for key in self._training.keys if key.training and key.on_epoch and epoch.is_withheld(key)]
-        names = {name for key in keys for name in (key.tag, key.epoch_tag)}
-        return {monitor.owner: None for monitor in self._view.monitors() if monitor.name in names}
-
-    def _done_before_resume(self) -> dict[int, None]:
-        """Monitors that would judge the checkpoint's own value again. A second file would push a best one out."""
-        view = self._view
-        if self._resumed_at is None or self._resumed_at[0] != view.trainer.global_step:
-            self._resumed_at = None
-            return {}
-        done: dict[int, None] = {}
-        checkpoints = {id(found): found for found in monitors.checkpoints(view.trainer, view.namespace)}
-        for monitor in view.monitors():
-            value = self._training.resumer.restored.value_of(monitor.name)
-            if isinstance(value, Tensor):
-                checkpoint = checkpoints.get(monitor.owner)
-                if self._resumed_at[1] if checkpoint is None else monitors.has_file_for(checkpoint, value):
-                    done[monitor.owner] = None
-        return done
+        with self.resumed.ranking_once(monitors.checkpoints(self._view.trainer, self._view.namespace)):
+            call_with(self._view.trainer, self.resumed.without_value() | self.resumed.done_with_this_step(), call)
 
     def around_epoch_end(self, call: Call) -> None:
         """The bar would draw the epoch's line before the module and the monitors have logged."""

@@ -1,6 +1,5 @@
 """Wires fix mode, in which LogFix takes the place of stock's logging."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,16 +17,15 @@ from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.control import TrainerControl
-from lightning_logfix._lightning.interruptions import moment_of, present_moment
 from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.run import Run
+from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.events import PaddingFound
-from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
@@ -53,8 +51,7 @@ class FixRun(Run):
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
         self._signals = HeldSignals(getattr(cluster, "requeue_signal", None))
-        self._failed_at: SaveMoment | None = None
-        self._being_saved: SavedState | None = None
+        self._saver = Saver(self.engine, state, self._order)
         if self._was_loaded:
             self.engine.load(state.progress)
         while state.unreset:
@@ -68,26 +65,10 @@ class FixRun(Run):
             sink.watch(self._undo)
 
     def saved_state(self) -> SavedState:
-        return self._being_saved or self._state_at(self._moment(), together=False)
+        return self._saver.saved_state()
 
     def around_save(self, save: Call) -> None:
-        """The one place where all ranks are known to save, unless a handler or an exception has led here."""
-        moment, outer = self._moment(), self._being_saved
-        try:
-            self._being_saved = self._state_at(moment, together=not moment.abrupt)
-            if not moment.abrupt:
-                self.engine.save_loggers()
-            save()
-        finally:
-            self._being_saved = outer
-
-    def _moment(self) -> SaveMoment:
-        if self._thread != threading.get_ident():
-            return SaveMoment(abrupt=True, in_metric=True)  # the loop's thread may be anywhere
-        return (self._failed_at or present_moment())._replace(before_batch_end=self._order.before_module_hook)
-
-    def _state_at(self, moment: SaveMoment, together: bool) -> SavedState:
-        return self.state.saved(self.engine.progress(moment, together) if self.view.fitting else self.state.progress)
+        self._saver.around_save(save)
 
     def load(self, saved: SavedState) -> None:
         self._was_loaded = True
@@ -152,7 +133,7 @@ class FixRun(Run):
         at = self.view.position()
         if not self._was_loaded and at.global_step > 0 and (at.from_checkpoint or self.state.progress is None):
             self.state.axes.load(Axes(step_axis_only=True))
-        self._order.start_training()
+        self._order.resumed.start()
         super()._around_train_start(call)
 
     def _around_epoch_start(self, call: Call) -> None:
@@ -176,6 +157,7 @@ class FixRun(Run):
         self._order.around_batch_end(call, self.by_step, arguments)
 
     def _around_epoch_end(self, call: Call) -> None:
+        self.engine.training.start_end_hooks()
         self._order.around_epoch_end(call)
         self.engine.training.end_callback_hooks()
 
@@ -201,8 +183,9 @@ class FixRun(Run):
         if self._exchange.interrupted:
             metrics = (*self.engine.training.metrics.objects(), *self.engine.evaluation.metrics.objects())
             self.state.unreset = list(map(weakref.ref, metrics))
-        self.state.progress = self._state_at(self._failed_at or SaveMoment(), together=False).progress
+        self._saver.keep_last_progress()
 
     def _rescue(self, exception: BaseException) -> None:
-        self._exchange.interrupted, self._failed_at = True, moment_of(exception)
+        self._exchange.interrupted = True
+        self._saver.note_exception(exception)
         self.engine.rescue()

@@ -3,8 +3,6 @@
 import re
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._model.loop import Monitor, When
 
@@ -55,10 +53,6 @@ def has_ranked(checkpoint: "ModelCheckpoint", trainer: "Trainer") -> bool:
     interval = checkpoint._every_n_train_steps
     due = trainer.global_step % interval == 0 if interval else checkpoint._last_global_step_saved == trainer.global_step
     return due and not getattr(checkpoint, "_defer_save_until_validation", False)
-
-
-def has_file_for(checkpoint: "ModelCheckpoint", score: Tensor) -> bool:
-    return any(float(kept) == float(score) for kept in checkpoint.best_k_models.values())
 
 
 def clear_deferred_save(checkpoint: "ModelCheckpoint", global_step: int) -> None:

@@ -58,7 +58,8 @@ class TrainerView:
             global_step=trainer.global_step,
             total_batch_idx=loop.total_batch_idx,
             accumulate_grad_batches=trainer.accumulate_grad_batches,
-            batch_trained=progress.processed == progress.ready,
+            # The totals count first, and a resume goes by them.
+            batch_trained=any(count.processed == count.ready for count in (progress, loop.batch_progress.total)),
             saw_all_batches=loop._num_ready_batches_reached(),
             epoch_is_over=loop._is_training_done or (trainer.should_stop and self.fit_loop._can_stop_early),
             is_last_epoch=0 <= trainer.max_steps <= trainer.global_step or 0 <= epochs <= trainer.current_epoch + 1,

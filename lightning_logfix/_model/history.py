@@ -1,6 +1,6 @@
 """Each key's epoch values, kept for the user."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from lightning_logfix._model.errors import contained
@@ -28,3 +28,10 @@ def record(history: History, numbers: Mapping[Key, Number], epoch: int, step: in
                 points[-1] = point
             else:
                 points.append(point)
+
+
+def retract(history: History, keys: Iterable[Key], epoch: int, step: int) -> None:
+    """Remove each key's last point, if it is of this epoch and step."""
+    for name in {name for key in keys for name in (key.tag, key.epoch_tag)}:
+        if (points := history.get(name)) and points[-1][:2] == (epoch, step):
+            points.pop()

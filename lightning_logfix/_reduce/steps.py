@@ -103,13 +103,13 @@ class Steps:
         step = self.open
         if step is None or not batch.layout.steps:
             return
-        if not step.batches:
+        self.serial = batch.serial = self.serial + 1
+        step.batches.append(batch)
+        if len(step.batches) == 1:  # only now, so that an interrupt cannot leave an empty step among them
             if len(self.recent) >= self._limit:
                 self.recent = list(dict.fromkeys(step for step, _ in newest(self.recent).values()))
                 self._limit = 2 * len(self.recent) + 128
             self.recent.append(step)
-        self.serial = batch.serial = self.serial + 1
-        step.batches.append(batch)
         if batch.layout.axis is not None:
             self._anchor = (batch, batch.layout.axis)
         step.anchor = self._anchor

@@ -1,0 +1,51 @@
+"""Fix mode: what a checkpoint gets, by who asks for it and when."""
+
+import threading
+
+from lightning_logfix._checkpoint.state import SavedState
+from lightning_logfix._engine.fixing import FixingEngine
+from lightning_logfix._lightning.callback_order import CallbackOrder
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.interruptions import moment_of, present_moment
+from lightning_logfix._lightning.patches import Call
+from lightning_logfix._model.loop import SaveMoment
+
+
+class Saver:
+    """`Trainer.save_checkpoint` is the one place where all ranks are known to be, and so may exchange their parts."""
+
+    def __init__(self, engine: FixingEngine, state: CallbackState, order: CallbackOrder) -> None:
+        self._engine, self._state, self._order = engine, state, order
+        self._thread = threading.get_ident()
+        self._failed_at: SaveMoment | None = None
+        self._being_saved: SavedState | None = None
+
+    def note_exception(self, exception: BaseException) -> None:
+        self._failed_at = moment_of(exception)
+
+    def saved_state(self) -> SavedState:
+        """Starts no collective."""
+        return self._being_saved or self._state_at(self._moment(), together=False)
+
+    def around_save(self, save: Call) -> None:
+        moment, outer = self._moment(), self._being_saved
+        try:
+            self._being_saved = self._state_at(moment, together=not moment.abrupt)
+            if not moment.abrupt:
+                self._engine.save_loggers()
+            save()
+        finally:
+            self._being_saved = outer
+
+    def keep_last_progress(self) -> None:
+        """The run has ended. This is for a checkpoint that is saved after it."""
+        self._state.progress = self._state_at(self._failed_at or SaveMoment(), together=False).progress
+
+    def _moment(self) -> SaveMoment:
+        if self._thread != threading.get_ident():
+            return SaveMoment(abrupt=True, in_metric=True)  # the loop's thread may be anywhere
+        return (self._failed_at or present_moment())._replace(before_batch_end=self._order.before_module_hook)
+
+    def _state_at(self, moment: SaveMoment, together: bool) -> SavedState:
+        engine = self._engine
+        return self._state.saved(engine.progress(moment, together) if engine.fitting else self._state.progress)

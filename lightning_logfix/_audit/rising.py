@@ -16,6 +16,7 @@ from lightning_logfix._reduce.device import fetch
 _TOTALS = {"seen", "cumulative", "cum", "consumed", "processed", "elapsed"}
 # These also name one batch's number: "num_tokens", "total_reward".
 _COUNTERS = _TOTALS | {"total", "count", "counter", "tokens", "samples", "examples", "frames", "flops", "batches"}
+_SAMPLES = {"len", "length", "size", "weight", "lr", "alpha", "beta", "temperature"}  # sorted batches, and schedules
 _ENOUGH = 32  # rising values; a sample all but never gives that many
 
 
@@ -34,7 +35,7 @@ class RisingValues:
         at, key, value = event
         plain = isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad
         averaged = key.training and key.on_step and key.reduction == "mean" and key.name != AXIS
-        if plain and averaged and not any("loss" in word for word in words(key.name)):
+        if plain and averaged and not any("loss" in word or word in _SAMPLES for word in words(key.name)):
             self._series.setdefault(key, {})
             if at.global_step or _TOTALS.intersection(words(key.name)):
                 self._may_have_head_start.add(key)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -10,7 +11,12 @@ from torch.nn import Parameter
 from lightning_logfix._capture import dynamo
 from lightning_logfix._model.batches import CallSignature
 
-Holder = Callable[[], object]  # gives what a buffer holds now, or what a Metric last computed
+
+class Holder(NamedTuple):
+    """A buffer or a Metric."""
+
+    value: Callable[[], object]  # what it holds now, or has last computed
+    updates: Callable[[], int] = int  # since a Metric's last reset, or 0
 
 
 class _Site:
@@ -19,7 +25,9 @@ class _Site:
     def __init__(self, signature: CallSignature, holder: Holder | None) -> None:
         self.holder = holder
         self.held, self.repeated = replace(signature, state="held"), replace(signature, state="repeated")
+        self.restarted = replace(signature, state="restarted")
         self.batch = -1
+        self.updates = self.updates_before = 0
         self.last: weakref.ref[Tensor] | None = None  # weak, or a loss would keep its graph alive
         self.before: weakref.ref[Tensor] | None = None  # in an earlier batch
         self.version = 0
@@ -41,11 +49,16 @@ class StateWatch:
         site = self._sites.get(signature)
         if site is None:
             holders = self._holders() if value.grad_fn is None else ()
-            site = self._sites[signature] = _Site(signature, next((h for h in holders if _holds(h(), value)), None))
-        if isinstance(value, Parameter) or (site.holder is not None and _holds(site.holder(), value)):
-            return site.held
+            site = self._sites[signature] = _Site(
+                signature, next((h for h in holders if _holds(h.value(), value)), None)
+            )
         if site.batch != self.batch:
-            site.batch, site.before = self.batch, site.last
+            site.batch, site.before, site.updates_before = self.batch, site.last, site.updates
+        if isinstance(value, Parameter):
+            return site.held
+        if site.holder is not None and _holds(site.holder.value(), value):
+            site.updates = site.holder.updates()
+            return site.restarted if 0 < site.updates <= site.updates_before else site.held
         site.last = weakref.ref(value)
         repeated = site.before is not None and site.before() is value
         if value.is_cuda and not value.is_inference():

@@ -1,6 +1,7 @@
 """Fix mode's engine: the two stages, and what concerns both of them."""
 
 from dataclasses import replace
+from typing import Literal
 
 from lightning_logfix._checkpoint.state import Progress, Published
 from lightning_logfix._engine import saving
@@ -11,6 +12,8 @@ from lightning_logfix._engine.state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.training import Training
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.loop import SaveMoment
+
+Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
 
 
 class FixingEngine(Engine[Training, Evaluation]):
@@ -38,8 +41,8 @@ class FixingEngine(Engine[Training, Evaluation]):
             self.training.discard()
         self.training.resumer.load(progress)
 
-    def progress(self, moment: SaveMoment, together: bool) -> Progress:
-        """For a checkpoint. Only if all ranks are known to ask `together` does a collective run."""
+    def progress(self, moment: SaveMoment, others: Others) -> Progress:
+        """For a checkpoint. A collective runs only if the other ranks are known to be saving too."""
         training, exchange = self.training, self._exchange
         if training.resumer.pending is not None:
             return training.resumer.pending
@@ -48,12 +51,13 @@ class FixingEngine(Engine[Training, Evaluation]):
             return own
         if own.closed and not any(key.training and key.shares_steps for key in training.keys.agreed.values()):
             return own  # the others have nothing to add
-        parts = None
-        if together:
-            unknown = [key for key in own.keys if key.id not in training.keys.agreed]
-            parts = exchange.collect(
-                replace(own, keys=unknown, sums=[] if own.closed else own.sums, published=Published())
-            )
+        unknown = [key for key in own.keys if key.id not in training.keys.agreed]
+        part, parts = replace(own, keys=unknown, sums=[] if own.closed else own.sums, published=Published()), None
+        if others == "known":
+            parts = exchange.collect(part)
+        elif others == "likely":
+            with contained("get the other ranks' sums for the checkpoint"):
+                parts = exchange.collect_aside(f"{own.epoch}/{own.batches}", part)
         return saving.joined(own, parts) if parts else saving.as_rank_alone(own)
 
     def _own_progress(self, moment: SaveMoment) -> Progress:

@@ -53,7 +53,8 @@ class Resumer:
             self._correct_step(index)
             return False
         self.apply(index)
-        if index > 0 and saved.batches and self._exchange.rank == 0 and not self._control.loaders_have_state():
+        keeps_sums = index > 0 and saved.batches and saved.complete
+        if keeps_sums and self._exchange.rank == 0 and not self._control.loaders_have_state():
             warn(
                 f"Resuming after batch {saved.batches} of an epoch, but the training dataloader has no state and"
                 " starts over. LogFix keeps the sums, so this epoch's values count some samples twice and miss"

@@ -176,7 +176,10 @@ def as_incomplete(own: Progress) -> Progress:
 
 def joined(own: Progress, parts: list[Progress]) -> Progress:
     """The parts of all ranks as one, if they are whole and of the same batches."""
-    if any(not part.complete and not own.closed for part in parts) or len({(p.epoch, p.batches) for p in parts}) > 1:
+    if (
+        any(not part.complete and not own.closed for part in parts)
+        or len({(p.epoch, p.batches, p.closed) for p in parts}) > 1
+    ):
         return as_rank_alone(own)
     return replace(
         own,

@@ -57,6 +57,11 @@ class Training(TrainingStage):
             self.collect()
             self.publisher.synced.share(self.steps)
 
+    def exchanges_after_batch(self) -> bool:
+        """On several ranks, at this step's end or at the epoch's. The same on all of them."""
+        interval = self.publisher.interval
+        return interval is None or self.write_is_due(interval) or self.loop.saw_all_batches()
+
     def end_step(self) -> None:
         if self.step_has_ended:
             publisher, alone = self.publisher, self._exchange.size == 1

@@ -45,9 +45,13 @@ class CallbackOrder:
         self._monitored = {monitor.name for monitor in self._view.monitors()}
         self._module_has_batch_end = self._view.overrides(_BATCH_END)
 
-    def around_batch_end(self, call: Call, by_step: "list[ModelCheckpoint]", arguments: Sequence[object]) -> None:
-        if self._synced.keys and not self._step_is_shared_late():
+    def share_step_early(self) -> bool:
+        """Ahead of the batch-end hooks. False if there is nothing to share, or it has to wait for them."""
+        if early := bool(self._synced.keys) and not self._step_is_shared_late():
             self._training.share_step()
+        return early
+
+    def around_batch_end(self, call: Call, by_step: "list[ModelCheckpoint]", arguments: Sequence[object]) -> None:
         self.before_module_hook = self._module_has_batch_end
         if by_step:
             self._call_without_waiting_checkpoints(call, by_step, arguments)
@@ -132,7 +136,7 @@ class CallbackOrder:
             monitors.clear_deferred_save(checkpoint, trainer.global_step)
 
         late = {id(c): SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c)) for c in checkpoints}
-        with self.resumed.ranking_once(monitors.checkpoints(trainer, self._view.namespace)):
+        with self.resumed.as_unranked(), self.resumed.ranking_once(monitors.checkpoints(trainer, self._view.namespace)):
             call_with(trainer, {**late, **self.resumed.without_value(), **self.resumed.done_with_this_step()}, call)
 
     def _all_ranks_have(self, name: str | None) -> bool:
@@ -145,7 +149,8 @@ class CallbackOrder:
         return all(ids.intersection(table.orders.get(rank, ())) for rank in range(self._view.world_size))
 
     def around_monitors(self, call: Call) -> None:
-        with self.resumed.ranking_once(monitors.checkpoints(self._view.trainer, self._view.namespace)):
+        checkpoints = monitors.checkpoints(self._view.trainer, self._view.namespace)
+        with self.resumed.as_unranked(), self.resumed.ranking_once(checkpoints):
             call_with(self._view.trainer, self.resumed.without_value() | self.resumed.done_with_this_step(), call)
 
     def around_epoch_end(self, call: Call) -> None:

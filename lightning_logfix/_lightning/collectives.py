@@ -1,5 +1,6 @@
 """Collectives over the Trainer's ranks."""
 
+import time
 from collections import deque
 
 import torch
@@ -11,6 +12,8 @@ from lightning_logfix._lightning.view import TrainerView
 # Gloo's worker thread lets go of a collective some time after its end. If it is the last owner of the tensors, it
 # needs the GIL to free them, and a process whose interpreter is shutting down by then dies of SIGABRT.
 _recent: deque[object] = deque(maxlen=4)
+_STORE_BYTES = 2**22  # of each rank; a TCPStore refuses more than 8 MiB
+_STORE_SECONDS = 5  # that a checkpoint waits for the other ranks' parts
 
 
 class StrategyCollectives:
@@ -20,6 +23,7 @@ class StrategyCollectives:
         self._strategy, stock = view.trainer.strategy, view.namespace.module("strategies")
         self.rank, self.size, self.device = view.rank, view.world_size, view.device.device
         self._uses_torch = _inherits(self._strategy, stock.ParallelStrategy, "all_gather")
+        self._read: list[str] = []  # the store's keys of the last checkpoint
         # DeepSpeed, for one, writes a file on each rank.
         writers = (stock.Strategy, stock.FSDPStrategy)
         self._rank_zero_writes = any(_inherits(self._strategy, base, "save_checkpoint") for base in writers)
@@ -43,6 +47,26 @@ class StrategyCollectives:
         parts = [torch.empty_like(tensor) for _ in range(self.size)] if self.rank == 0 else None
         dist.gather(tensor, parts, dst=0)
         return None if parts is None else torch.stack(parts)
+
+    def pass_to_rank_zero(self, label: str, payload: bytes) -> list[bytes] | None:
+        """Through the process group's key-value store. An empty entry stands for one that is too large."""
+        find_store = getattr(dist.distributed_c10d, "_get_default_store", None)
+        if find_store is None or not (self._uses_torch and self._rank_zero_writes):
+            return None
+        store, keys = find_store(), [f"logfix/{label}/{rank}" for rank in range(1, self.size)]
+        if self.rank != 0:
+            store.set(keys[self.rank - 1], payload if len(payload) <= _STORE_BYTES else b"")
+            return None
+        deadline = time.monotonic() + _STORE_SECONDS
+        while not store.check(keys):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.02)
+        payloads = [payload, *map(store.get, keys)]
+        for key in set(self._read) - set(keys):  # only now, because a second save at one place finds no new entries
+            store.delete_key(key)
+        self._read = keys
+        return payloads if all(payloads) else None
 
 
 def _inherits(thing: object, base: type, method: str) -> bool:

@@ -51,7 +51,7 @@ class FixRun(Run):
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
         self._signals = HeldSignals(getattr(cluster, "requeue_signal", None))
-        self._saver = Saver(self.engine, state, self._order)
+        self._saver = Saver(self.engine, state, self._order, has_barrier=view.namespace.release >= (2, 1))
         if self._was_loaded:
             self.engine.load(state.progress)
         while state.unreset:
@@ -61,6 +61,7 @@ class FixRun(Run):
     def attach(self, on_end: Call) -> None:
         super().attach(on_end)
         self._undo.callback(self._signals.release)
+        self._undo.callback(self._order.resumed.uncover_gaps)
         for sink in self.loggers.sinks():
             sink.watch(self._undo)
 
@@ -100,6 +101,11 @@ class FixRun(Run):
     def end_epoch_hooks(self) -> None:
         self._order.release_bar()
         self.engine.active.end_epoch_hooks()
+
+    def write_epoch(self) -> None:
+        if self.engine.active.training:
+            self._order.resumed.uncover_gaps()
+        self.engine.write_epoch()
 
     def hook_results(self) -> Row:
         return self.engine.evaluation.hook_results()
@@ -147,17 +153,23 @@ class FixRun(Run):
         call()
 
     def _hold_signals(self) -> None:
-        if self.view.world_size > 1 and not self.view.accumulating():
+        """Only in a step in which LogFix starts a collective."""
+        training = self.engine.training
+        ends_step = self.view.world_size > 1 and not self.view.accumulating()
+        if ends_step and (training.publisher.synced.keys or training.exchanges_after_batch()):
             self._signals.hold()
 
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
         self._hold_signals()  # for a batch without a backward pass
         if self.view.world_size > 1 and self.engine.training.epoch.batches == 0:
             join.refuse_if_uneven(self.view, self._exchange)
+        if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
+            self._signals.release()
         self._order.around_batch_end(call, self.by_step, arguments)
 
     def _around_epoch_end(self, call: Call) -> None:
         self.engine.training.start_end_hooks()
+        self._order.resumed.cover_gaps()
         self._order.around_epoch_end(call)
         self.engine.training.end_callback_hooks()
 
@@ -166,6 +178,7 @@ class FixRun(Run):
 
     def _around_evaluation_start(self, call: Call) -> None:
         self.engine.start_evaluation()
+        self._order.resumed.cover_gaps()
         self._signals.release()
         call()
 

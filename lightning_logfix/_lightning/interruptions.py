@@ -28,10 +28,14 @@ def present_moment() -> SaveMoment:
     handlers = {id(getattr(signal.getsignal(number), "__code__", None)) for number in signal.valid_signals()}
     for frame in frames:
         if id(frame.f_code) in handlers or _was_given_its_caller(frame):
-            return SaveMoment(abrupt=True, in_metric=_has_metric_code(frames))
+            return SaveMoment(abrupt=True, in_handler=True, in_metric=_has_metric_code(frames))
         if _LOOP_CODE.match(module_of(frame)):
             break  # a hook. Reading the locals of the frames beyond would keep their tensors alive.
     return SaveMoment()
+
+
+def is_in_model_checkpoint() -> bool:
+    return any(module_of(frame).endswith(".callbacks.model_checkpoint") for frame in current_frames())
 
 
 def moment_of(exception: BaseException) -> SaveMoment:

@@ -1,6 +1,7 @@
 """Fix mode: after a resume, keeps monitors from judging a value that is missing, or that they have judged before."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,20 @@ if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
 
 
+class _WithGaps(dict[str, object]):
+    """Stands in for `callback_metrics`. A withheld name is not in it, but `[name]` gives NaN."""
+
+    def __init__(self, entries: dict[str, object], gaps: Callable[[], dict[str, Tensor]] = dict) -> None:
+        super().__init__(entries)
+        self._gaps = gaps
+
+    def __missing__(self, name: str) -> Tensor:
+        return self._gaps()[name]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
 class ResumedMonitors:
     """Monitors go by their id, as `call_with` wants them. A second file for one score would push a best one out."""
 
@@ -22,19 +37,57 @@ class ResumedMonitors:
         self._restored_value = training.resumer.restored.value_of
         self._step: int | None = None  # of the resume, until the run has left it
         self._epoch_was_judged = False
+        self._covered: ExitStack | None = None
 
     def start(self) -> None:
         if (saved := self._training.resumer.pending) is not None:
             self._step, self._epoch_was_judged = self._view.trainer.global_step, saved.closed
 
-    def without_value(self) -> dict[int, None]:
-        """A monitor whose value was withheld would raise, or judge the previous epoch's again."""
+    def _withheld_names(self) -> set[str]:
         epoch = self._training.epoch
         if not epoch.withheld:
-            return {}
+            return set()
         keys = [key for key in self._training.keys if key.training and key.on_epoch and epoch.is_withheld(key)]
-        names = {name for key in keys for name in (key.tag, key.epoch_tag)}
-        return {monitor.owner: None for monitor in self._view.monitors() if monitor.name in names}
+        return {name for key in keys for name in (key.tag, key.epoch_tag)}
+
+    def without_value(self) -> dict[int, None]:
+        """An early stopping whose value was withheld would raise, or judge the previous epoch's again."""
+        names = self._withheld_names()
+        return (
+            {m.owner: None for m in self._view.monitors() if m.kind == "stopping" and m.name in names} if names else {}
+        )
+
+    def as_unranked(self) -> ExitStack:
+        """To a checkpoint a withheld value is NaN. It then saves only if it has room, and any real score beats it."""
+        stack, names = ExitStack(), self._withheld_names()
+        if names and self._view.position().epoch_is_over:
+            entries = self._view.dicts().callback
+            stack.callback(entries.update, {name: entries[name] for name in names & entries.keys()})
+            for name in names:
+                stack.callback(entries.pop, name, None)
+            entries.update(self._gaps())
+        return stack
+
+    def cover_gaps(self) -> None:
+        """Until `uncover_gaps`, at the epoch's end, a withheld value does not make its readers raise."""
+        if self._covered or not self._training.epoch.withheld:
+            return
+        trainer, self._covered = self._view.trainer, ExitStack()
+        connector = trainer._logger_connector
+        connector._callback_metrics = _WithGaps(connector._callback_metrics, self._gaps)
+        self._covered.callback(lambda: setattr(connector, "_callback_metrics", dict(connector._callback_metrics)))
+        for config in trainer.lr_scheduler_configs:
+            if config.monitor in self._withheld_names():
+                self._covered.callback(setattr, config, "strict", config.strict)
+                config.strict = False
+
+    def uncover_gaps(self) -> None:
+        covered, self._covered = self._covered, None
+        if covered:
+            covered.close()
+
+    def _gaps(self) -> dict[str, Tensor]:
+        return dict.fromkeys(self._withheld_names(), self._view.device.scalars([math.nan], ["float32"])[0])
 
     def done_with_this_step(self) -> dict[int, None]:
         """Those that had judged the step of the resume before its checkpoint."""

@@ -1,39 +1,27 @@
 """Keeps the collectives of signal handlers apart from LogFix's.
 
 A handler that saves a checkpoint, as SLURM's requeue does, starts a barrier. In stock that works if all ranks are
-between the same two backward passes. LogFix's collectives at a step's end would split that stretch in two, so a
-signal that arrives from the backward pass on is handled after them.
+between the same two backward passes. LogFix's collectives at a step's end would split that stretch in two, so such a
+handler waits for them if its signal arrives from the backward pass on. Any other handler runs at once: a flag that it
+sets must not be seen a step later on one rank than on another.
 """
 
-import dis
+import copy
+import inspect
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
 # Not the timers, which must be able to end a hook that hangs.
 _NAMES = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGHUP", "SIGINT", "SIGXCPU")
-_HARMLESS = {"print", "write", "debug", "info", "warning", "error", "set", "setattr", "append", "put", "update"}
-
-
-def _only_takes_note(handler: object) -> bool:
-    """It sets a flag or prints. Holding it would gain nothing, and let the ranks see the flag in different steps."""
-    function = handler.func if isinstance(handler, partial) else handler
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code is not None and _makes_only_harmless_calls(code)
-
-
-@lru_cache(maxsize=32)
-def _makes_only_harmless_calls(code: CodeType) -> bool:
-    steps = list(dis.get_instructions(code))
-    calls = sum(step.opname.startswith("CALL") and "INTRINSIC" not in step.opname for step in steps)
-    names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_METHOD", "LOAD_ATTR")]
-    return calls <= sum(name in _HARMLESS for name in names)
+_COLLECTIVE = re.compile(r"save_checkpoint|barrier|broadcast|all_gather|all_reduce")
 
 
 class HeldSignals:
@@ -41,8 +29,9 @@ class HeldSignals:
 
     def __init__(self, also: int | None) -> None:
         self._numbers = {number for number in (also, *(getattr(signal, name, None) for name in _NAMES)) if number}
+        self._stand_ins: dict[int, tuple[object, Handler | None]] = {}  # for the handler that each signal had last
         self._replaced: dict[int, tuple[Handler, Handler]] = {}
-        self._arrived: dict[int, Handler] = {}
+        self._arrived: list[tuple[Handler, int]] = []
         self._pid = os.getpid()
         self.holding = False
 
@@ -51,16 +40,26 @@ class HeldSignals:
             return
         self.holding = True
         for number in self._numbers - self._replaced.keys():
-            handler = signal.getsignal(number)
-            if callable(handler) and handler is not signal.default_int_handler and not _only_takes_note(handler):
-                self._replaced[number] = handler, partial(self._note, handler)
-                signal.signal(number, self._replaced[number][1])
+            if callable(handler := signal.getsignal(number)):
+                if self._stand_ins.get(number, (None,))[0] is not handler:
+                    self._stand_ins[number] = handler, self._stand_in(handler)
+                if (stand_in := self._stand_ins[number][1]) is not None:
+                    self._replaced[number] = handler, stand_in
+                    signal.signal(number, stand_in)
+
+    def _stand_in(self, handler: Handler) -> Handler | None:
+        if type(handler).__module__.endswith(".signal_connector"):  # Lightning's chain, which may hold the user's
+            chain = copy.copy(handler)
+            handlers = vars(handler).get("signal_handlers", ())
+            vars(chain)["signal_handlers"] = [(callable(each) and self._stand_in(each)) or each for each in handlers]
+            return chain if handlers else None
+        return partial(self._note, handler) if _may_start_collective(handler) else None
 
     def _note(self, handler: Handler, number: int, frame: FrameType | None) -> None:
         # `hold` comes with the callbacks' `on_before_backward`, but that hook is still ahead of DDP's collective.
         too_early = any(outer.f_code.co_name == "pre_backward" for outer, _ in walk_stack(frame))
-        if self.holding and not too_early and number not in self._arrived and os.getpid() == self._pid:
-            self._arrived[number] = handler
+        if self.holding and not too_early and (handler, number) not in self._arrived and os.getpid() == self._pid:
+            self._arrived.append((handler, number))
         else:  # or someone insists, has kept this function, or is a forked worker
             handler(number, frame)
 
@@ -73,5 +72,30 @@ class HeldSignals:
             if signal.getsignal(number) is stand_in:
                 signal.signal(number, handler)
         while self._arrived:
-            number = next(iter(self._arrived))
-            self._arrived.pop(number)(number, sys._getframe())
+            handler, number = self._arrived.pop(0)
+            handler(number, sys._getframe())
+
+
+def _may_start_collective(function: object, depth: int = 3) -> bool:
+    """By the names in its code, and in that of the functions and methods that it names."""
+    if isinstance(function, partial):
+        return _may_start_collective(function.func, depth)
+    if callable(function) and not inspect.isroutine(function) and not isinstance(function, type):
+        function = function.__call__
+    plain = getattr(function, "__func__", function)
+    if not inspect.isfunction(plain):
+        return False
+    names = plain.__code__.co_names
+    if any(map(_COLLECTIVE.search, (plain.__name__, *names))):
+        return True
+    try:
+        reached = [getattr(function, "__self__", None), *inspect.getclosurevars(plain).nonlocals.values()]
+    except ValueError:  # a variable that has no value yet
+        reached = []
+    reached += [plain.__globals__.get(name) for name in names]
+    reached += [inspect.getattr_static(owner, name, None) for owner in reached for name in names]
+    return depth > 0 and any(
+        _may_start_collective(inner, depth - 1)
+        for inner in reached
+        if inspect.isfunction(inner) or inspect.ismethod(inner) or isinstance(inner, partial)
+    )

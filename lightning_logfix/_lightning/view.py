@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._lightning import monitors
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._metrics.state import modules, parts, step_value
+from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
 from lightning_logfix._metrics.uncached import last_result
 from lightning_logfix._model.keys import is_batch_hook
 from lightning_logfix._model.loop import LoopPosition, Monitor, StageName
@@ -148,8 +148,8 @@ class TrainerView:
 
     def holders(self) -> list[Holder]:
         owners = modules(self.module).values()
-        buffers: list[Holder] = [partial(owner._buffers.get, name) for owner in owners for name in owner._buffers]
-        return buffers + [partial(last_result, metric) for metric in self.all_metrics().values()]
+        buffers = [Holder(partial(owner._buffers.get, name)) for owner in owners for name in owner._buffers]
+        return buffers + [Holder(partial(last_result, m), partial(all_updates, m)) for m in self.all_metrics().values()]
 
     def group_ranks(self, group: object) -> list[int] | None:
         if group is None or self.world_size == 1 or isinstance(group, str):

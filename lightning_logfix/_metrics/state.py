@@ -45,6 +45,11 @@ def updates(metric: Metric) -> int:
     return metric._update_count if metric._defaults or not inner else max(inner)
 
 
+def all_updates(metric: Metric) -> int:
+    """A number that grows with each update until a reset, in any wrapper too."""
+    return sum(part._update_count + vars(part).get("_num_vals_seen", 0) for part in parts(metric).values())
+
+
 def step_value(metric: Metric) -> object:
     """What the Metric's last `forward` returned, or None."""
     return metric._forward_cache

@@ -27,7 +27,8 @@ class CallSignature:
     integer: bool
     infers_size: bool
     # The tensor is state, not a sample: a buffer or a Metric holds it, or the last batch logged the same object.
-    state: Literal["held", "repeated"] | None = None
+    # "restarted" is the result of a Metric that has been reset since the last batch.
+    state: Literal["held", "restarted", "repeated"] | None = None
 
 
 class Call(NamedTuple):

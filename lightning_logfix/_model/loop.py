@@ -59,5 +59,6 @@ class SaveMoment(NamedTuple):
     """What was going on when a checkpoint's contents were asked for."""
 
     abrupt: bool = False  # a signal handler, another thread or an exception: it can be between any two lines
+    in_handler: bool = False  # the first of those, which the other ranks are likely to be in too
     in_metric: bool = False  # one of those lines is a Metric's
     before_batch_end: bool = False  # the module's `on_train_batch_end` has yet to run

@@ -33,3 +33,4 @@ class RankMessage(Generic[Body]):
     body: Body
     keys: list[Key]
     findings: list[Finding]
+    run_id: str  # rank 0's names the run

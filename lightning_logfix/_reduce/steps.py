@@ -57,7 +57,7 @@ def _keeps_last(samples: list[Sample]) -> bool:
     key = signatures[0].key
     return (
         key.name == AXIS
-        or all(signature.state == "held" for signature in signatures)
+        or (signatures[-1].state == "held" and all(signature.state for signature in signatures))
         or all(signature.state == "repeated" for signature in signatures[1:] or signatures)
         or (key.reduction == "mean" and all(signature.python or signature.integer for signature in signatures))
     )

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+import uuid
 import zlib
 from collections import deque
 from collections.abc import Callable
@@ -33,6 +34,9 @@ class Collectives(Protocol):
     def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
         """The same, but only on the ranks that write checkpoints."""
 
+    def pass_to_rank_zero(self, label: str, payload: bytes) -> list[bytes] | None:
+        """Outside the order of collectives. Rank 0 gets all payloads with that label, or None if one is late."""
+
     def is_connected(self) -> bool:
         """False once the user has destroyed the process group."""
 
@@ -55,6 +59,7 @@ class Exchange:
         self._keys = keys
         self._findings = findings
         self._sequence = 0
+        self._run_id = uuid.uuid4().hex
         # One capacity serves all topics, so that ranks at different points still read each other's messages.
         self._recent_lengths = deque([0], maxlen=8)
 
@@ -63,10 +68,13 @@ class Exchange:
         if self.size == 1 or self.interrupted or not self._collectives.is_connected():
             return [body]
         self._sequence += 1
-        own = RankMessage(topic, self._sequence, body, self._keys.take_unshared(), self._findings.take_unshared())
+        own = RankMessage(
+            topic, self._sequence, body, self._keys.take_unshared(), self._findings.take_unshared(), self._run_id
+        )
         payloads = self._gather_payloads(_packed(own))
         messages: list[RankMessage[Body]] = list(map(_unpacked, payloads))
         _check_in_step(messages)
+        self._run_id = messages[0].run_id
         self._keys.agree([message.keys for message in messages])
         self._findings.merge([message.findings for message in messages])
         return [message.body for message in messages]
@@ -87,6 +95,13 @@ class Exchange:
         if not chunks[0]:
             return None
         return [_unpacked(b"".join(parts)[:length]) for length, *parts in zip(lengths, *chunks, strict=True)]
+
+    def collect_aside(self, place: str, body: Body) -> list[Body] | None:
+        """As `collect`, for where the other ranks are likely to be, but not known to be. It starts no collective."""
+        if self._sequence == 0 or self.interrupted or not self._collectives.is_connected():
+            return None
+        payloads = self._collectives.pass_to_rank_zero(f"{self._run_id}/{self._sequence}/{place}", _packed(body))
+        return None if payloads is None else list(map(_unpacked, payloads))
 
     def _gather_payloads(self, payload: bytes) -> list[bytes]:
         """One collective if each payload is about as long as the last ones were, else two."""

@@ -200,3 +200,22 @@ def test_the_epoch_value_of_state_covers_every_batch_as_in_stock(lab):
 
     lab.trainer(accumulate_grad_batches=3).fit(model_with_state(lab, step), data(6))
     assert (lab.values("total_step"), lab.values("total_epoch")) == ([90, 180], [105])
+
+
+@pytest.mark.parametrize("batches_between_resets", [1, 3])
+def test_a_result_is_a_sample_only_if_its_metric_is_reset_in_each_batch(lab, batches_between_resets):
+    def step(self, batch, i):
+        self.sum.update(batch)
+        self.log("sum", self.sum.compute())
+        if (i + 1) % batches_between_resets == 0:
+            self.sum.reset()
+
+    fit(lab, step, [1, 2, 6, 10, 20, 60], module={"sum": SumMetric()}, accumulate_grad_batches=3)
+    assert lab.values("sum") == {1: [3, 30], 3: [9, 90]}[batches_between_resets]
+
+
+def test_one_entry_of_a_buffer_keeps_its_last_value(lab):
+    model = lab.module(training_step=lambda self, *_: self.log("n", self.counts.add_(30)[1]))
+    model.register_buffer("counts", torch.zeros(2))
+    lab.trainer(accumulate_grad_batches=3).fit(model, data(6))
+    assert lab.values("n") == [90, 180]

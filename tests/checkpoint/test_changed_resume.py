@@ -13,7 +13,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from support import EPOCH_ONLY, StatefulBatches, callback
+from support import EPOCH_ONLY, RELEASE, StatefulBatches, callback
 from torchmetrics import MeanMetric
 
 from lightning_logfix._regression.lab import data
@@ -218,7 +218,8 @@ def check(program, stock, fixed, ranks=1):
     # A removed key may have values only of what ran wholly before the checkpoint.
     removed = tags(program.before).keys() - tags(program.after).keys()
     assert not removed & fixed["names"]
-    for epoch in {epoch for epoch, _ in trained}:
+    again = 1 if RELEASE < (2, 5) else 0  # the checkpoint's last batch runs a second time, and does not count
+    for epoch in {epoch for epoch, _ in trained[again:]}:
         assert not [tag for tag in removed if not tag.endswith("_step") and values(rows, tag, epoch)], epoch
 
     # A file is kept for a right reason if its score is that of its own weights.

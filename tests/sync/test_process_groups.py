@@ -49,11 +49,12 @@ def test_logfix_adds_no_future_warning(on_ranks):
 
 def destroys_the_group(lab):
     def destroy(self):
+        groups.append(dist.group.WORLD)  # freed by DDP under the GIL, it can deadlock with its threads, in stock too
         dist.barrier()
         dist.destroy_process_group()
         self.trainer.save_checkpoint("after.ckpt")
 
-    seen = []
+    seen, groups = [], []
     for hook in ("on_train_end", "on_fit_end"):
         for logfix in (False, {"mode": "audit"}, {"mode": "fix"}):
             fit(lab, step, VALUES[lab.rank], module={"mean": MeanMetric(), hook: destroy}, logfix=logfix)

@@ -1,5 +1,6 @@
 """Signal handlers that save a checkpoint, on ranks that the signal finds at different points."""
 
+import logging
 import os
 import signal
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import NAMESPACE, L
+import torch
+from support import NAMESPACE, RELEASE, L
 from sync.in_turn import in_turn
 
 from lightning_logfix import LogFixWarning
@@ -67,7 +69,9 @@ def resume(lab, path):
     """The epochs that get a mean, and whether LogFix said that it withholds one."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        lab.trainer(max_epochs=2).fit(lab.module(training_step=step), data(VALUES[lab.rank]), ckpt_path=path)
+        # By the index, because the dataloader starts over.
+        module = lab.module(training_step=lambda self, _, i: step(self, torch.tensor(1.0 * VALUES[lab.rank][i]), i))
+        lab.trainer(max_epochs=2).fit(module, data(4), ckpt_path=path)
     warned = any(warning.category is LogFixWarning and "incomplete" in str(warning.message) for warning in caught)
     return [(row["epoch"], row["t_epoch"]) for _, row in lab.rows if "t_epoch" in row], warned
 
@@ -154,12 +158,43 @@ def own_handler(case, mode, lab):
     return outcome(lab, module), installed, resume(lab, "signal.ckpt") if mode == "fix" else None
 
 
-def test_a_users_handler_saves_as_in_stock_and_its_resume_withholds_that_epoch(tmp_path):
+def test_a_users_handler_saves_as_in_stock_and_its_resume_is_exact(tmp_path):
     cases = [(kind, PLACES[1]) for kind in HANDLERS] + [(kind, PLACES[3]) for kind in ("lambda", "late")]
     cases.append(("method", (("backward", 1), ("on_after_backward", 1))))
     seen = beside_stock(own_handler, cases + [("method", places) for places in APART], tmp_path)
-    resumed = {"fix": ([(1, 16.5)], True)}
+    resumed = {"fix": ([(0, 16.5), (1, 16.5)], False)}
     assert seen == {(case, mode): (whole_run("signal.ckpt"), [True], resumed.get(mode)) for case, mode in seen}
+
+
+def handled_by_rank_zero_alone(lab):
+    """The other rank only joins the barrier, so rank 0 waits for its part in vain."""
+    trainer = lab.trainer(max_epochs=2)
+    join_barrier = trainer.strategy.barrier if RELEASE >= (2, 1) else int  # 2.0 saves without one
+    signal.signal(signal.SIGUSR2, partial(save, trainer) if lab.rank == 0 else lambda *_: join_barrier())
+    module = signalled_module(lab, ("training_step", 2), signal.SIGUSR2)
+    with mock.patch("lightning_logfix._lightning.collectives._STORE_SECONDS", 0.1):
+        trainer.fit(module, data(VALUES[lab.rank]))
+    return outcome(lab, module), resume(lab, "signal.ckpt")
+
+
+def test_without_another_ranks_part_the_file_is_written_and_its_resume_withholds(on_ranks):
+    assert on_ranks(handled_by_rank_zero_alone)[0] == (whole_run("signal.ckpt"), ([(1, 16.5)], True))
+
+
+def saved_by_rank_zero_alone(lab):
+    def on_train_batch_start(self, batch, i):
+        if lab.rank == 0 and self.global_step == 2:
+            save(self.trainer)
+
+    module = lab.module(training_step=step, on_train_batch_start=on_train_batch_start)
+    with mock.patch("lightning_logfix._lightning.collectives._STORE_SECONDS", 0.1):
+        lab.trainer(max_epochs=2).fit(module, data(VALUES[lab.rank]))
+    return outcome(lab, module), resume(lab, "signal.ckpt")
+
+
+@pytest.mark.skipif(RELEASE >= (2, 1), reason="from 2.1 on, saving has a barrier")
+def test_where_stock_lets_rank_zero_save_alone_logfix_does(on_ranks):
+    assert on_ranks(saved_by_rank_zero_alone)[0] == (whole_run("signal.ckpt"), ([(1, 16.5)], True))
 
 
 def terminated(places, mode, lab):
@@ -185,7 +220,9 @@ def flagged(places, mode, lab):
             flag.clear()
             self.trainer.save_checkpoint(f"after_{self.global_step}.ckpt")
 
-    signal.signal(signal.SIGUSR2, lambda *_: flag.set())
+    signal.signal(
+        signal.SIGUSR2, lambda number, _: (logging.getLogger().debug(signal.Signals(number).name), flag.set())
+    )
     module = signalled_module(lab, places[lab.rank], signal.SIGUSR2, on_train_batch_end=save_if_asked)
     lab.trainer(logfix=mode != "stock" and {"mode": mode}, max_epochs=2).fit(module, data(VALUES[lab.rank]))
     return outcome(lab, module)
@@ -198,12 +235,17 @@ def test_a_handler_that_only_sets_a_flag_is_not_held(tmp_path):
 
 def order_of_events(lab):
     events = []
-    signal.signal(signal.SIGUSR2, lambda *_: events.append(("handled after", lab.values("t_step"))))
+
+    def wait_for_all():
+        torch.distributed.barrier()
+        events.append(("handled after", lab.values("t_step")))
+
+    signal.signal(signal.SIGUSR2, lambda *_: wait_for_all())
     for place in (("training_step", 1), ("on_after_backward", 1), ("on_train_batch_end", 1)):
         lab.trainer().fit(signalled_module(lab, place, signal.SIGUSR2), data(VALUES[lab.rank]))
     return events
 
 
-def test_a_signal_after_the_backward_pass_is_handled_once_the_step_is_written(on_ranks):
+def test_after_the_backward_pass_a_handler_with_a_collective_runs_once_the_step_is_written(on_ranks):
     written = [[5.5], [5.5, 11], [5.5, 11]]
     assert on_ranks(order_of_events) == [[("handled after", values) for values in written]] * 2

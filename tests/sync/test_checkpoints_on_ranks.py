@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from support import EPOCH_ONLY, callback, fit, logs
+from support import EPOCH_ONLY, RELEASE, callback, fit, logs
 from torchmetrics import CatMetric
 
 from lightning_logfix import LogFixWarning
@@ -17,6 +17,7 @@ from lightning_logfix._regression.lab import data
 
 VALUES = [[1, 2, 3, 6], [10, 20, 30, 60]]
 MEAN = (1 + 2 + 3 + 6 + 10 + 20 + 30 + 60) / 8
+BY_COLLECTIVE = RELEASE >= (2, 1)  # in 2.0 a rank may save alone, so the parts go through the store
 
 
 def step(self, batch, i):
@@ -98,7 +99,7 @@ def test_only_a_plain_save_on_all_ranks_has_their_sums(on_ranks):
     seen, _ = on_ranks(saves_in_mid_epoch)
     whole = (1 + 2 + 10 + 20 + 4 * 5) / 8
     assert seen == {
-        "save_plainly": (True, [MEAN], [(0, whole), (1, 5)], False),
+        "save_plainly": (BY_COLLECTIVE, [MEAN], [(0, whole), (1, 5)], False),
         "dump_on_rank_zero": (False, [MEAN], [(1, 5)], True),
         "save_from_a_thread": (False, [MEAN], [(1, 5)], True),
         "crash": (False, [], [(1, 5)], True),
@@ -150,5 +151,5 @@ def bytes_received_in_a_save(lab):
 def test_state_goes_only_to_the_rank_that_writes_it(on_ranks):
     (on_zero, kept), (on_one, _) = on_ranks(bytes_received_in_a_save)
     assert kept == [2 * 4 * 50_000]
-    assert on_zero > 2 * 3 * 50_000 * 3  # three of a random float's four bytes do not compress
+    assert (on_zero > 2 * 3 * 50_000 * 3) == BY_COLLECTIVE  # three of a random float's four bytes do not compress
     assert on_one < 50_000

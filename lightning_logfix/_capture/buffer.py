@@ -1,5 +1,7 @@
 """Holds the current batch's calls until they are packed."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ class CallBuffer:
         self._device = device
         self.calls: list[CallSignature] = []
         self.cells: list[Tensor] = []  # 0-dim views of the first row of `_staging`
+        self.copiers: list[Callable[[Tensor], object]] = []  # their `copy_`, looked up once
         self.numbers: list[Number] = []
         self.sizes: list[Number] = []
         self._staging = device.zeros(2, 0)  # values, and tensor batch sizes
@@ -38,7 +41,8 @@ class CallBuffer:
                 cells = [staging[0, slot] for slot in range(staging.shape[1])]
             self.numbers += [0] * (len(cells) - len(self.numbers))
             self.sizes += [0] * (len(cells) - len(self.sizes))
-            self._staging, self._spans, self.cells = staging, {}, cells
+            copiers: list[Callable[[Tensor], object]] = [cell.copy_ for cell in cells]
+            self._staging, self._spans, self.cells, self.copiers = staging, {}, cells, copiers
         return start
 
     def add(self, signatures: list[CallSignature], values: Tensor | Number, size: Tensor | Number | None) -> None:

@@ -79,39 +79,44 @@ class Capture:
         if self._on_cuda and cuda_graphs.is_recording():
             self._recorded[self._training].record(call, value, batch_size)
             return
-        with self.lock:
+        lock = self.lock
+        lock.acquire()  # `with` costs twice as much
+        try:
             if self.traced is not None:
                 self.take_traced()
             kind = type(value)
-            form = value.dtype if kind is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu) else kind
+            form = value.dtype if kind is Tensor and (self._on_cpu or not value.is_cpu) else kind
             buffer = self.buffer
-            slot = len(buffer.calls)
+            calls = buffer.calls
             try:
                 # Comparing with the name's last call is cheaper than hashing the call.
+                signature: CallSignature | None
                 known, known_form, size_type, signature = self._latest[call[1]]
                 if known != call or known_form is not form or size_type is not type(batch_size):
                     signature = self._fast[call, form, type(batch_size)]
-                cell = buffer.cells[slot]
-            except (LookupError, TypeError):
-                cell = None
-            if cell is None:
+                copy = buffer.copiers[len(calls)]
+                if kind is not Tensor:
+                    buffer.numbers[len(calls)] = value
+                elif value.requires_grad and grad_is_enabled():
+                    try:
+                        set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
+                        copy(value)
+                    finally:
+                        set_grad_enabled(True)
+                else:
+                    copy(value)  # now, because callers go on to change the tensor in place
+            except (LookupError, TypeError, RuntimeError):  # a new call, a full buffer, or a tensor with dimensions
+                signature = None
+            if signature is None:
                 self._log_slowly(call, value, batch_size)
                 return
             if batch_size is not None:
-                buffer.sizes[slot] = batch_size
+                buffer.sizes[len(calls)] = batch_size
             elif self.size is None and signature.infers_size:
                 self._infer_size(signature.key)
-            if kind is not Tensor:
-                buffer.numbers[slot] = value
-            elif value.requires_grad and grad_is_enabled():
-                try:
-                    set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
-                    cell.copy_(value)
-                finally:
-                    set_grad_enabled(True)
-            else:
-                cell.copy_(value)  # now, because callers go on to change the tensor in place
-            buffer.calls.append(self._classified(signature, value) if self.watches_state else signature)
+            calls.append(self._classified(signature, value) if self.watches_state else signature)
+        finally:
+            lock.release()
 
     @dynamo.never_compiled
     def _classified(self, signature: CallSignature, value: object) -> CallSignature:

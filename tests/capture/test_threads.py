@@ -112,14 +112,16 @@ class SlowLock:
         self.lock, self.waiting, self.let_in = lock, threading.Event(), threading.Event()
         self.owner = threading.current_thread()
 
-    def __enter__(self):
+    def acquire(self):
         if threading.current_thread() is not self.owner:
             self.waiting.set()
             assert self.let_in.wait(60)
         self.lock.acquire()
 
-    def __exit__(self, *_):
+    def release(self, *_):
         self.lock.release()
+
+    __enter__, __exit__ = acquire, release
 
 
 def test_a_read_that_starts_in_training_and_gets_its_turn_in_validation(lab, pool):

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import get_args, get_type_hints
 
+from lightning_logfix._audit.facts import TrainerFacts
 from lightning_logfix._audit.findings import FindingLog
 from lightning_logfix._audit.metric_watch import MetricWatch
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Context, TrainerFacts, Watcher
+from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._model.errors import report_fault
 from lightning_logfix._model.events import BatchEnded, Difference, Event
 from lightning_logfix._model.findings import Finding

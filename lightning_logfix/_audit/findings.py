@@ -1,11 +1,12 @@
 """The findings of one run, one per rule and key."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from lightning_logfix._model.errors import contained
-from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.findings import Finding, Revision
+from lightning_logfix._model.keys import Key
 
 
 class FindingLog:
@@ -17,8 +18,9 @@ class FindingLog:
         rank: int,
         ignore: tuple[str, ...],
         announce: Callable[[Finding], None],
+        keys: Iterable[Key] = (),
     ) -> None:
-        self._store, self._rank, self._announce = store, rank, announce
+        self._store, self._rank, self._announce, self._keys = store, rank, announce, keys
         self._ignore = [entry.partition(":") for entry in ignore]
         self._found_by: dict[tuple[str, str], int] = {}
         self._unshared: dict[tuple[str, str], Finding] = {}
@@ -33,16 +35,27 @@ class FindingLog:
         return (rule, tag) not in self._found_by and not self._is_ignored(rule, tag)
 
     def _is_ignored(self, rule: str, tag: str) -> bool:
-        globs = (glob or "*" for name, _, glob in self._ignore if name == rule)
-        return any(
-            fnmatchcase(name, glob) for glob in globs for name in (tag, re.sub(r"/dataloader_idx_\d+$", "", tag))
-        )
+        """A key goes by each name that a user sees: with or without `_step`, `_epoch` and the dataloader."""
+        if not (globs := [glob or "*" for name, _, glob in self._ignore if name == rule]):
+            return False
+        names = {tag, *(name for key in self._keys if key.tag == tag for name in (key.step_tag, key.epoch_tag))}
+        names |= {re.sub(r"/dataloader_idx_\d+$", "", name) for name in names}
+        return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
 
     def add(self, finding: Finding, revise: bool) -> None:
         slot = finding.rule, finding.key
         if (revise or slot not in self._found_by) and not self._is_ignored(*slot):
             self._unshared[slot] = finding
             self._enter(finding, self._rank)
+
+    def revise(self, revision: Revision) -> None:
+        """Each rank applies the same one, after their last exchange."""
+        for finding in revision.withdrawn:
+            if self._found_by.pop((finding.rule, finding.key), None) is not None:
+                del self._store[finding.rule, finding.key]
+        for finding in revision.added:
+            if not self._is_ignored(finding.rule, finding.key):
+                self._enter(finding, 0)
 
     def take_unshared(self) -> list[Finding]:
         findings, self._unshared = self._unshared, {}

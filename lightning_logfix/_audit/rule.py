@@ -1,8 +1,9 @@
 """The base of all rules."""
 
 import inspect
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+from lightning_logfix._audit.advice import Advice
 from lightning_logfix._audit.metric_watch import MetricWatch
 from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._model.findings import Finding
@@ -19,9 +20,11 @@ class Rule(Watcher):
     good: ClassVar[str]
     modes: ClassVar[tuple[str, ...]] = ("fix", "audit")
     order: ClassVar[int] = 0  # set by rules that explain a `Difference`; the lowest that does so gets it
+    # What makes the value move, if `verify` can measure that. Its result then takes the place of this finding.
+    varies_with: ClassVar[Literal["batches", "ranks", None]] = None
 
     def __init__(self, context: Context, metrics: MetricWatch) -> None:
-        self.metrics = metrics
+        self.metrics, self.advice = metrics, Advice(context.keys, context.options.fixes)
         super().__init__(context)
 
     @classmethod

@@ -2,38 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
 
-from torchmetrics import Metric
-
+from lightning_logfix._audit.facts import TrainerFacts
 from lightning_logfix._audit.findings import FindingLog
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import Monitor
 from lightning_logfix._model.options import Options
-from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import Device
 
 Findings = Iterator[Finding]
 FIX_MODE = "Trainer(callbacks=[LogFix()])  # or LOGFIX=fix"
-
-
-class TrainerFacts(Protocol):
-    """What a rule may ask of the Trainer. Nothing here changes it, or starts a collective."""
-
-    rank: int
-    world_size: int
-    fast_dev_run: bool
-    device: Device
-
-    def has_logger(self) -> bool: ...
-    def all_metrics(self) -> dict[str, Metric]: ...
-    def dataloaders(self, training: bool) -> list[object]: ...
-    def monitors(self) -> list[Monitor]: ...
-    def names_in_filenames(self) -> set[str]: ...
-    def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...
 
 
 class Context(NamedTuple):

@@ -69,7 +69,7 @@ class AuditRun(Run):
             notes = exchange.send(Topic.END, comparison.notes if comparison else Notes())
             if comparison and len(notes) > 1:
                 self.auditor.ask(comparison, lambda: comparison.compare_ranks(notes))
-            self._exchange_failures(exchange)
+            self._exchange_last(exchange)
 
     def _remember(self) -> None:
         self.saved_state()

@@ -187,7 +187,7 @@ class FixRun(Run):
         super()._around_validation_end(partial(self._order.around_validation_end, call) if judged else call)
 
     def _finish(self) -> None:
-        self._exchange_failures(self._exchange)
+        self._exchange_last(self._exchange)
         self.engine.active.nonfinite.warn_of_skipped(final=True)
         if self.view.fitting and self.view.rank == 0:
             self._resolver.overrides.warn_of_unused({key.name for key in self.keys if key.root == key.id})

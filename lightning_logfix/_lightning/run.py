@@ -26,6 +26,7 @@ from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._metrics.uncached import note_results
 from lightning_logfix._model.errors import LogFixError, contained
 from lightning_logfix._model.events import CheckpointsRanked, MonitorsRun
+from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
@@ -54,11 +55,12 @@ class Run(ABC):
         # An evaluation by another Trainer must not overwrite the fit's report.
         suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
         self._report = Report(self.loggers, view.trainer.default_root_dir, suffix, options.mode, state.findings)
-        self.findings = FindingLog(state.findings, view.rank, options.ignore, self._report.announce)
+        self.findings = FindingLog(state.findings, view.rank, options.ignore, self._announce, self.keys)
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
         self.is_trial = False
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
+        self.verify: Callable[[], Revision] | None = None  # rank 0 calls it when the run has ended well
         self._thread = threading.get_ident()
         self._caller = next(
             (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
@@ -239,9 +241,18 @@ class Run(ABC):
             self.view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is saving
             raise LogFixError(f"LogFix(strict=True): {' Also, '.join(problems)}")
 
-    def _exchange_failures(self, exchange: Exchange) -> None:
-        """The run's last exchange, which also carries the last findings."""
-        self.unchecked = sorted({name for names in exchange.send(Topic.END, self.auditor.failed) for name in names})
+    def _exchange_last(self, exchange: Exchange) -> None:
+        """It carries the last findings and the failed checks. The other ranks wait in it while rank 0 verifies."""
+        revision = Revision()
+        if self.verify is not None and self.view.rank == 0:
+            with self.auditor.checking("verify"):
+                revision = self.verify()
+        sent = exchange.send(Topic.END, (self.auditor.failed, revision))
+        self.unchecked = sorted({name for names, _ in sent for name in names})
+        self.findings.revise(sent[0][1])
+
+    def _announce(self, finding: Finding) -> None:
+        self._report.announce(finding)
 
     def _save_report(self) -> None:
         if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report

@@ -1,6 +1,6 @@
-"""One reported mistake."""
+"""Reported mistakes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_logfix._model.keys import Location
 
@@ -26,3 +26,11 @@ class Finding:
     location: Location | None = None
     logged: float | None = None
     correct: float | None = None
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What a measurement changes in a run's findings."""
+
+    withdrawn: list[Finding] = field(default_factory=list)
+    added: list[Finding] = field(default_factory=list)

@@ -87,6 +87,7 @@ class BatchSizeGuess(Rule):
     """
 
     name = "batch-size-guess"
+    varies_with = "batches"
     bad = 'self.log("loss", loss)  # x is (time, batch, features)'
     good = 'self.log("loss", loss, batch_size=x.size(1))'
 

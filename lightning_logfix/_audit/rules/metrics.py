@@ -248,6 +248,7 @@ class MetricLosesBatches(Rule):
     """
 
     name = "metric-loses-batches"
+    varies_with = "batches"
     bad = "self.best = MinMaxMetric(MeanMetric())\nself.best(loss)"
     good = "self.best.update(loss)"
 

@@ -24,6 +24,7 @@ class UnsyncedSum(Rule):
     """
 
     name = "unsynced-sum"
+    varies_with = "ranks"
     bad = 'self.log("tokens", mask.sum(), reduce_fx="sum")'
     good = 'self.log("tokens", mask.sum(), reduce_fx="sum", sync_dist=True)'
 
@@ -73,6 +74,7 @@ class PaddedSamples(Rule):
     """
 
     name = "padded-samples"
+    varies_with = "ranks"
     bad = "Trainer(devices=2, callbacks=[LogFix()])  # with 7 validation samples"
     good = "Trainer(devices=2, callbacks=[LogFix(drop_padding=True)])"
 
@@ -122,6 +124,7 @@ class RankLocalValue(Rule):
     """
 
     name = "rank-local-value"
+    varies_with = "ranks"
     order = 40
     bad = 'def on_validation_epoch_end(self):\n    self.log("val_loss", torch.stack(self.losses).mean())'
     good = (

@@ -63,6 +63,7 @@ class BatchAveragedMetric(Rule):
     """
 
     name = "batch-averaged-metric"
+    varies_with = "batches"
     bad = 'self.log("f1", self.f1(preds, y))'
     good = 'self.f1.update(preds, y)\nself.log("f1", self.f1)'
     _TRIES = 3  # epochs in which to measure; `compute` can be costly

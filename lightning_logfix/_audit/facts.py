@@ -1,0 +1,27 @@
+"""What a rule may ask of the Trainer."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from torchmetrics import Metric
+
+from lightning_logfix._model.loop import Monitor
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.device import Device
+
+
+class TrainerFacts(Protocol):
+    """Nothing here changes the Trainer, or starts a collective."""
+
+    module: object
+    rank: int
+    world_size: int
+    fast_dev_run: bool
+    device: Device
+
+    def has_logger(self) -> bool: ...
+    def all_metrics(self) -> dict[str, Metric]: ...
+    def dataloaders(self, training: bool) -> list[object]: ...
+    def monitors(self) -> list[Monitor]: ...
+    def names_in_filenames(self) -> set[str]: ...
+    def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...

@@ -1,48 +1,177 @@
-"""Writes a finding's fix: Python that gives the right number when it is applied as printed."""
+"""Writes a finding's fix: Python that gives the right number when it is applied as printed.
+
+docs/audit.md describes the form. Fixes that involve Metric objects are in `advice_metrics` and `advice_objects`.
+"""
 
 import ast
 import glob
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 
-from lightning_logfix._audit.source import call_site, is_installed
+from lightning_logfix._audit import advice_hooks as hooks
+from lightning_logfix._audit.advice_calls import Change, Code, Rewrite, rewritten, serves_one_score, with_code
+from lightning_logfix._audit.advice_objects import ObjectLogging
+from lightning_logfix._audit.advice_values import is_rebound
+from lightning_logfix._audit.source import CallSite, call_site, expression, is_installed, placed, substituted
+from lightning_logfix._capture.location import likeliest, logging_calls, written_parts
+from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._model.keys import Key
 
-_PARAMETERS = ("name", "value", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
-
-
-class Code(str):
-    """An argument that is an expression, such as `len(y)`, which `keys=` cannot set."""
-
-    __repr__ = str.__str__
+__all__ = ["Advice", "Change", "Code"]
+_LOGFIX_REDUCTIONS = ("rms", "geomean", "last")
 
 
 class Advice:
-    """`keys` are all that the run has logged. `fixes` says that it is known to be in fix mode."""
+    """`keys` are all that the run has logged. `fixes` says that it is known to be in fix mode.
 
-    def __init__(self, keys: Iterable[Key], fixes: bool) -> None:
-        self._keys, self._fixes = keys, fixes
+    `module` is the LightningModule, and `overrides` is the run's `keys=`.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[Key],
+        fixes: bool,
+        module: object = None,
+        overrides: Mapping[str, dict[str, object]] | None = None,
+    ) -> None:
+        self._keys, self._fixes, self._module = keys, fixes, module
+        self._overrides = Overrides(dict(overrides or {}))
+
+    def site(self, key: Key) -> CallSite | None:
+        """The key's call, if the user can edit it and its source is there."""
+        if key.location is None or is_installed(key.location):
+            return None
+        return call_site(key.location, self._as_logged(key).name)
+
+    def siblings(self, key: Key) -> list[Key]:
+        """The keys that come from the same line, this one included."""
+        return [key, *(k for k in self._keys if k.location == key.location and k.id == k.root != key.id)]
+
+    def in_words(self, key: Key, what: str) -> str:
+        """A comment, where no code can be derived. `what` goes on from "You need to": "reset the Metric"."""
+        if key.location is not None and is_installed(key.location):
+            return f"# No `keys=` override can mend it. The installed library's authors need to {what}."
+        return f"# {what[0].upper()}{what[1:]}."
+
+    def in_fix_mode(self, fix: str) -> str:
+        """For a fix that stock Lightning cannot run, or would still get wrong."""
+        if self._fixes or "fix mode" in fix or not ast.parse(fix).body:
+            return fix
+        return f"{fix}\nTrainer(callbacks=[LogFix()])  # this needs fix mode"
 
     def with_arguments(self, key: Key, **arguments: object) -> str:
         """The user's own call with these arguments, or a `keys=` override where that line is not the one to edit."""
-        site = call_site(key.location)
-        alike = {other.name for other in self._keys if (other.location, other.hook) == (key.location, key.hook)}
-        if site is None or key.location is None or is_installed(key.location) or len(alike) > 1:
-            if any(isinstance(value, Code) for value in arguments.values()):
-                wanted = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-                return f"# No `keys=` override can mend it. The call that logs {key.name!r} needs {wanted}"
-            return f"LogFix(keys={ {glob.escape(key.name): arguments}!r})" + "  # in fix mode" * (not self._fixes)
-        call = site.call
-        names = _PARAMETERS[1:] if getattr(call.func, "attr", "") == "log_dict" else _PARAMETERS
-        for name, value in arguments.items():
-            node = ast.parse(repr(value), mode="eval").body
-            if name in names[: len(call.args)]:
-                call.args[names.index(name)] = node
-            else:
-                call.keywords = [*(given for given in call.keywords if given.arg != name), ast.keyword(name, node)]
-        needs_logfix = arguments.get("reduce_fx") in ("rms", "geomean", "last") and not self._fixes
-        return ast.unparse(call) + "  # needs fix mode: Trainer(callbacks=[LogFix()])" * needs_logfix
+        key = self._as_logged(key)
+        needs_logfix = arguments.get("reduce_fx") in _LOGFIX_REDUCTIONS
+        is_constant = not any(isinstance(value, Code) for value in arguments.values())
+        site = self.site(key)
+        # Taking one key out of a loop or a dict takes several lines, where an override takes one.
+        is_plain = site is not None and serves_one_score(site, key, self.siblings(key))
+        edits = is_plain or not (is_constant and (self._fixes or needs_logfix))
+        if edits and (fix := self.changed(key, Change(arguments))):
+            return self.in_fix_mode(fix) if needs_logfix else fix
+        if is_constant:
+            return self.setting(f"keys={ {glob.escape(key.name): arguments}!r}")
+        wanted = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        return self.in_words(key, f"log {key.name!r} with {wanted}")
+
+    def setting(self, arguments: str) -> str:
+        """Options of LogFix that audit mode ignores."""
+        return f"LogFix({arguments})" + "  # in fix mode" * (not self._fixes)
+
+    def with_value(self, key: Key, value: Rewrite, what: str, imports: str | None = None) -> str:
+        """The call with other code for its value, which is made from the old expression. Else `what`, in words."""
+        site, fix = self.site(key), self.changed(key, Change(value=value))
+        if site is None or fix is None:
+            return self.in_words(key, what)
+        return "\n".join([*(site.importing(imports) if imports else ()), fix])
+
+    def changed(self, key: Key, change: Change) -> str | None:
+        """The statements that replace the key's call, or None if editing it would not do."""
+        key = self._as_logged(key)
+        site = self._site_for(key, change.arguments)
+        return rewritten(site, key, change, serves_one_score(site, key, self.siblings(key))) if site else None
+
+    def with_batch_size(self, key: Key, size: str, whole_call: bool = False) -> str:
+        """`size` is code in which the batch is called `batch`. With `whole_call` it is for all keys of the call."""
+        site = self._site_for(key, ["batch_size"])
+        found = site and self._from_batch(site, key, expression(size))
+        if site and found:
+            code, lines = found
+            change = Change({"batch_size": Code(code)})
+            if fix := with_code(site, batch_size=code) if whole_call else self.changed(key, change):
+                return "\n".join([*lines, fix])
+        return self.in_words(key, f"log {key.name!r} with a `batch_size` that is {size} of the step's batch")
+
+    @staticmethod
+    def _from_batch(site: CallSite, key: Key, size: ast.expr) -> tuple[str, list[str]] | None:
+        """The code for it at the call, and the lines that it needs elsewhere."""
+        function = site.function
+        if function and (batch := hooks.parameter_at(site, function, key.hook, "batch")):
+            code = substituted(size, "batch", batch)
+            if not is_rebound(function, ast.Name(batch), 0, site.call.lineno - 1):
+                return code, []
+            kept = site.unused("num_samples")
+            return kept, [placed(f"{kept} = {code}", f"before line {hooks.first_line(function)}")]
+        # The call is in a method that does not get the batch, so each hook that leads there notes the size.
+        kept, lines = f"self.{site.unused('num_samples', attribute=True)}", {}
+        for hook in hooks.callers(site, function):
+            if batch := hooks.hook_parameter(hook, "batch", site.receiver != "self"):
+                code = substituted(size, "batch", batch)
+                lines[hook.name] = placed(f"{kept} = {code}", f"before line {hooks.first_line(hook)}")
+            elif hook.name.startswith("on_"):
+                return None
+        return (kept, list(lines.values())) if key.hook in lines else None
 
     def with_own_metric(self, key: Key) -> str:
-        """For a score that is averaged over batches: a Metric object that serves this key alone."""
-        attribute = "".join(letter if letter.isalnum() else "_" for letter in key.name) + "_metric"
-        return f"# Update a torchmetrics object here, and log it: self.log({key.name!r}, self.{attribute})"
+        """For a score that is averaged over batches or ranks: a Metric object that serves this key alone."""
+        objects = self.objects(key)
+        return (objects and objects.from_function()) or self.in_words(
+            key,
+            f"update a torchmetrics object where {key.name!r} is computed, and log the object."
+            " Each key, stage and dataloader needs its own",
+        )
+
+    def objects(self, key: Key) -> ObjectLogging | None:
+        site = self._site_for(key, ())
+        return ObjectLogging(site, key, self.siblings(key), self._module) if site else None
+
+    def with_name(self, key: Key, prefix: str, other: Key) -> str | None:
+        """The call with a prefix to this key's name. `other` has the same name, and keeps it."""
+        site, taken = self.site(key), {known.name for known in self._keys}
+        is_shared = key.location == other.location
+        if site is None or (is_shared and key.training == other.training):
+            return None
+        while prefix + key.name in taken:
+            prefix += "_"
+        label = repr(prefix)
+        if is_shared:
+            label = f"({label} if {hooks.IN_STAGE['train'].format(site.receiver)} else '')"
+
+        def name(old: ast.expr) -> str:
+            if len(written_parts(old)) == 1 and not is_shared:
+                return repr(prefix + key.name)
+            return ast.unparse(ast.BinOp(expression(label), ast.Add(), old))
+
+        return self.changed(key, Change(name=name))
+
+    def _as_logged(self, key: Key) -> Key:
+        """For an entry of a Metric's result, the key of the Metric."""
+        return key if key.id == key.root else next((known for known in self._keys if known.id == key.root), key)
+
+    def _site_for(self, key: Key, arguments: Iterable[str]) -> CallSite | None:
+        """None also where new arguments in this one call would have no effect, or would be refused."""
+        site = self.site(key)
+        if site is None or key.location is None or self._overrides.of(key.name).keys() & arguments:
+            return None
+        first, last = (site.function.lineno, site.function.end_lineno or 0) if site.function else (0, 0)
+        nearby = [call for call in logging_calls(key.location.file) if first <= call.lineno <= last]
+        entry = site.entry(key.name)
+        if entry and any(written_parts(entry[0])) and len(likeliest(nearby, key.name)) > 1:
+            return None  # another branch logs it too, and one key takes one set of arguments
+        for method in {"log", site.method}:
+            if (own := getattr(type(self._module), method, None)) is not None:
+                taken = inspect.signature(own).parameters
+                if not (taken.keys() >= set(arguments) or any(p.kind is p.VAR_KEYWORD for p in taken.values())):
+                    return None
+        return site

@@ -24,7 +24,8 @@ class Rule(Watcher):
     varies_with: ClassVar[Literal["batches", "ranks", None]] = None
 
     def __init__(self, context: Context, metrics: MetricWatch) -> None:
-        self.metrics, self.advice = metrics, Advice(context.keys, context.options.fixes)
+        self.metrics = metrics
+        self.advice = Advice(context.keys, context.options.fixes, context.trainer.module, context.options.keys)
         super().__init__(context)
 
     @classmethod

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from lightning_logfix._model.errors import LogFixError, LogFixWarning
     from lightning_logfix._model.findings import Finding
     from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
+    from lightning_logfix._verification.api import verify
 
-__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning"]
+__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning", "verify"]
 
 # Loaded on first use, because Lightning imports this package for every Trainer through the entry point.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "LogFixProgressBar": "_progress",
     "LogFixRichProgressBar": "_progress",
     "LogFixWarning": "_model.errors",
+    "verify": "_verification.api",
 }
 
 

@@ -5,6 +5,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_logfix._audit.rules import RULES, checked_ignores
@@ -19,7 +20,7 @@ from lightning_logfix._lightning.patches import run_of
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import LogFixError, warn
-from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.history import History
 from lightning_logfix._model.options import Options
 
@@ -48,6 +49,7 @@ class LogFix(Callback):
         drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once.
         ignore: Findings to leave out, as "rule" or "rule:key-glob".
         strict: Raise `LogFixError` when a run ends with findings.
+        verify: When a fit ends, run `verify` on its validation dataloaders, and add to the findings.
     """
 
     def __init__(
@@ -62,11 +64,12 @@ class LogFix(Callback):
         drop_padding: bool = False,
         ignore: Sequence[str] | None = None,
         strict: bool = False,
+        verify: bool = False,
     ) -> None:
         super().__init__()
         overrides, ignores = checked_overrides(keys), checked_ignores(ignore)
         self._options = Options(
-            mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores
+            mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores, verify
         )
         self._state = CallbackState()
         self._runs: list[Run] = []
@@ -101,6 +104,8 @@ class LogFix(Callback):
         view, self._state = TrainerView(trainer, lightning), self._state.for_run(trainer, fitting=stage == "fit")
         rules = [rule for rule in RULES.values() if self._options.mode in rule.modes]
         run = (FixRun if self._options.fixes else AuditRun)(view, self, self._options, self._state, rules)
+        if self._options.verify and view.fitting:
+            run.verify = partial(_verify, run)
         run.attach(on_end=lambda: self._end_run(run))
         self._runs.append(run)
 
@@ -146,6 +151,12 @@ class LogFix(Callback):
         vars(self).update(attributes)
         self._state = copy.deepcopy(vars(self).pop("_memory", None) or self._state)  # its name in 0.1.0
         self._register(copied_from=self._token)
+
+
+def _verify(run: Run) -> Revision:
+    from lightning_logfix._verification.after_fit import verify_fit  # few runs need it
+
+    return verify_fit(run)
 
 
 def _deliver(token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding]) -> None:

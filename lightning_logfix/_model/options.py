@@ -10,6 +10,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "sync": ("auto", "explicit"),
     "drop_padding": (False, True),
     "strict": (False, True),
+    "verify": (False, True),
 }
 
 
@@ -26,6 +27,7 @@ class Options:
     strict: bool = False
     keys: dict[str, dict[str, object]] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
+    verify: bool = False
 
     def __post_init__(self) -> None:
         for option, choices in _CHOICES.items():

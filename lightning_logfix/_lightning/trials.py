@@ -1,0 +1,177 @@
+"""Runs a module's evaluation hooks under throwaway Trainers, which print, log and save nothing."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_logfix._audit.rules import RULES
+from lightning_logfix._audit.watcher import Context, Watcher
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.check import check
+from lightning_logfix._lightning.fix_run import FixRun
+from lightning_logfix._lightning.trial_subject import Subject
+from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.options import Options
+
+_SET_UP = ("prepare_data", "setup", "configure_model", "configure_sharded_model")
+
+
+class _QuietRun(FixRun):
+    """Keeps its findings to itself."""
+
+    def _announce(self, finding: Finding) -> None: ...
+    def _save_report(self) -> None: ...
+    def _print_report(self) -> None: ...
+
+
+class Trials:
+    """It changes attributes of the module and the datamodule, as their hooks do. The caller puts them back."""
+
+    def __init__(self, subject: Subject, folder: Path) -> None:
+        self._subject, self._folder, self._lightning = subject, folder, subject.namespace.root
+        self._owners = [owner for owner in (subject.datamodule, subject.module) if owner is not None]
+        self._hook = "test_dataloader" if subject.stage == "test" else "val_dataloader"
+        self._overrides = subject.namespace.module("utilities.model_helpers").is_overridden
+        self.callbacks: list[object] = []  # the module's own, from `configure_callbacks`
+        self.loaders: list[Any] = []
+        self.mixes_loaders = False
+        self.foreign = (self._lightning.Trainer, self._lightning.loggers.Logger, self._lightning.LightningDataModule)
+
+    def training_state(self) -> list[object]:
+        """What a hook can reach through `optimizers()` and `lr_schedulers()`."""
+        trainer = self._subject.trainer
+        return [] if trainer is None else [*trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs)]
+
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
+        """The hooks that build the model and the data run once, as they may be slow, or draw new weights."""
+        subject = self._subject
+        own = subject.module.configure_callbacks() or []
+        self.callbacks = list(filter(self._belongs_to_the_model, own if isinstance(own, Sequence) else [own]))
+        teardowns = [] if subject.is_set_up else [owner.teardown for owner in self._owners]
+        self._skip("teardown", "on_exception", "configure_callbacks")
+        if not subject.is_set_up:
+            self._evaluate(self._trainer(batches=0), subject.dataloaders)
+        self._skip(*_SET_UP)
+        loaders = subject.dataloaders
+        if loaders is None:
+            loaders = getattr(next(owner for owner in self._owners if self._overrides(self._hook, owner)), self._hook)()
+        combined = subject.namespace.module("utilities.combined_loader").CombinedLoader
+        self._combined = loaders if isinstance(loaders, combined) else combined(loaders, "sequential")
+        self.loaders = list(self._combined.flattened)
+        self.mixes_loaders = len(self.loaders) > 1 and self._combined._mode != "sequential"
+        try:
+            yield
+        finally:
+            for teardown in teardowns:
+                teardown(subject.stage)
+
+    def _belongs_to_the_model(self, callback: Any) -> bool:
+        kinds = self._lightning.callbacks
+        loop_only = (kinds.Checkpoint, kinds.EarlyStopping, kinds.ProgressBar, kinds.ModelSummary)
+        is_ours = any(base.__module__.startswith("lightning_logfix.") for base in type(callback).__mro__)
+        return not (is_ours or isinstance(callback, loop_only))
+
+    def _skip(self, *hooks: str) -> None:
+        for owner in self._owners:
+            for hook in hooks:
+                parent = self._lightning.LightningModule if owner is self._subject.module else None
+                if hasattr(parent or self._lightning.LightningDataModule, hook) and self._overrides(hook, owner):
+                    vars(owner)[hook] = lambda *_, **__: None
+
+    def share(self, indices: list[object], rank: int, ranks: int) -> Iterable[object]:
+        """A rank's samples, by the sampler that Lightning would put in."""
+        wrapper = self._subject.namespace.module("trainer.connectors.data_connector").DistributedSamplerWrapper
+        return wrapper(indices, num_replicas=ranks, rank=rank, shuffle=False)
+
+    def run(
+        self,
+        loaders: list[object],
+        options: Options,
+        listener: Callable[[Context], Watcher],
+        inference_mode: bool,
+        ranks: int = 1,
+    ) -> list[Finding]:
+        """One evaluation in fix mode, and what the audit finds in it. Several ranks need their process group."""
+        subject, runs = self._subject, []
+
+        def setup(callback: object, trainer: Any, *_: object, **__: object) -> None:
+            check(trainer, subject.namespace)
+            rules = [rule for rule in RULES.values() if "fix" in rule.modes]
+            run = _QuietRun(TrainerView(trainer, subject.namespace), callback, options, CallbackState(), rules)
+            runs.append(run)
+            run.auditor.add(listener(run.auditor.context))
+            run.attach(on_end=lambda: None)
+
+        def start(callback: object, trainer: Any, module: object) -> None:
+            if subject.trainer is not None:  # not through the property, which can start one of stock's collectives
+                trainer.callback_metrics.update(subject.trainer._logger_connector._callback_metrics)
+
+        hooks = {"setup": setup, "on_validation_start": start, "on_test_start": start}
+        trainer = self._trainer(ranks=ranks, inference_mode=inference_mode)
+        trainer.callbacks = [type("Trial", (self._lightning.Callback,), hooks)(), *self.callbacks]
+        combined = copy.copy(self._combined)
+        combined.flattened = loaders
+        try:
+            self._evaluate(trainer, combined)
+        finally:
+            for run in runs:
+                run.detach()
+        if runs[0].unchecked:
+            raise LogFixError(f"LogFix's own check {runs[0].unchecked[0]!r} failed")
+        return runs[0].findings.of_run()
+
+    def _evaluate(self, trainer: Any, loaders: object) -> None:
+        subject = self._subject
+        evaluate = partial(getattr(trainer, subject.stage), subject.module, verbose=False)
+        if subject.datamodule is None:
+            evaluate(loaders)
+        else:  # its hooks still move and transform the batches
+            if loaders is not None:
+                vars(subject.datamodule)[self._hook] = lambda: loaders
+            evaluate(datamodule=subject.datamodule)
+        if trainer.interrupted:  # before 2.4 Lightning swallows a Ctrl-C
+            raise KeyboardInterrupt
+
+    def _trainer(self, batches: int | None = None, ranks: int = 1, inference_mode: bool = False) -> Any:
+        subject, lightning, theirs = self._subject, self._lightning, self._subject.trainer
+        facts: dict[str, object] = {"current_epoch": subject.epoch, "global_step": subject.global_step}
+        if theirs is not None:
+            known = ("max_epochs", "max_steps", "num_training_batches", "train_dataloader")
+            facts |= {name: getattr(theirs, name) for name in known}
+        # The processes exist, and a launcher would be refused in a notebook.
+        launched = type("DDPStrategy", (lightning.strategies.DDPStrategy,), {"_configure_launcher": lambda _: None})
+        trainer = type("Trainer", (lightning.Trainer,), facts)(
+            accelerator=subject.device.type,
+            devices=[subject.device.index or 0] if subject.device.type == "cuda" else ranks,
+            strategy=launched() if ranks > 1 else "auto",
+            num_nodes=1,
+            plugins=[subject.namespace.module("plugins.environments").LightningEnvironment()],
+            precision=subject.precision,
+            inference_mode=inference_mode,
+            logger=[self._logger() for _ in getattr(theirs, "loggers", None) or [None]],
+            default_root_dir=str(self._folder),
+            limit_val_batches=batches,
+            limit_test_batches=batches,
+            use_distributed_sampler=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        trainer.callbacks = []  # those that entry points add, too
+        if theirs is not None:
+            trainer.optimizers = list(theirs.optimizers)
+            trainer.strategy.lr_scheduler_configs = list(theirs.lr_scheduler_configs)
+            for name, value in vars(theirs).items():  # what a library has put on its Trainer
+                if not name.startswith("_"):
+                    vars(trainer).setdefault(name, value)
+        return trainer
+
+    def _logger(self) -> object:
+        folders = dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(self._folder))
+        return type("DiscardingLogger", (self._subject.namespace.module("loggers.logger").DummyLogger,), folders)()

@@ -1,0 +1,189 @@
+"""Holds the user's batches and uneven ones against one batch of the same samples."""
+
+import glob
+import math
+from collections.abc import Callable, Iterable
+
+from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.rules import RULES
+from lightning_logfix._audit.rules.verified import BatchDependentValue
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key
+from lightning_logfix._verification import causes
+from lightning_logfix._verification.batching import flat, uneven
+from lightning_logfix._verification.bench import Bench
+from lightning_logfix._verification.causes import Cause
+from lightning_logfix._verification.growth import Growth, describe
+from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.remedies import Remedy, find_remedy
+from lightning_logfix._verification.result import Judgement, shown
+from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
+
+_TWICE = 32  # samples for the test with each one twice
+
+
+class BatchCheck:
+    """Each run serves all keys. Three are always made, and a few more if a value moves."""
+
+    def __init__(self, bench: Bench, growth: Growth, users: Measurement, fixes: bool) -> None:
+        self._bench, self._plan, self._one, self._users = bench, growth.plan, growth.one, users
+        self._uneven_plan = {index: uneven(batches) for index, batches in growth.plan.items()}
+        self._uneven = bench.run("uneven batches", self._uneven_plan)
+        self._control = bench.run("your batches with another seed", growth.plan, seed=1)
+        self._runs = [users] if self._uneven.error else [users, self._uneven]
+        self._repeats = [(users, self._control)]
+        self._audits = [finding for run in self._runs for finding in run.findings]
+        self._extra: dict[str, Measurement] = {}
+        self.rounding = Rounding([*growth.smaller, growth.one, *self._runs], bench.subject.precision)
+        self.advice = Advice(list(users.keys.values()), fixes)
+
+    def judge(self) -> dict[str, Judgement]:
+        keys = {**self._users.keys, **self._one.keys}
+        settled = {key_id: self._at_first_sight(key) for key_id, key in keys.items()}
+        moving = [keys[key_id] for key_id, judgement in settled.items() if judgement is None]
+        judged = {key_id: judgement for key_id, judgement in settled.items() if judgement is not None}
+        if moving:
+            remedies, overridden = self._try_remedies(moving, judged)
+            judged |= {key.id: self._of_moving(key, remedies.get(key.id), key.name in overridden) for key in moving}
+        return {key_id: judged[key_id] for key_id in keys}
+
+    def sure_findings(self) -> list[Finding]:
+        """The audit's, on mistakes that are the same in any batches."""
+        return [f for f in self._users.findings if RULES[f.rule].varies_with is None and not causes.is_guess(f)]
+
+    def _at_first_sight(self, key: Key) -> Judgement | None:
+        logged, correct = self._users.values.get(key.id), self._one.values.get(key.id)
+        if key.loader in self._bench.obstacles:
+            return Judgement(key, "unchecked", self._bench.obstacles[key.loader])
+        if logged is None or correct is None or not all(key.id in run.values for run in self._runs):
+            reason = "it is not logged in every batching" if key.on_epoch else "it has no epoch value"
+            return Judgement(key, "unchecked", reason, logged)
+        if not math.isfinite(correct):
+            return Judgement(key, "unchecked", f"as one batch it is {correct}", logged)
+        if key.id not in self._control.values or self.rounding.differ(key.id, self._control.values[key.id], logged):
+            return self._random(key)
+        return None if self._error(key, self._runs) > self.rounding.allowed(key.id, correct) else self._stable(key)
+
+    def _stable(self, key: Key) -> Judgement:
+        logged = self._users.values[key.id]
+        if key.loader is None and self._bench.obstacles:  # it may cover that dataloader too
+            return Judgement(key, "unchecked", next(iter(self._bench.obstacles.values())))
+        if self._uneven.error:
+            return Judgement(key, "unchecked", f"uneven batches fail: {describe(self._uneven.error)}", logged)
+        return Judgement(key, "stable", "", logged, self._one.values[key.id], is_whole=self._is_whole(key))
+
+    def _random(self, key: Key) -> Judgement:
+        return Judgement(key, "random", "it moves from run to run", self._users.values[key.id])
+
+    def _error(self, key: Key, runs: Iterable[Measurement]) -> float:
+        return max(gap(run.values.get(key.id, math.nan), self._one.values[key.id]) for run in runs)
+
+    def _try_remedies(self, moving: list[Key], judged: dict[str, Judgement]) -> tuple[dict[str, Remedy], set[str]]:
+        """Returns those that work, and the names that were overridden. The runs serve as further controls too."""
+        bench, correct = self._bench, self._one.values
+        allowed = {key_id: self.rounding.allowed(key_id, value) for key_id, value in correct.items()}
+        found = {k.id: find_remedy(k, self._runs, correct[k.id], allowed[k.id], bench.skips_nonfinite) for k in moving}
+        remedies = {key_id: remedy for key_id, remedy in found.items() if remedy is not None}
+        by_name = {k.name: r.reduce_fx for k in moving if (r := remedies.get(k.id)) and r.batch_size is None}
+        overrides = {glob.escape(name): {"reduce_fx": reduce_fx} for name, reduce_fx in by_name.items()}
+        plans = zip(("your batches", "uneven batches"), (self._plan, self._uneven_plan), self._runs, strict=False)
+        again = [bench.run(f"{label} again", plan, 2 + i, overrides) for i, (label, plan, _) in enumerate(plans)]
+        self._repeats += zip(self._runs, again, strict=True)
+        # An override goes by name, so it must suit each dataloader's key.
+        checked = [*moving, *(judgement.key for judgement in judged.values() if judgement.verdict == "stable")]
+        failed = {key.name for key in checked if key.name in by_name and self._error(key, again) > allowed[key.id]}
+        for key in moving:
+            if key.name in by_name.keys() - failed:
+                remedies[key.id] = Remedy(by_name[key.name])
+            elif key.id in remedies and remedies[key.id].batch_size is None:
+                del remedies[key.id]
+        return remedies, set(by_name)
+
+    def _of_moving(self, key: Key, remedy: Remedy | None, was_overridden: bool) -> Judgement:
+        logged, correct, error = self._users.values[key.id], self._one.values[key.id], self._error(key, self._runs)
+        if self._moves_by_chance(key, was_overridden, error):
+            return self._random(key)
+        if self._reads_one_sample(key):
+            return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
+        audits = causes.audits_view(key, self._audits, "batches")
+        if error < NEGLIGIBLE and remedy is None and (audits is None or causes.is_guess(audits)):
+            return self._stable(key)
+        rule = BatchDependentValue.name if audits is None else audits.rule
+        cause = causes.of_remedy(key, remedy, self.advice) if remedy else self._other_cause(key, rule, audits)
+        values = [
+            f"{shown(logged)} in your batches",
+            *(f"{shown(r.values[key.id])} in uneven ones" for r in self._runs[1:]),
+        ]
+        message = f"{key.tag!r} depends on the batching: it is {', '.join(values)}, and {shown(correct)} as one batch."
+        message = " ".join(filter(None, (message, cause.account, self.subset_note(key))))
+        finding = Finding(rule, key.tag, message, cause.fix, key.location, logged, correct)
+        override: dict[str, object] | None = None
+        if remedy is not None and remedy.batch_size is None:
+            override = {"reduce_fx": remedy.reduce_fx}
+        return Judgement(key, "unstable", cause.reason, logged, correct, finding, override, self._is_whole(key))
+
+    def _moves_by_chance(self, key: Key, was_overridden: bool, error: float) -> bool:
+        """An accuracy or a time can come out the same twice, but hardly in each batch and each repeat."""
+        noise = 0.0
+        for first, second in self._repeats:
+            if key.id not in second.values:
+                continue
+            calls = zip(first.calls.get(key.id, ()), second.calls.get(key.id, ()), strict=False)
+            if any(self.rounding.differ(key.id, float(a.value), float(b.value)) for a, b in calls):
+                return True
+            if second is self._control or not was_overridden:
+                noise = max(noise, gap(first.values[key.id], second.values[key.id]))
+        allowed = self.rounding.allowed(key.id, self._one.values[key.id])
+        return noise > allowed or error < allowed + 10 * noise
+
+    def _reads_one_sample(self, key: Key) -> bool:
+        """With batch_size=1 a step often takes `batch[0]`, or the data set gives whole batches."""
+        if all(self._bench.samples[index].batch_size > 1 for index in self._loaders(key)):
+            return False
+        first = self._run_once("one sample", lambda indices: indices[:1])
+        return key.id in first.values and not self.rounding.differ(
+            key.id, first.values[key.id], self._one.values[key.id]
+        )
+
+    def _other_cause(self, key: Key, rule: str, audits: Finding | None) -> Cause:
+        is_batch_mean = key.per_batch and key.metric is None and key.reduction == "mean"
+        if audits is not None and not (is_batch_mean and causes.is_guess(audits)):
+            return causes.of_audit(audits)
+        if is_batch_mean and self._changes_with_duplicates(key):
+            return causes.of_own_batch(key, rule)
+        return causes.of_unknown(key, self.advice)
+
+    def _changes_with_duplicates(self, key: Key) -> bool:
+        """A score of the data, such as F1, is the same if each sample is there twice."""
+
+        def some(indices: list[object]) -> list[object]:
+            return indices[:: max(1, len(indices) // _TWICE, 2 * (len(indices) >= 8))]
+
+        once = self._run_once("a few samples", some).values.get(key.id, math.nan)
+        twice = self._run_once("each of those twice", lambda indices: some(indices) * 2).values.get(key.id, math.nan)
+        # A spread with Bessel's correction changes too, but by less.
+        return gap(once, twice) > max(0.05 * abs(once), self.rounding.allowed(key.id, once)) and math.isfinite(
+            once + twice
+        )
+
+    def _run_once(self, label: str, pick: Callable[[list[object]], list[object]]) -> Measurement:
+        if label not in self._extra:
+            self._extra[label] = self._bench.run(label, {i: [pick(flat(batches))] for i, batches in self._plan.items()})
+        return self._extra[label]
+
+    def _loaders(self, key: Key) -> list[int]:
+        return list(self._plan) if key.loader is None else [key.loader]
+
+    def _counts(self, key: Key) -> tuple[int, int]:
+        loaders = self._loaders(key)
+        return sum(len(flat(self._plan[i])) for i in loaders), sum(self._bench.samples[i].total for i in loaders)
+
+    def _is_whole(self, key: Key) -> bool:
+        return len(set(self._counts(key))) == 1
+
+    def subset_note(self, key: Key) -> str:
+        return (
+            ""
+            if self._is_whole(key)
+            else "The values are of a subset: {:,} of {:,} samples.".format(*self._counts(key))
+        )

@@ -1,0 +1,131 @@
+"""Draws samples from a dataloader, and batches them in other ways."""
+
+import copy
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+Batches = list[list[object]]  # of indices into the data set
+_MOST_BATCHES = 10**7  # a sampler with more stands for an endless one
+
+
+class Planned(list[list[object]]):
+    """A batch sampler that knows if it was used. A DataLoader's subclass may ignore it."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[list[object]]:
+        self.was_read = True
+        return super().__iter__()
+
+
+def obstacle_of(loader: Any) -> str | None:
+    """Why its samples cannot be batched in another way."""
+    if not isinstance(loader, DataLoader):
+        return f"a {type(loader).__name__} gives ready-made batches"
+    if isinstance(loader.dataset, IterableDataset):
+        return "an iterable dataset cannot be re-batched"
+    if loader.batch_sampler is None:
+        return "with batch_size=None the dataset gives ready-made batches"
+    try:
+        return "its sampler has no end" if len(loader) > _MOST_BATCHES else None
+    except TypeError:
+        return "its sampler has no length"
+
+
+def state_holders(loader: object) -> list[object]:
+    """What changes when it is read: a sampler's generator moves on, and a data set may open its files."""
+    batches = getattr(loader, "batch_sampler", None)
+    return [loader, batches, getattr(batches, "sampler", None), getattr(loader, "dataset", None)]
+
+
+class Samples:
+    """One DataLoader's samples, as one process would get them."""
+
+    def __init__(self, loader: Any, after_ranks: bool) -> None:
+        self._loader, own = loader, loader.batch_sampler
+        self._is_plain = type(own) is BatchSampler
+        self.left_out = 0
+        if self._is_plain:
+            indices = _of_all_ranks(own.sampler, loader.dataset)
+            self.left_out = len(indices) % own.batch_size if own.drop_last else 0
+            self._batches = _cut(indices[: len(indices) - self.left_out], itertools.repeat(own.batch_size))
+        else:
+            self._batches = [list(batch) for batch in own]
+        self.count = self.total = sum(map(len, self._batches))
+        if after_ranks and not isinstance(
+            getattr(own, "sampler", None) if self._is_plain else None, DistributedSampler
+        ):
+            self.total = max(self.count, len(loader.dataset))  # the user's sampler may give one rank's share
+        self.batch_size = min(self.count, len(self._batches[0])) if self._batches else 0
+
+    def draw(self, count: int) -> Batches:
+        """At most this many from across the set, in the user's order and batch size. Always the same ones."""
+        if count >= self.count:
+            return self._batches
+        if not self._is_plain:  # its batches may belong together, as buckets of one length do
+            batches = _spread(self._batches, max(1, count * len(self._batches) // self.count))
+            sizes = itertools.accumulate(map(len, batches))
+            return [batch for batch, size in zip(batches, sizes, strict=True) if size <= count] or [batches[0][:count]]
+        if count > self.batch_size and self.count % self.batch_size == 0:
+            count -= count % self.batch_size  # the module has never seen a short batch
+        return _cut(_spread(flat(self._batches), count), itertools.repeat(self.batch_size))
+
+    def loader(self, batches: Batches | BatchSampler) -> object:
+        """The user's loader, of its own class and with its own `collate_fn`, on these batches."""
+        loader = copy.copy(self._loader)
+        sampler = batches.sampler if isinstance(batches, BatchSampler) else flat(batches[:])
+        changes: dict[str, object] = {
+            "batch_sampler": batches,
+            "sampler": sampler,
+            "drop_last": False,
+            "pin_memory": False,
+        }
+        # Workers start slowly, and hide their memory. One is kept where the data set is opened in it.
+        prepares = getattr(getattr(loader.worker_init_fn, "func", loader.worker_init_fn), "__name__", None)
+        workers = min(loader.num_workers, 0 if prepares in (None, "pl_worker_init_function") else 1)
+        changes |= {"num_workers": workers, "persistent_workers": False, "_iterator": None, "timeout": 0}
+        vars(loader).update(changes)  # `DataLoader.__setattr__` refuses
+        return loader
+
+
+def _of_all_ranks(sampler: Any, dataset: object) -> list[object]:
+    if not isinstance(sampler, DistributedSampler):
+        return list(sampler)
+    source: Any = sampler.dataset  # in Lightning's wrapper, the user's own sampler
+    is_wrapper = source is not dataset and type(source).__name__ == "_DatasetSamplerWrapper"
+    return [source[i] if is_wrapper else i for i in range(len(source))]
+
+
+def flat(batches: Batches) -> list[object]:
+    return [index for batch in batches for index in batch]
+
+
+def _cut(indices: Sequence[object], sizes: Iterable[int]) -> Batches:
+    rest = iter(indices)
+    return list(itertools.takewhile(len, (list(itertools.islice(rest, size)) for size in sizes)))
+
+
+def _spread(items: Sequence[Any], count: int) -> list[Any]:
+    """One from each of `count` stretches. A fixed stride could meet labels that alternate."""
+    chance, edges = random.Random(0), [len(items) * i // count for i in range(count + 1)]
+    return [items[chance.randrange(start, end)] for start, end in itertools.pairwise(edges)]
+
+
+def as_one(batches: Batches) -> Batches:
+    return [flat(batches)]
+
+
+def uneven(batches: Batches) -> Batches:
+    """In another order, and in sizes that double. A batch of one is avoided, as `squeeze()` breaks on it."""
+    indices = flat(batches)
+    random.Random(0).shuffle(indices)
+    sizes: list[int] = []
+    size = 2 if len(indices) > 4 else 1
+    while not sizes or len(indices) - sum(sizes) > 2 * size:
+        sizes.append(size)
+        size = 2 * size + 1
+    return _cut(indices, [*sizes, len(indices)])

@@ -1,0 +1,51 @@
+"""Finds how many samples fit into one batch."""
+
+from typing import NamedTuple
+
+from lightning_logfix._verification.batching import as_one, flat
+from lightning_logfix._verification.bench import Bench, Plan
+from lightning_logfix._verification.memory import MemoryWatch, is_out_of_memory
+from lightning_logfix._verification.recorder import Measurement
+
+
+class Growth(NamedTuple):
+    """The largest batch that ran."""
+
+    plan: Plan  # its samples, in the user's batches
+    one: Measurement
+    smaller: list[Measurement]
+    limit: str | None  # why there are fewer samples than were asked for
+
+
+def grow(bench: Bench, wanted: int) -> Growth:
+    """Starts at the user's batch size. A small batch that fails says little: a score may need both classes."""
+    most = min(wanted, max(samples.count for samples in bench.samples.values()))
+    first = count = min(most, *(samples.batch_size for samples in bench.samples.values()))
+    watch, ceiling, limit = MemoryWatch(), most, None
+    tried: dict[int, tuple[Plan, Measurement]] = {}
+    while True:
+        plan = bench.draw(count)
+        with watch.watching():
+            size = max(len(flat(batches)) for batches in plan.values())
+            run = bench.run(f"one batch of {size}", {index: as_one(batches) for index, batches in plan.items()})
+        if is_out_of_memory(run.error) and count > 2:
+            ceiling = larger = count // 2
+        else:
+            tried[count] = plan, run
+            larger = min(ceiling, int(count * watch.safe_growth()))
+        if larger <= max(tried, default=0) or (tried and larger < min(ceiling, 1.5 * max(tried))):
+            break
+        count = larger
+    count, worked = max(tried), [count for count, (_, run) in tried.items() if run.error is None]
+    if count < most:
+        limit = "one batch of more would not fit in memory"
+    if count not in worked and max(worked, default=0) > first:
+        count, limit = max(worked), f"a batch of {count} fails: {describe(tried[count][1].error)}"
+    return Growth(*tried[count], [tried[smaller][1] for smaller in worked if smaller < count], limit)
+
+
+def describe(error: BaseException | None) -> str:
+    """In one short line."""
+    text = next(iter(str(error).strip().splitlines()), "")
+    text = text if len(text) <= 160 else f"{text[:157]}..."
+    return text if type(error).__name__ == "CannotRun" else f"{type(error).__name__}: {text}".rstrip(": ")

@@ -1,0 +1,85 @@
+"""The runs of one verification, in order."""
+
+from collections.abc import Iterable
+
+from lightning_logfix._lightning.trial_subject import Subject
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.options import Options
+from lightning_logfix._verification.batch_check import BatchCheck
+from lightning_logfix._verification.batching import flat
+from lightning_logfix._verification.bench import Bench, CannotRun, bench_for
+from lightning_logfix._verification.growth import Growth, describe, grow
+from lightning_logfix._verification.rank_check import RankCheck
+from lightning_logfix._verification.result import Judgement, Outcome
+
+SAMPLES = 512
+
+
+def check(subject: Subject, options: Options, samples: int, ranks: int, fixes: bool) -> Outcome:
+    """Raises the module's own error if it cannot evaluate the user's own batches."""
+    outcome = Outcome("validation" if subject.stage == "validate" else "test")
+    try:
+        with bench_for(subject, options) as bench:
+            if bench.samples:
+                _compare(bench, outcome, samples, ranks, fixes)
+            else:
+                _list_keys(bench, outcome)
+    except CannotRun as reason:
+        leave_unchecked(outcome, subject.keys, str(reason))
+    for key in subject.keys:
+        if not any(judgement.key.root == key.root for judgement in outcome.judged.values()):
+            outcome.judged[key.id] = Judgement(key, "unchecked", "the module's hooks did not log it; a callback may")
+    return outcome
+
+
+def leave_unchecked(outcome: Outcome, keys: Iterable[Key], reason: str) -> None:
+    outcome.judged |= {key.id: Judgement(key, "unchecked", reason) for key in keys}
+    if not outcome.judged:
+        outcome.notes.append(f"Nothing was checked: {reason}.")
+
+
+def _list_keys(bench: Bench, outcome: Outcome) -> None:
+    """No dataloader can be re-batched."""
+    keys = bench.subject.keys or list(bench.run("the first batches", {}).keys.values())
+    first = next(iter(bench.obstacles.values()), "there is no dataloader")
+    outcome.judged = {k.id: Judgement(k, "unchecked", bench.obstacles.get(k.loader or 0, first)) for k in keys}
+    leave_unchecked(outcome, (), first)
+
+
+def _compare(bench: Bench, outcome: Outcome, samples: int, ranks: int, fixes: bool) -> None:
+    growth = grow(bench, samples)
+    is_whole = _describe_samples(bench, growth, outcome, ranks)
+    users = bench.run("your batches", growth.plan)
+    if users.error is not None and is_whole and not isinstance(users.error, CannotRun):
+        raise users.error
+    if error := users.error or growth.one.error:
+        what = "your batches fail" if users.error else "one batch of all the samples fails"
+        reason = str(error) if isinstance(error, CannotRun) else f"{what}: {describe(error)}"
+        leave_unchecked(outcome, [*bench.subject.keys, *users.keys.values()], reason)
+        return
+    batches = BatchCheck(bench, growth, users, fixes)
+    outcome.judged = batches.judge()
+    if ranks > 1:
+        RankCheck(bench, growth, batches, outcome, ranks).judge()
+    if not bench.subject.is_set_up:  # after a fit, its own audit has these
+        told = {finding.key for finding in outcome.findings()}
+        outcome.other_findings += [finding for finding in batches.sure_findings() if finding.key not in told]
+        for key_id, judgement in outcome.judged.items():
+            rules = [finding.rule for finding in outcome.other_findings if finding.key == judgement.key.tag]
+            if rules and judgement.verdict == "stable":
+                outcome.judged[key_id] = judgement._replace(correct=None, reason=f"but see {rules[0]} below")
+    if not outcome.judged:
+        outcome.notes.append("The hooks logged nothing.")
+
+
+def _describe_samples(bench: Bench, growth: Growth, outcome: Outcome, ranks: int) -> bool:
+    """True if none was left out."""
+    used = sum(len(flat(batches)) for batches in growth.plan.values())
+    total = sum(samples.total for samples in bench.samples.values())
+    outcome.title += f", all {total:,} samples" if used == total else f", a subset of {used:,} of {total:,} samples"
+    outcome.title += f", also on {ranks} ranks" * (ranks > 1)
+    if growth.limit is not None:
+        outcome.notes.append(f"Fewer samples were used, because {growth.limit}.")
+    if left_out := sum(samples.left_out for samples in bench.samples.values()):
+        outcome.notes.append(f"drop_last=True leaves {left_out:,} sample(s) out of your evaluation, and of this check.")
+    return used == total

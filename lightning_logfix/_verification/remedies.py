@@ -1,0 +1,62 @@
+"""Looks for the `reduce_fx` and `batch_size` that give the right value from the calls that were recorded."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.rounding import gap
+
+
+class Remedy(NamedTuple):
+    """Arguments for the key's call."""
+
+    reduce_fx: str
+    batch_size: str | None = None  # an expression of `batch`
+
+
+def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, allowed: float, skip: bool) -> Remedy | None:
+    """The plainest one that is right in all the runs."""
+    if not all(key.id in run.calls for run in runs):
+        return None
+    error = max(gap(run.values[key.id], correct) for run in runs)
+    fitting: list[tuple[bool, int, Remedy]] = []
+    for remedy in _candidates(key, runs[0], correct):
+        left = max(gap(_apply(remedy, key, run, skip), correct) for run in runs)
+        if left <= min(allowed, error / 3):  # or a small error could shrink below rounding by chance
+            fitting.append((left > error / 100, len(fitting), remedy))
+    return min(fitting)[2] if fitting else None
+
+
+def reductions_for(correct: float) -> list[str]:
+    """A perfect or a worst score is also the best or the worst batch's, which proves nothing."""
+    return [name for name, reduction in REDUCTIONS.items() if reduction.additive or abs(correct) not in (0, 1, 100)]
+
+
+def reduced(name: str, values: Sequence[Number], weights: Sequence[Number], skip: bool = False) -> float:
+    reduction = REDUCTIONS[name]
+    try:
+        return float(reduction.result(reduction.add(values, weights, range(1, len(values) + 1), skip)))
+    except (OverflowError, ValueError):  # weights that are no counts
+        return float("nan")
+
+
+def _candidates(key: Key, run: Measurement, correct: float) -> Iterator[Remedy]:
+    names = sorted(reductions_for(correct), key=lambda name: name != key.reduction)
+    yield from (Remedy(name) for name in names if name != key.reduction)
+    sizes = run.sizes[run.calls[key.id][0].batch]
+    yield from (Remedy(name, size) for name in names if REDUCTIONS[name].weighted for size in sizes)
+
+
+def _apply(remedy: Remedy, key: Key, run: Measurement, skip: bool) -> float:
+    calls = run.calls[key.id]
+    weights = [call.weight for call in calls]
+    if remedy.batch_size is not None:
+        weights = [run.sizes[call.batch].get(remedy.batch_size, -1) for call in calls]
+    elif not REDUCTIONS[key.reduction].weighted and set(weights) == {1}:  # Lightning had no cause to guess the size
+        weights = [next(iter(run.sizes[call.batch].values()), 1) for call in calls]
+    if not all(weight >= 0 for weight in weights):
+        return float("nan")
+    return reduced(remedy.reduce_fx, [call.value for call in calls], weights, skip)

@@ -1,0 +1,95 @@
+"""What `verify` returns."""
+
+import glob
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lightning_logfix._audit.report import _text as findings_text
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key
+
+Verdict = Literal["stable", "unstable", "random", "unchecked"]
+_WORST_FIRST = ("unstable", "unchecked", "random", "stable")
+
+
+class Judgement(NamedTuple):
+    """What is known of one key."""
+
+    key: Key
+    verdict: Verdict
+    reason: str = ""
+    logged: float | None = None
+    correct: float | None = None
+    finding: Finding | None = None
+    override: dict[str, object] | None = None  # it was run, and made the value stable
+    is_whole: bool = False  # no sample was left out
+
+
+@dataclass
+class Outcome:
+    """The judgements by key id, and what concerns all of them."""
+
+    title: str
+    judged: dict[str, Judgement] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    other_findings: list[Finding] = field(default_factory=list)
+
+    def findings(self) -> list[Finding]:
+        """The entries of one Metric's result share a mistake, so the first speaks for them."""
+        by_root = {j.key.root: j.finding for j in reversed(self.judged.values()) if j.finding}
+        return list({(f.rule, f.key): f for f in (*reversed(by_root.values()), *self.other_findings)}.values())
+
+    def overrides(self) -> dict[str, dict[str, object]]:
+        return {glob.escape(j.key.name): j.override for j in self.judged.values() if j.override}
+
+    def by_tag(self) -> dict[str, Judgement]:
+        """Of two hooks that log under one name, the worse counts."""
+        worst: dict[str, Judgement] = {}
+        for judgement in self.judged.values():
+            known = worst.get(judgement.key.tag, judgement)
+            worst[judgement.key.tag] = min(known, judgement, key=lambda j: _WORST_FIRST.index(j.verdict))
+        return worst
+
+    def table(self) -> str:
+        rows = [("key", "verdict", "logged", "correct", "")]
+        for tag, judgement in self.by_tag().items():
+            name = tag if tag.isprintable() else repr(tag)
+            rows.append((name, judgement.verdict, shown(judgement.logged), shown(judgement.correct), judgement.reason))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.judged else []
+        return "\n".join([f"LogFix verify: {self.title}", *lines, *self.notes])
+
+
+def shown(number: float | None) -> str:
+    """Five digits show any difference that is more than rounding."""
+    if number is None:
+        return ""
+    return f"{number:.0f}" if number.is_integer() and abs(number) < 1e16 else f"{number:.5g}"
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """Prints as a table of every key, then the findings.
+
+    Attributes:
+        verdicts: For each key: "stable", "unstable", "random" or "unchecked".
+        reasons: For each key that is not stable, why.
+        findings: The mistakes, with `logged` and `correct` measured.
+        keys: For `LogFix(keys=...)`: the overrides that were run, and made a value stable.
+    """
+
+    verdicts: dict[str, Verdict]
+    reasons: dict[str, str]
+    findings: list[Finding]
+    keys: dict[str, dict[str, object]]
+    _table: str
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Verification":
+        judged = outcome.by_tag()
+        reasons = {tag: judgement.reason for tag, judgement in judged.items() if judgement.verdict != "stable"}
+        verdicts = {tag: judgement.verdict for tag, judgement in judged.items()}
+        return cls(verdicts, reasons, outcome.findings(), outcome.overrides(), outcome.table())
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._table, *([findings_text(self.findings)] if self.findings else [])])

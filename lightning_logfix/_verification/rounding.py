@@ -1,0 +1,43 @@
+"""Tells a value that has moved from one that was only rounded in another way."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from lightning_logfix._verification.recorder import Measurement
+
+_FLOAT32 = 1e-4
+_HALF = {torch.bfloat16: 2e-2, torch.float16: 5e-3}
+NEGLIGIBLE = 1e-6  # a smaller difference needs a cause, as the value may be nothing but rounding
+
+
+class Rounding:
+    """The tolerance follows the coarsest dtype that a layer has given or a call has logged."""
+
+    def __init__(self, runs: Sequence[Measurement], precision: str) -> None:
+        dtypes = {dtype for run in runs for dtype in run.dtypes}
+        if "16" in precision:
+            dtypes.add(torch.bfloat16 if "bf16" in precision else torch.float16)
+        self.relative = max((_HALF.get(dtype, _FLOAT32) for dtype in dtypes), default=_FLOAT32)
+        # Where terms cancel, the error goes by their size, which single batches and small sets show.
+        self._scales: dict[str, float] = {}
+        for run in runs:
+            for key_id, value in run.values.items():
+                sizes = [abs(call.value) for call in run.calls.get(key_id, ()) if math.isfinite(call.value)]
+                if math.isfinite(scale := statistics.median(sizes or [abs(value)])):
+                    self._scales[key_id] = max(scale, self._scales.get(key_id, 0))
+
+    def allowed(self, key_id: str, value: float) -> float:
+        size = abs(value) if math.isfinite(value) else 0
+        return self.relative * max(size, self._scales.get(key_id, 0) / 10)
+
+    def differ(self, key_id: str, first: float, second: float) -> bool:
+        return gap(first, second) > self.allowed(key_id, second)
+
+
+def gap(first: float, second: float) -> float:
+    if math.isfinite(first) and math.isfinite(second):
+        return abs(first - second)
+    return 0 if first == second or (math.isnan(first) and math.isnan(second)) else math.inf

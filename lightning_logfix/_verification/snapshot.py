@@ -1,0 +1,181 @@
+"""Puts objects back as they were, in place.
+
+A deep copy of the module would not do: many cannot be copied, and closures and hooks would still reach the original.
+"""
+
+import random
+import sys
+from argparse import Namespace
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_NOT_STATE = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader)
+_RESOURCES = {"_thread", "threading", "_io", "socket", "queue", "multiprocessing", "asyncio", "concurrent"}
+
+
+class Snapshot:
+    """Covers all that `roots` hold, except objects of the `foreign` types. Of each `shell`, only its own attributes.
+
+    `copy_values` must follow, once the caller has seen that `size` bytes are to be had.
+    """
+
+    def __init__(self, roots: Iterable[object], shells: Iterable[object], foreign: tuple[type, ...]) -> None:
+        self._foreign = foreign
+        self._seen: dict[int, object] = {}
+        self._undo: list[Callable[[], object]] = []
+        self._arrays: list[Any] = []
+        self._copies: dict[int, Any] = {}
+        self.tensors: list[Tensor] = []
+        waiting = list(roots)
+        while waiting:
+            if id(thing := waiting.pop()) not in self._seen:
+                self._seen[id(thing)] = thing
+                waiting += [part for part in self._note(thing) if type(part) not in _PLAIN]
+        for shell in shells:
+            if hasattr(shell, "__dict__") and id(shell) not in self._seen:
+                for part in self._note_attributes(shell):
+                    self._note_generator(part)
+
+    @property
+    def size(self) -> int:
+        return sum(t.numel() * t.element_size() for t in self.tensors) + sum(array.nbytes for array in self._arrays)
+
+    def copy_values(self, earlier: "Snapshot | None" = None) -> None:
+        """A tensor that is as `earlier` has it shares that copy."""
+        for tensor in self.tensors:
+            known = None if earlier is None else earlier._copies.get(id(tensor))
+            shared = known is not None and _equal(tensor, known)
+            self._copies[id(tensor)] = known if shared else tensor.detach().to("cpu", copy=True)
+        self._copies |= {id(array): array.copy() for array in self._arrays}
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+        for tensor in self.tensors:
+            if not _equal(tensor, saved := self._copies[id(tensor)]):
+                # Through `data`, so that a backward pass that is still to come does not see a change.
+                with torch.inference_mode(tensor.is_inference()), suppress(RuntimeError):  # an expanded tensor
+                    tensor.data.copy_(saved)
+        for array in self._arrays:
+            array[...] = self._copies[id(array)]
+
+    def _note(self, thing: Any) -> Iterable[object]:
+        """Returns what it holds."""
+        if isinstance(thing, Tensor):
+            self._note_tensor(thing)
+            return ()
+        if isinstance(thing, Optimizer):  # its state is twice the weights, and only `step` changes it
+            self._seen |= {id(part): part for state in thing.state.values() for part in _tensors_in(state)}
+        if type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            self._arrays += [thing] if thing.flags.writeable else []
+            return ()
+        if self._note_generator(thing) or isinstance(thing, _NOT_STATE + self._foreign):
+            return ()
+        held = self._note_entries(thing)
+        return [*held, *self._note_attributes(thing)] if _has_own_state(thing) else held
+
+    def _note_tensor(self, tensor: Tensor) -> None:
+        self._undo.append(partial(_rebind, tensor, type(tensor), tensor.data, tensor.requires_grad))
+        if is_lazy(tensor):
+            return
+        if tensor.is_leaf:
+            if (grad := tensor.grad) is not None:
+                self._undo.append(partial(_rebind, grad, type(grad), grad.data, grad.requires_grad))
+            self._undo.append(partial(setattr, tensor, "grad", grad))
+        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
+            self.tensors.append(tensor)
+
+    def _note_generator(self, thing: Any) -> bool:
+        numpy = getattr(sys.modules.get("numpy"), "random", None)
+        if isinstance(thing, torch.Generator) or (numpy and isinstance(thing, numpy.RandomState)):
+            self._undo.append(partial(thing.set_state, thing.get_state()))
+        elif numpy and isinstance(thing, numpy.Generator):
+            self._undo.append(partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
+        elif type(thing) is random.Random:
+            self._undo.append(partial(thing.setstate, thing.getstate()))
+        else:
+            return False
+        return True
+
+    def _note_entries(self, thing: object) -> list[object]:
+        if isinstance(thing, dict):
+            entries = dict(thing.items())
+            self._undo.append(partial(_refill_dict, thing, entries))
+            return list(entries.values())
+        if isinstance(thing, list | deque | set):
+            self._undo.append(partial(_refill, thing, list(thing)))
+        return list(thing) if isinstance(thing, list | deque | tuple) else []
+
+    def _note_attributes(self, thing: object) -> list[object]:
+        attributes = dict(getattr(thing, "__dict__", {}))
+        if hasattr(thing, "__dict__"):
+            self._undo.append(partial(_refill_dict, vars(thing), attributes))
+        members = (member for base in type(thing).__mro__ for member in vars(base).values())
+        slots = [m for m in members if type(m).__name__ == "member_descriptor" and "__slots__" in vars(m.__objclass__)]
+        held = list(attributes.values())
+        for slot in slots:
+            with suppress(AttributeError):  # it is not set
+                held.append(slot.__get__(thing))
+                self._undo.append(partial(slot.__set__, thing, held[-1]))
+        if isinstance(thing, Module):  # a lazy one changes its class, and a scripted one keeps its state in C++
+            self._undo.append(partial(object.__setattr__, thing, "__class__", type(thing)))
+            self._undo.append(partial(setattr, thing, "training", thing.training))
+            held += [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
+        return held
+
+
+def _tensors_in(state: object) -> list[Tensor]:
+    return [part for part in state.values() if isinstance(part, Tensor)] if isinstance(state, dict) else []
+
+
+def _package(thing: object) -> str:
+    return str(type(thing).__module__).partition(".")[0]
+
+
+def _has_own_state(thing: object) -> bool:
+    """A client or a writer follows something outside the process, which going back would only confuse."""
+    if isinstance(thing, Module | SimpleNamespace | Namespace | UserDict | UserList):
+        return True
+    if _package(thing) in sys.stdlib_module_names:
+        return False
+    is_installed = "-packages" in str(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
+    return not (is_installed and any(_package(part) in _RESOURCES for part in getattr(thing, "__dict__", {}).values()))
+
+
+def _rebind(tensor: Tensor, kind: type, data: Tensor, requires_grad: bool) -> None:
+    """Moving or converting a module gives its weights other memory."""
+    with torch.inference_mode(data.is_inference()), suppress(RuntimeError):  # a subclass without storage of its own
+        tensor.data = data
+    if type(tensor) is not kind:
+        tensor.__class__ = kind
+    if not is_lazy(tensor) and tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
+
+
+def _refill_dict(target: dict[Any, Any], entries: dict[Any, Any]) -> None:
+    if list(target) != list(entries) or any(now is not entries[name] for name, now in target.items()):
+        target.clear()
+        for name, value in entries.items():  # `Counter.update` would add
+            target[name] = value
+
+
+def _refill(target: list[object] | deque[object] | set[object], entries: list[object]) -> None:
+    if len(target) != len(entries) or any(now is not then for now, then in zip(target, entries, strict=True)):
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(entries)
+
+
+def _equal(tensor: Tensor, saved: Tensor) -> bool:
+    return tensor.dtype == saved.dtype and torch.equal(tensor.detach().cpu(), saved)

@@ -1,0 +1,76 @@
+"""What the whole process shares, set aside while `verify` runs."""
+
+import itertools
+import logging
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._model.randomness import random_state_kept, seed_all
+
+_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_SAMPLING = {"rand", "randn", "randint", "randperm", "normal", "uniform", "random", "bernoulli", "multinomial"}
+_SAMPLING |= {"poisson", "exponential", "gumbel_softmax", "dropout"}
+
+
+@contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.enter_context(random_state_kept(device))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, _LOGGERS):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGINT)):
+            undo.callback(signal.signal, signal.SIGINT, handler)  # Lightning ignores it after a Ctrl-C
+        if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
+            undo.enter_context(set_stance("force_eager"))  # or each batch size is compiled, and counts to the limit
+        yield
+
+
+@contextmanager
+def without_other_ranks() -> Iterator[None]:
+    """Code that asks finds no process group, as in one process. A collective that starts anyway raises."""
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+
+    def refuse(group: object) -> bool:
+        raise LogFixError("a hook starts a collective, and the other ranks are not there")
+
+    c10d = dist.distributed_c10d
+    world, is_outside = dist.GroupMember.WORLD, c10d._rank_not_in_group  # each collective asks this first
+    try:
+        dist.GroupMember.WORLD, c10d._rank_not_in_group = None, refuse
+        yield
+    finally:
+        dist.GroupMember.WORLD, c10d._rank_not_in_group = world, is_outside
+
+
+class FreshNoise(TorchFunctionMode):
+    """Gives each draw a new seed. Noise that a hook seeds itself still meets other samples in other batches."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        super().__init__()
+        self._seeds, self._device = itertools.count(seed << 20), device
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").strip("_").removesuffix("_like") in _SAMPLING:
+            kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
+            seed_all(next(self._seeds), self._device)
+        return func(*args, **kwargs)

@@ -1,0 +1,120 @@
+import pytest
+import torch
+from subjects import NUMBERS, evaluating, mean_and_rmse, numbers, only
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_logfix import verify
+from lightning_logfix._verification import bench, memory
+
+BOTH = {"mean": "unchecked", "error": "unchecked"}
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield torch.tensor(1.0)
+
+
+class OwnBatches(DataLoader):
+    def __iter__(self):
+        return iter(torch.tensor(NUMBERS).split(4))
+
+
+@pytest.mark.parametrize(
+    ("loader", "reason"),
+    [
+        (lambda: DataLoader(Endless(), batch_size=2), "iterable"),
+        (lambda: DataLoader(list(numbers()), batch_size=None), "ready-made"),
+        (lambda: iter(numbers()), "ready-made"),
+        (lambda: numbers(1, [3]), "fewer than two"),
+        (lambda: OwnBatches(torch.tensor(NUMBERS), batch_size=4), "its own way"),
+    ],
+)
+def test_what_cannot_be_rebatched_is_unchecked(lab, loader, reason):
+    result = verify(evaluating(lab, mean_and_rmse), loader())
+    assert (result.verdicts, result.findings, result.keys) == (BOTH, [], {})
+    assert reason in result.reasons["error"] and reason in str(result)
+
+
+def test_the_other_dataloader_is_still_checked(lab):
+    module = evaluating(lab, mean_and_rmse, on_validation_epoch_end=lambda self: self.log("both", 1.0))
+    result = verify(module, [DataLoader(Endless(), batch_size=2), numbers()])
+    assert list(result.verdicts.values()) == ["unchecked", "unchecked", "stable", "unstable", "unchecked"]
+
+
+@pytest.mark.parametrize("samples", [512, 10, 4])
+def test_a_fixed_batch_shape_is_unchecked(lab, samples):
+    module = evaluating(lab, lambda self, batch: mean_and_rmse(self, batch.view(4)))
+    result = verify(module, numbers(drop_last=True), samples=samples)
+    assert result.verdicts == BOTH and "shape '[4]' is invalid" in result.reasons["mean"]
+
+
+def test_a_step_that_takes_the_only_sample_is_unchecked(lab):
+    def step(self, batch):
+        self.log("first", batch[0])
+        self.log("mean", batch.mean())
+
+    result = verify(evaluating(lab, step), numbers(1))
+    assert (result.verdicts, result.findings) == ({"first": "unchecked", "mean": "stable"}, [])
+
+
+def test_keys_without_a_comparable_value_are_unchecked(lab):
+    def validation_step(self, batch, batch_idx):
+        self.log("step only", batch.mean(), on_step=True, on_epoch=False)
+        self.log("nan", batch.mean() * torch.nan)
+        if batch_idx == 3:
+            self.log("rare", 1.0)
+
+    verdicts = verify(lab.module(validation_step=validation_step), numbers()).verdicts
+    assert verdicts == dict.fromkeys(("step only", "nan", "rare"), "unchecked")
+
+
+def test_the_modules_own_error_is_raised(lab):
+    with pytest.raises(ZeroDivisionError):
+        verify(evaluating(lab, lambda self, batch: 1 / 0), numbers())
+
+
+def test_the_one_batch_stays_within_the_memory_budget(lab, monkeypatch):
+    monkeypatch.setattr(memory, "BUDGET", 200 * 2**20)
+    sizes = []
+
+    def step(self, batch):
+        sizes.append(len(batch))
+        assert len(batch) < 100, "this would take 400 MiB"
+        assert torch.ones(len(batch), 2**20).sum() > 0
+        mean_and_rmse(self, batch)
+
+    result = verify(evaluating(lab, step), numbers(2, range(400)))
+    assert 8 <= max(sizes) <= 50 and "would not fit in memory" in str(result)
+    assert f"a subset: {max(sizes)} of 400" in only(result).message
+
+
+def test_a_device_that_runs_out_gets_fewer_samples(lab):
+    def step(self, batch):
+        if len(batch) > 40:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        mean_and_rmse(self, batch)
+
+    result = verify(evaluating(lab, step), numbers(4, range(400)))
+    assert result.verdicts == {"mean": "stable", "error": "unstable"} and "subset of 32 of 400" in str(result)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    for folder, limit, used in (
+        (tmp_path, "memory.max", "anon"),
+        (tmp_path / "memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        folder.mkdir(exist_ok=True)
+        (folder / limit).write_text("5000\n")
+        (folder / "memory.stat").write_text(f"file 900\n{used} 1000\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert memory.available() == 4000
+
+
+def test_progress_shows_only_when_it_takes_long(lab, monkeypatch, capfd):
+    monkeypatch.setattr(bench, "QUIET_SECONDS", 600)
+    verify(evaluating(lab, mean_and_rmse), numbers())
+    assert capfd.readouterr() == ("", "")
+    monkeypatch.setattr(bench, "QUIET_SECONDS", 0)
+    verify(evaluating(lab, mean_and_rmse), numbers())
+    assert "LogFix verify" in capfd.readouterr().err

@@ -35,7 +35,7 @@ class BatchCheck:
         self._audits = [finding for run in self._runs for finding in run.findings]
         self._extra: dict[str, Measurement] = {}
         self.rounding = Rounding([*growth.smaller, growth.one, *self._runs], bench.subject.precision)
-        self.advice = Advice(list(users.keys.values()), fixes)
+        self.advice = Advice(list(users.keys.values()), fixes, bench.subject.module, bench.overrides)
 
     def judge(self) -> dict[str, Judgement]:
         keys = {**self._users.keys, **self._one.keys}

@@ -79,6 +79,7 @@ class Bench:
             keys=options.keys, sync=options.sync, nonfinite=options.nonfinite.replace("raise", "keep")
         )
         self.skips_nonfinite = options.nonfinite == "skip"
+        self.overrides = options.keys
         self._padding = padding_values(subject.module)
         # What an earlier `validate()` has left can only be updated in inference mode, which gradients rule out.
         self._inference_mode = any(tensor.is_inference() for tensor in state.tensors)
@@ -149,7 +150,7 @@ class Bench:
         ranks: int,
         measure: Callable[[object], dict[str, float]],
     ) -> Measurement:
-        result, own = Measurement(), self._options.keys
+        result, own = Measurement(), self.overrides
         merged = {pattern: {**own.get(pattern, {}), **arguments} for pattern, arguments in keys.items()}
         options = replace(self._options, keys={**{p: a for p, a in own.items() if p not in keys}, **merged})
         listener = partial(Recorder, into=result, measure=measure)

@@ -32,6 +32,9 @@ def audits_view(key: Key, findings: Iterable[Finding], varies_with: str) -> Find
 def of_remedy(key: Key, remedy: Remedy, advice: Advice) -> Cause:
     arguments: dict[str, object] = {} if remedy.reduce_fx == key.reduction else {"reduce_fx": remedy.reduce_fx}
     if remedy.batch_size is not None:
+        if not arguments:
+            cause = of_arguments(key, {"batch_size": Code(remedy.batch_size)}, advice)
+            return cause._replace(fix=advice.with_batch_size(key, remedy.batch_size))
         arguments["batch_size"] = Code(remedy.batch_size)
     return of_arguments(key, arguments, advice)
 
@@ -56,10 +59,10 @@ def of_own_batch(key: Key, rule: str = BatchDependentValue.name) -> Cause:
 
 def of_unknown(key: Key, advice: Advice) -> Cause:
     if key.metric is not None:
-        fix = "# Give the Metric each sample's value, or a batch's mean with its size as the weight."
+        fix = advice.in_words(key, "give the Metric each sample's value, or a batch's mean with its size as the weight")
         return Cause("the Metric's updates do not add up", "The Metric's result depends on how it is fed.", fix)
     if not key.per_batch:
-        fix = "# Keep each sample's outputs and compute the value from all of them, or log a Metric object."
+        fix = advice.in_words(key, "keep each sample's outputs and compute the value from all, or log a Metric object")
         return Cause("is made of per-batch results", f"`{key.hook}` builds it from per-batch results.", fix)
     account = "No reduce_fx or batch_size mends it. A score of the whole data set needs a Metric object."
     return Cause("needs a Metric object", account, advice.with_own_metric(key))

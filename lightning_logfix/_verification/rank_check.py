@@ -136,10 +136,13 @@ class RankCheck:
         own, logged, correct = runs[0].keys[key.id], runs[0].values[key.id], self._right.values[key.id]
         if own.metric is not None:
             account = "The Metric does not merge its state over the ranks."
-            fix = "# Register each state with add_state(..., dist_reduce_fx=...), and leave sync_on_compute on."
+            fix = advice.in_words(
+                key, "give each of the Metric's states a dist_reduce_fx, and leave sync_on_compute on"
+            )
         else:
             account = "It is a merge of the ranks' own results." if own.pools else "It is one rank's share."
-            fix = "# Compute it from all ranks' samples: log a Metric object, or gather them with self.all_gather."
+            fix = advice.in_words(key, "compute it from all ranks' samples, with a Metric object or self.all_gather")
+            fix = audits.fix if audits is not None and own.sync_dist else fix
         cause = Cause(account.lower().removeprefix("it is ").rstrip("."), account, fix)
         if arguments is not None:
             mended = causes.of_arguments(key, arguments, advice)

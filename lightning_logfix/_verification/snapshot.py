@@ -36,7 +36,7 @@ class Snapshot:
         self._seen: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
         self._arrays: list[Any] = []
-        self._copies: dict[int, Any] = {}
+        self.copies: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         waiting = list(roots)
         while waiting:
@@ -55,21 +55,21 @@ class Snapshot:
     def copy_values(self, earlier: "Snapshot | None" = None) -> None:
         """A tensor that is as `earlier` has it shares that copy."""
         for tensor in self.tensors:
-            known = None if earlier is None else earlier._copies.get(id(tensor))
+            known = None if earlier is None else earlier.copies.get(id(tensor))
             shared = known is not None and _equal(tensor, known)
-            self._copies[id(tensor)] = known if shared else tensor.detach().to("cpu", copy=True)
-        self._copies |= {id(array): array.copy() for array in self._arrays}
+            self.copies[id(tensor)] = known if shared else tensor.detach().to("cpu", copy=True)
+        self.copies |= {id(array): array.copy() for array in self._arrays}
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
         for tensor in self.tensors:
-            if not _equal(tensor, saved := self._copies[id(tensor)]):
+            if not _equal(tensor, saved := self.copies[id(tensor)]):
                 # Through `data`, so that a backward pass that is still to come does not see a change.
                 with torch.inference_mode(tensor.is_inference()), suppress(RuntimeError):  # an expanded tensor
                     tensor.data.copy_(saved)
         for array in self._arrays:
-            array[...] = self._copies[id(array)]
+            array[...] = self.copies[id(array)]
 
     def _note(self, thing: Any) -> Iterable[object]:
         """Returns what it holds."""

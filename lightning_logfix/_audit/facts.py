@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torchmetrics import Metric
 
-from lightning_logfix._model.loop import Monitor
+from lightning_logfix._model.loop import Destination, Monitor, ScaledGradients
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
 
@@ -25,3 +25,11 @@ class TrainerFacts(Protocol):
     def monitors(self) -> list[Monitor]: ...
     def names_in_filenames(self) -> set[str]: ...
     def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...
+    def destinations(self) -> list[Destination]: ...
+    def has_scaled_gradients(self, hook: str) -> bool: ...
+
+    def scaled_gradients(self, hook: str) -> ScaledGradients | None:
+        """Reads the scale from the device."""
+
+    def identity(self) -> object:
+        """Equal for the runs of one Trainer, which it does not keep alive."""

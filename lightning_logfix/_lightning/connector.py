@@ -21,6 +21,7 @@ class LoopEvents(Protocol):
     def write_epoch(self) -> None: ...
     def end_evaluation(self) -> None: ...
     def refresh(self, bar: bool) -> None: ...
+    def after_new_dicts(self) -> None: ...
 
 
 class _Events:
@@ -67,7 +68,7 @@ REPLACED = {name: method for name, method in vars(_Events).items() if callable(m
 
 
 @cache
-def connector_class(stock: type, replaces_stock: bool, passes_batch_idx: bool) -> type:
+def connector_class(stock: Any, replaces_stock: bool, passes_batch_idx: bool) -> type:
     """In audit mode each method first runs stock's."""
 
     def __reduce_ex__(self: object, protocol: int) -> tuple[object, ...]:
@@ -75,6 +76,7 @@ def connector_class(stock: type, replaces_stock: bool, passes_batch_idx: bool) -
         return object.__new__, (stock,), {name: v for name, v in vars(self).items() if not name.startswith("logfix_")}
 
     members: dict[str, object] = {"logfix_stock": stock, "logfix_loader_at": int(passes_batch_idx)}
+    members["reset_metrics"] = _after(stock.reset_metrics, lambda self: self.logfix_run.after_new_dicts())
     if replaces_stock:
         members |= {name: _refreshed(name) for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")}
         members |= {**REPLACED, "should_reset_tensors": lambda self, fx: False}

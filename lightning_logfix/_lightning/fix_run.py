@@ -170,7 +170,7 @@ class FixRun(Run):
     def _around_epoch_end(self, call: Call) -> None:
         self.engine.training.start_end_hooks()
         self._order.resumed.cover_gaps()
-        self._order.around_epoch_end(call)
+        super()._around_epoch_end(partial(self._order.around_epoch_end, call))
         self.engine.training.end_callback_hooks()
 
     def around_monitors(self, call: Call) -> None:

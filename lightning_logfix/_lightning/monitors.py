@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._model.loop import Monitor, When
+from lightning_logfix._model.loop import FileNaming, Monitor, When
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -36,6 +36,24 @@ def names_in_filenames(trainer: "Trainer", namespace: Namespace) -> set[str]:
     """Of the checkpoints that save at a validation's end."""
     names = (cb.filename or "" for cb in checkpoints(trainer, namespace) if _when(cb, trainer) == "validation")
     return set(re.findall(r"\{([^:}]*)", "".join(names)))
+
+
+def file_namings(trainer: "Trainer", namespace: Namespace) -> list[FileNaming]:
+    stock = namespace.root.callbacks.ModelCheckpoint._monitor_candidates
+    return [
+        FileNaming(
+            label=type(cb).__name__,
+            folder=str(cb.dirpath or ""),
+            template=str(cb.filename),
+            inserts_names=cb.auto_insert_metric_name,
+            equals=getattr(cb, "CHECKPOINT_EQUALS_CHAR", "="),
+            extension=cb.FILE_EXTENSION,
+            monitor=cb.monitor,
+            reads_callback_metrics=type(cb)._monitor_candidates is stock,
+        )
+        for cb in checkpoints(trainer, namespace)
+        if cb.filename
+    ]
 
 
 def _when(checkpoint: "ModelCheckpoint", trainer: "Trainer") -> When:

@@ -33,6 +33,7 @@ class PatchedRun(LoopEvents, Protocol):
     def around_teardown(self, call: Call) -> None: ...
     def around_loop(self, go: Callable[[], object], training: bool) -> object: ...
     def around_save(self, save: Call) -> None: ...
+    def after_save(self, path: object) -> None: ...
     def before_evaluation(self) -> None: ...
 
 
@@ -74,7 +75,12 @@ def _save_checkpoint(stock: Function) -> Function:
     def save_checkpoint(trainer: object, filepath: object, *args: object, **kwargs: object) -> None:
         run, save = run_of(trainer), cast(Call, partial(stock, trainer, filepath, *args, **kwargs))
         weights_only = args[0] if args else kwargs.get("weights_only")
-        return save() if run is None or weights_only else run.around_save(save)
+        if run is None or weights_only:
+            save()
+        else:
+            run.around_save(save)
+        if run is not None:
+            run.after_save(filepath)
 
     return save_checkpoint
 

@@ -30,7 +30,7 @@ _IN_TRAINER = {
         ("_combined_loader", "_logged_outputs", "_results", "max_batches", "skip", "batch_progress.current.completed"),
     ),
     "lightning_module": ("_current_fx_name", "_trainer"),
-    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", *REPLACED),
+    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
     "profiler": ("_write_stream",),
 }
 _IN_MODULES = {
@@ -49,11 +49,14 @@ _IN_CALLBACKS_AND_LOGGERS = {
     "ModelCheckpoint": (
         "_every_n_train_steps",
         "_last_global_step_saved",
+        "_monitor_candidates",
         "_should_save_on_train_epoch_end",
         "_train_time_interval",
         "_defer_save_until_validation",
     ),
     "EarlyStopping": ("_check_on_train_epoch_end",),
+    "CSVLogger": ("_prefix",),
+    "TensorBoardLogger": ("_prefix",),
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
 _IN_METRIC = ("_computed", "_defaults", "_forward_cache", "_reductions", "_to_sync", "_update_count")

@@ -74,8 +74,16 @@ class ResumedMonitors:
             return
         trainer, self._covered = self._view.trainer, ExitStack()
         connector = trainer._logger_connector
-        connector._callback_metrics = _WithGaps(connector._callback_metrics, self._gaps)
-        self._covered.callback(lambda: setattr(connector, "_callback_metrics", dict(connector._callback_metrics)))
+        own = connector._callback_metrics
+        covered = connector._callback_metrics = _WithGaps(own, self._gaps)
+
+        def uncover() -> None:
+            if connector._callback_metrics is covered:  # users may hold the Trainer's own
+                own.clear()
+                own.update(covered)
+                connector._callback_metrics = own
+
+        self._covered.callback(uncover)
         for config in trainer.lr_scheduler_configs:
             if config.monitor in self._withheld_names():
                 self._covered.callback(setattr, config, "strict", config.strict)

@@ -21,11 +21,12 @@ from lightning_logfix._lightning import monitors, patches, profiler
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.loggers import Loggers
+from lightning_logfix._lightning.metric_reads import MetricReads
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._metrics.uncached import note_results
 from lightning_logfix._model.errors import LogFixError, contained
-from lightning_logfix._model.events import CheckpointsRanked, MonitorsRun
+from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.messages import Topic
@@ -56,7 +57,11 @@ class Run(ABC):
         suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
         self._report = Report(self.loggers, view.trainer.default_root_dir, suffix, options.mode, state.findings)
         self.findings = FindingLog(state.findings, view.rank, options.ignore, self._announce, self.keys)
+        rules = list(rules)
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
+        # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
+        self._checks = {rule.name for rule in rules if view.fitting and rule.name not in options.ignore}
+        self._reads = MetricReads(view)
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
         self.is_trial = False
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
@@ -77,6 +82,9 @@ class Run(ABC):
             "on_validation_end": self._around_validation_end,
             "on_exception": self._around_exception,
         }
+        if "scaled-gradient" in self._checks and view.scaling.scaler is not None:
+            self.around["on_after_backward"] = self._around_after_backward
+            self.around["on_before_optimizer_step"] = self._around_before_step
 
     def inputs(self) -> Inputs:
         view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)
@@ -103,6 +111,20 @@ class Run(ABC):
     def around_save(self, save: Call) -> None:
         """`Trainer.save_checkpoint`, which all ranks must call."""
         save()
+
+    def after_save(self, path: object) -> None:
+        view = self.view
+        if "misnamed-checkpoint" in self._checks and view.rank == 0:
+            with self.auditor.checking("misnamed-checkpoint"):
+                if namings := monitors.file_namings(view.trainer, view.namespace):
+                    names = frozenset(name for name in list(view.dicts().callback) if isinstance(name, str))
+                    self.auditor.emit(CheckpointSaved(str(path), namings, names))
+
+    def after_new_dicts(self) -> None:
+        """Lightning has replaced `callback_metrics` and the other two with empty ones."""
+        if "early-read" in self._checks:
+            with self.auditor.checking("early-read"):
+                self._reads.prepare()
 
     def before_evaluation(self) -> None:
         self.follow(self.prepare_evaluation)
@@ -184,6 +206,14 @@ class Run(ABC):
         self.by_step = list(filter(monitors.saves_by_step, checkpoints))
         self.engine.training.start_epoch()
 
+    def _around_after_backward(self, call: Call) -> None:
+        self.view.scaling.note_backward()
+        call()
+
+    def _around_before_step(self, call: Call, optimizer: object) -> None:
+        self.view.scaling.note_step(optimizer)
+        call()
+
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
         call()
         if self.by_step:
@@ -196,7 +226,10 @@ class Run(ABC):
             self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
 
     def _around_epoch_end(self, call: Call) -> None:
-        call()
+        with self._reads.noting() as reads:
+            call()
+        if reads:
+            self.auditor.emit(MetricsRead(reads))
 
     def around_monitors(self, call: Call) -> None:
         self.follow(self.engine.training.end_module_hooks)
@@ -273,6 +306,7 @@ class Run(ABC):
 
     def _around_exception(self, call: Call, exception: BaseException) -> None:
         """A second error, such as a read from a failed device, must not hide the first."""
+        self._checks.discard("misnamed-checkpoint")  # a file that is saved now has to do with what there is
         try:
             with contained("write the last logged values after the exception"):
                 self._rescue(exception)

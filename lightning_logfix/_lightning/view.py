@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
@@ -13,11 +14,13 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._lightning import monitors
+from lightning_logfix._lightning.destinations import destinations
+from lightning_logfix._lightning.loss_scaling import LossScaling
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
 from lightning_logfix._metrics.uncached import last_result
 from lightning_logfix._model.keys import is_batch_hook
-from lightning_logfix._model.loop import LoopPosition, Monitor, StageName
+from lightning_logfix._model.loop import Destination, LoopPosition, Monitor, ScaledGradients, StageName
 from lightning_logfix._model.values import Number
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._reduce.device import Device
@@ -43,6 +46,7 @@ class TrainerView:
         validator = namespace.module("trainer.connectors.logger_connector.fx_validator")._FxValidator
         self.logging_levels = validator.check_logging_and_get_default_levels
         self.fit_loop, self.epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self.scaling = LossScaling(trainer)
 
     def position(self) -> LoopPosition:
         trainer, loop = self.trainer, self.epoch_loop
@@ -128,6 +132,18 @@ class TrainerView:
 
     def names_in_filenames(self) -> set[str]:
         return monitors.names_in_filenames(self.trainer, self.namespace)
+
+    def destinations(self) -> list[Destination]:
+        return destinations(self.trainer, self.namespace)
+
+    def identity(self) -> object:
+        return weakref.ref(self.trainer)
+
+    def has_scaled_gradients(self, hook: str) -> bool:
+        return bool(self.scaling.waiting(hook))
+
+    def scaled_gradients(self, hook: str) -> ScaledGradients | None:
+        return self.scaling.scaled_gradients(hook)
 
     def metrics(self) -> dict[str, Metric]:
         """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""

@@ -7,7 +7,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import LoopPosition, Padding, When
+from lightning_logfix._model.loop import FileNaming, LoopPosition, MetricRead, Padding, When
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 
 
@@ -83,6 +83,14 @@ class CheckpointsRanked(NamedTuple):
     names: Sequence[str]  # the monitored names by which a file was ranked just now
 
 
+class CheckpointSaved(NamedTuple):
+    """Rank 0 has saved a file during a fit."""
+
+    path: str
+    namings: Sequence[FileNaming]  # of the checkpoint callbacks that have a `filename`
+    names: frozenset[str]  # those in `callback_metrics`
+
+
 class NonFiniteFound(NamedTuple):
     """The count of a key's NaN and inf has grown."""
 
@@ -103,6 +111,12 @@ class BatchesEnded(NamedTuple):
     at: LoopPosition
     loader: int | None
     metrics: Sequence[LoggedMetric]
+
+
+class MetricsRead(NamedTuple):
+    """The callbacks' `on_train_epoch_end` has run, and the module's follows."""
+
+    reads: Sequence[MetricRead]
 
 
 class EpochHooksEnded(NamedTuple):
@@ -157,4 +171,5 @@ class Difference(NamedTuple):
 
 _BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
 _EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationEnded
-Event = _BatchEvent | _EpochEvent | PaddingFound | CheckpointsRanked | MonitorsRun | NonFiniteFound | Difference
+_CallbackEvent = CheckpointsRanked | CheckpointSaved | MetricsRead | MonitorsRun
+Event = _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | Difference

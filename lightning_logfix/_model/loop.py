@@ -2,6 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
+from lightning_logfix._model.keys import Location
+
 StageName = Literal["training", "sanity_check", "validation", "test"]
 When = Literal["step", "validation", "epoch"]
 
@@ -43,6 +47,46 @@ class Monitor(NamedTuple):
     mode: str
     when: When
     frequency: int = 1
+
+
+class FileNaming(NamedTuple):
+    """How a `ModelCheckpoint` names its files."""
+
+    label: str
+    folder: str
+    template: str  # its `filename`
+    inserts_names: bool
+    equals: str  # between an inserted name and its value
+    extension: str
+    monitor: str | None
+    reads_callback_metrics: bool  # and no subclass adds values of its own
+
+
+class Destination(NamedTuple):
+    """A logger object, and where it writes at the moment."""
+
+    logger: object
+    settings: str  # changes with its version, its prefix and the like
+    constructor: str | None  # code for a logger like it, with a version of its own
+
+
+class MetricRead(NamedTuple):
+    """A callback has asked one of the Trainer's dicts for a name."""
+
+    name: str
+    source: str  # "callback_metrics" or "logged_metrics"
+    value: object  # None if the name was not there
+    reader: str  # the callback's class
+    line: Location
+    definition: Location | None  # of the callback's hook
+
+
+class ScaledGradients(NamedTuple):
+    """Gradients that a `GradScaler` has multiplied by its scale, and not yet divided."""
+
+    scale: float
+    by_optimizer: list[dict[str, Tensor]]  # by the parameter's name
+    only_these: bool  # there is no other optimizer
 
 
 class Padding(NamedTuple):

@@ -1,0 +1,33 @@
+"""Where each of a Trainer's loggers writes, as far as the logger object shows it."""
+
+import re
+from typing import Any
+
+from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._model.loop import Destination
+
+_TELLS_RUNS_APART = re.compile("prefix|suffix|postfix|version|fold|split|trial|offset|run")
+
+
+def destinations(trainer: Any, namespace: Namespace) -> list[Destination]:
+    dummy = namespace.module("loggers.logger").DummyLogger
+    loggers = [logger for logger in trainer.loggers if not isinstance(logger, dummy)]
+    return [Destination(logger, _settings(logger), _constructor(logger, namespace)) for logger in loggers]
+
+
+def _settings(logger: Any) -> str:
+    """A user's own logger may rename keys by any attribute. Other numbers and flags are likely to be its counters."""
+    attributes = getattr(logger, "__dict__", {}).items()
+    named = {
+        name: value for name, value in attributes if isinstance(value, str | int) and _TELLS_RUNS_APART.search(name)
+    }
+    public = {name: value for name, value in attributes if isinstance(value, str) and not name.startswith("_")}
+    return repr((logger.name, logger.version, logger.save_dir, sorted({**named, **public}.items())))
+
+
+def _constructor(logger: Any, namespace: Namespace) -> str | None:
+    """Without a `version`, these two take the next free one."""
+    if type(logger) not in (namespace.root.loggers.CSVLogger, namespace.root.loggers.TensorBoardLogger):
+        return None
+    prefix = f", prefix={logger._prefix!r}" if logger._prefix else ""
+    return f"{type(logger).__name__}({str(logger.save_dir)!r}, name={logger.name!r}{prefix})"

@@ -22,7 +22,8 @@ def _settings(logger: Any) -> str:
         name: value for name, value in attributes if isinstance(value, str | int) and _TELLS_RUNS_APART.search(name)
     }
     public = {name: value for name, value in attributes if isinstance(value, str) and not name.startswith("_")}
-    return repr((logger.name, logger.version, logger.save_dir, sorted({**named, **public}.items())))
+    place = [getattr(logger, name, None) for name in ("name", "version", "save_dir")]
+    return repr((place, sorted({**named, **public}.items())))
 
 
 def _constructor(logger: Any, namespace: Namespace) -> str | None:

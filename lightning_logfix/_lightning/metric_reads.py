@@ -14,6 +14,7 @@ from typing import Any
 
 from lightning_logfix._lightning.interruptions import module_of
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.keys import Location
 from lightning_logfix._model.loop import MetricRead
 
@@ -113,7 +114,8 @@ class _Notes:
     def for_dict(self, source: str, entries: dict[str, object]) -> Callable[[object], None]:
         def note(name: object) -> None:
             if isinstance(name, str) and len(self.reads) < _MAX_READS:
-                self._note(source, name, dict.get(entries, name))
+                with contained("note a callback's read"):
+                    self._note(source, name, dict.get(entries, name))
 
         return note
 

@@ -162,6 +162,12 @@ def test_unscaled_gradients(lab, case):
     assert lab.values("n")[-1] == pytest.approx(3)
 
 
+def test_a_gradient_penalty_is_not_scaled(lab):
+    penalty = "torch.autograd.grad(self.loss(batch), self.a, create_graph=True)[0].norm()"
+    assert not go(lab, script(MANUAL.format(f"self.log('grad_penalty', {penalty}.item())", STEP)))
+    assert lab.values("grad_penalty") == pytest.approx([5**0.5] * 2)
+
+
 def test_a_library_is_not_to_be_edited(lab):
     (finding,) = go(lab, after_backward(LOG), folder="site-packages")
     assert finding.fix.startswith("# No `keys=` override")

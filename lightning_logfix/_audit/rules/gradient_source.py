@@ -17,6 +17,7 @@ _PROPORTIONAL = """
     std sum tensor to tolist total_norm update values vector_norm view _foreach_norm
 """
 _POWERS = {**dict.fromkeys(_PROPORTIONAL.split(), 1.0), "sqrt": 0.5, "square": 2.0, "var": 2.0}
+_NO_NORM = {"penalty", "loss", "reg", "ratio", "relative", "unscaled", "threshold", "limit"}
 _MAX_DEPTH = 40
 
 
@@ -131,7 +132,8 @@ class _Reader:
         if name in _POWERS:
             return inputs * _POWERS[name]
         parts = words(name)
-        return float(not inputs and "norm" in name and any(part.startswith("grad") for part in parts))
+        is_a_norm = "norm" in name and any(part.startswith("grad") for part in parts)
+        return float(is_a_norm and not inputs and _NO_NORM.isdisjoint(parts))
 
     def _of_name(self, name: str, scope: ast.FunctionDef) -> float:
         """By the statements that set it, in their order. The name "return" stands for the function's result."""

@@ -37,7 +37,7 @@ class _Sizes(NamedTuple):
     """What people log of gradients. The parts are so many that one may match a value by chance."""
 
     whole: list[Size]
-    parts: list[Size]
+    parts: dict[str, list[Size]]  # by the path of a module or a parameter
 
 
 class _Suspect(NamedTuple):
@@ -62,6 +62,7 @@ class ScaledGradient(Rule):
     bad = 'def on_after_backward(self):\n    self.log("grad_norm", norm)'
     good = 'def on_after_backward(self):\n    self.log("grad_norm", norm / self.trainer.scaler.get_scale())'
     _MEASUREMENTS = 8  # a program that makes up new keys would pay for one in each step
+    _FEW_PARTS, _SEARCHES = 20, 16  # among more parts a search is slow, and a match alone proves little
 
     def start(self) -> None:
         self._seen: set[Key] = set()
@@ -69,7 +70,7 @@ class ScaledGradient(Rule):
         self._reported: set[Location | None] = set()
         self._moment: dict[str, tuple[ScaledGradients, _Sizes]] = {}  # in this batch, by hook
         self._sites: dict[Location | None, CallSite | None] = {}
-        self._measurements = 0
+        self._measurements = self._searches = 0
 
     def on_value(self, event: events.ValueLogged) -> None:
         _, key, value = event
@@ -81,12 +82,12 @@ class ScaledGradient(Rule):
         if not self._measure(key.hook) or not self.is_open(key):
             return
         self._seen.add(key)
-        if isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad:
             logged = self.trainer.device.read([value])[0]
         elif isinstance(value, Real) and not isinstance(value, Integral):
             logged = float(value)
         else:
-            return  # a count
+            return  # a count, or a part of the loss such as a gradient penalty
         if suspect := self._examine(key, logged, *self._moment[key.hook]):
             self._suspects.setdefault(key.location, []).append(suspect)
 
@@ -113,8 +114,9 @@ class ScaledGradient(Rule):
         named = any(word in ("grad", "grads", "gradient", "gradients", "gradnorm") for word in words(key.name))
         if math.isnan(power) or (not power > 0 and logged in (scale, 1 / scale)):
             return None
-        candidates = sizes.whole + sizes.parts if power > 0 or named else sizes.whole
-        if math.isfinite(logged) and logged:
+        for candidates in self._candidates(key, sizes, power > 0, named):
+            if not (math.isfinite(logged) and logged):  # these would match too much
+                break
             for size, degree in candidates:
                 if math.isclose(logged, size, rel_tol=1e-4) and power in (0, degree):
                     return _Suspect(key, logged, degree, True, scale)
@@ -125,6 +127,15 @@ class ScaledGradient(Rule):
         # Another optimizer's gradients may be left from its own step, and unscaled.
         is_theirs = gradients.only_these or key.hook != "training_step"
         return _Suspect(key, logged, power or 1, False, scale) if (power > 0 or overflows) and is_theirs else None
+
+    def _candidates(self, key: Key, sizes: _Sizes, by_source: bool, by_name: bool) -> Iterator[list[Size]]:
+        """The statistics that the value may be, the likeliest first."""
+        yield sizes.whole
+        if by_source or by_name:
+            yield [size for path, own in sizes.parts.items() if path in key.name for size in own]
+            self._searches += 1
+            if len(sizes.parts) <= self._FEW_PARTS or (by_source and self._searches <= self._SEARCHES):
+                yield [size for own in sizes.parts.values() for size in own]
 
     def on_batch(self, event: events.BatchEnded) -> Findings:
         """One finding for each call, however many keys it logs."""
@@ -197,7 +208,7 @@ def _sizes(gradients: ScaledGradients, device: Device) -> _Sizes:
             modules.setdefault(".".join(path[:depth]), []).append(own)
     wholes = [[moments[name] for name in group if name in moments] for group in (named, *gradients.by_optimizer)]
     whole = [size for group in wholes if group for size in _statistics(group)]
-    return _Sizes(whole, [size for group in modules.values() for size in _statistics(group)])
+    return _Sizes(whole, {path: list(_statistics(group)) for path, group in modules.items()})
 
 
 def _sums(gradient: Tensor) -> Tensor:

@@ -79,8 +79,9 @@ def after_fit(run: Run) -> Subject | None:
     """As the fit's last validation saw it. None if there was none that logged."""
     view, at = run.view, run.engine.evaluation.at
     trainer, loaders = view.trainer, view.epoch_loop.val_loop._combined_loader
-    keys = [key for key in run.keys.local.values() if not key.training]
-    if loaders is None or not keys:
+    # Some libraries give the sanity check names of its own, which have no history.
+    keys = [k for k in run.keys.local.values() if not k.training and (k.tag in run.state.history or k.metric)]
+    if loaders is None or at.sanity or not keys:
         return None
     facts = trainer.datamodule, "validate", view.device.device, trainer, at.epoch, at.global_step
     return Subject(view.namespace, view.module, loaders, *facts, is_set_up=True, keys=keys)

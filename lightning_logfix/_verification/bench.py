@@ -32,6 +32,7 @@ from lightning_logfix._verification.surroundings import FreshNoise, undisturbed,
 Plan = dict[int, Batches]  # for each dataloader that can be re-batched
 Overrides = Mapping[str, Mapping[str, object]]
 QUIET_SECONDS = 3.0
+_PROGRESS = "{desc} ({n} batches in {elapsed})"
 _GLIMPSE = 2  # batches of a dataloader that cannot be re-batched; they show its keys
 
 
@@ -56,7 +57,7 @@ def bench_for(subject: Subject, options: Options) -> Iterator["Bench"]:
             subject.module.cpu()
         shells = [subject.datamodule, *(part for loader in trials.loaders for part in state_holders(loader))]
         undo.callback((ready := _snapshot([*roots, *trials.callbacks], shells, trials, before)).restore)
-        progress = tqdm(desc="LogFix verify", unit=" batches", delay=QUIET_SECONDS, leave=False)
+        progress = tqdm(desc="LogFix verify", bar_format=_PROGRESS, delay=QUIET_SECONDS, mininterval=1, leave=False)
         yield Bench(subject, trials, ready, options, folder, undo.enter_context(progress))
 
 
@@ -135,7 +136,7 @@ class Bench:
         return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
 
     def show(self, label: str) -> None:
-        self._progress.set_description(f"LogFix verify, {label}", refresh=False)
+        self._progress.set_description_str(f"LogFix verify, {label}", refresh=False)
         self._progress.update(0)
 
     def _count_batch(self, batch: object) -> dict[str, float]:

@@ -63,8 +63,6 @@ def test_it_is_one_finding_and_the_fix_mends_it(lab, read):
     assert go(lab, source) == [(0, None), (1, 5), (2, 7)]
     (finding,) = lab.logfix.findings
     assert (finding.rule, finding.logged, finding.correct) == ("early-read", 5, 7)
-    if "kept" in read:  # such a dict is only brought up to date when somebody asks the Trainer for it
-        source = source.replace("value = ", "value = trainer.callback_metrics and ")
     assert (go(lab, applied(source, finding)), lab.logfix.findings) == ([(0, 5), (1, 7), (2, 9)], [])
 
 

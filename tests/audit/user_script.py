@@ -5,9 +5,11 @@ import itertools
 import re
 import runpy
 import textwrap
+from dataclasses import replace
 
 import pytest
 import torch
+from applying import Script
 from support import L
 
 from lightning_logfix._regression.lab import data
@@ -33,23 +35,16 @@ def run(lab, source, folder=".", **names):
 
 
 def applied(source, finding):
+    """The source with the fix. Unlike `Script`, this writes the arguments to set into the source, too."""
+    statements = ast.parse(finding.fix).body
+    settings = [node for node in statements if re.match(r"[A-Z]\w+\(", ast.unparse(node))]
+    if len(settings) < len(statements):
+        code = [line for i, line in enumerate(finding.fix.splitlines(), 1) if i not in [s.lineno for s in settings]]
+        source = Script(source).fixed([replace(finding, fix="\n".join(code))])[0].source
     tree = ast.parse(source)
-    for part in re.split(r"\n(?=\S)", finding.fix):
-        if place := re.search(r"# in place of line (\d+)", part):
-            lines, index = source.splitlines(), int(place[1]) - 1
-            lines[index] = re.match(" *", lines[index])[0] + part
-            tree = ast.parse("\n".join(lines))
-            continue
-        statement = ast.parse(part).body[0]
-        call = getattr(statement, "value", None)
-        if place := re.search(r"# at the end of the module's (\w+)", part):
-            (module,) = [n for n in tree.body if isinstance(n, ast.ClassDef) and "Module" in ast.unparse(n.bases[0])]
-            next(node for node in module.body if getattr(node, "name", "") == place[1]).body.append(statement)
-        elif isinstance(call.func, ast.Name):
-            _set_arguments(tree, call)
-        else:
-            (old,) = [n for n in ast.walk(tree) if isinstance(n, ast.Expr) and n.lineno == finding.location.line]
-            old.value = call
+    for setting in settings:
+        if "LogFix()" not in ast.unparse(setting):  # a test chooses the mode itself
+            _set_arguments(tree, setting.value)
     return ast.unparse(tree)
 
 

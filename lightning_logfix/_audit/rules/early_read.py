@@ -1,18 +1,21 @@
 """A rule about the order of the hooks at a training epoch's end."""
 
-import linecache
-import re
+import ast
+import copy
+from pathlib import PurePath
 
 from torch import Tensor
 
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.source import is_installed
+from lightning_logfix._audit.source import is_installed, placed
 from lightning_logfix._audit.watcher import Findings, differs, words
+from lightning_logfix._capture.location import parsed
 from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import Key, Location
 from lightning_logfix._model.loop import MetricRead
 
 _HOOK = "on_train_epoch_end"
+_MAX_LINES = 25  # of a method that a fix prints
 
 
 class EarlyRead(Rule):
@@ -83,18 +86,28 @@ class EarlyRead(Rule):
     def _fix(self, read: MetricRead, keys: list[Key]) -> str:
         """The module calls the callback when it has logged, so `current_epoch` stays what it was."""
         hook, key = read.definition, keys[0]
-        line = linecache.getline(hook.file, hook.line).strip() if hook else ""
-        header = re.fullmatch(rf"def {_HOOK}(\(.*\).*:)(\s*#.*)?", line)
+        if is_installed(hook or read.line):
+            return f"# Log {key.tag!r} earlier: from a step with on_epoch=True, or a callback before {read.reader}."
         # Inside the module's hook such a value is one rank's in fix mode, and reading it is a collective in stock.
         crosses = self.trainer.world_size > 1 and any(other.sync_dist or other.metric for other in keys)
-        if hook and is_installed(hook):
-            return f"# Log {key.tag!r} earlier: from a step with on_epoch=True, or a callback before {read.reader}."
-        if not (hook and header and key.location) or crosses or is_installed(key.location):
+        if crosses or key.location is None or is_installed(key.location):
             return f"# Read {key.tag!r} one hook later: in the next `on_train_epoch_start`, and in `on_train_end`."
-        method = "_".join([*words(read.reader), "epoch_end"])
+        function = _function_at(hook) if hook else None
+        if hook is None or function is None or (function.end_lineno or 0) - function.lineno > _MAX_LINES:
+            return f"# Give {read.reader}'s `{_HOOK}` another name, and call it at the end of the module's."
+        function.name = "_".join([*words(read.reader), "epoch_end"])
+        file = "" if hook.file == key.location.file else f" of {PurePath(hook.file).name}"
+        asks = read.source in ast.unparse(function)
+        refresh = "" if asks else f"        self.trainer.{read.source}  # brings a dict that it keeps up to date\n"
         return (
-            f"def {method}{header[1]}  # in place of line {hook.line}, in {read.reader}\n"
-            f"for callback in self.trainer.callbacks:  # at the end of the module's {_HOOK}\n"
-            f"    if hasattr(callback, {method!r}):\n"
-            f"        callback.{method}(self.trainer, self)"
+            f"{placed(ast.unparse(function), f'in place of line {hook.line}{file}, and its body')}\n"
+            f"for callback in self.trainer.callbacks:  # in {_HOOK} of the module, at its end\n"
+            f"    if hasattr(callback, {function.name!r}):\n{refresh}"
+            f"        callback.{function.name}(self.trainer, self)"
         )
+
+
+def _function_at(location: Location) -> ast.FunctionDef | None:
+    """A copy. None if it has a decorator, whose line this would be."""
+    nodes = ast.walk(tree) if (tree := parsed(location.file)) else ()
+    return copy.deepcopy(next((n for n in nodes if isinstance(n, ast.FunctionDef) and n.lineno == location.line), None))

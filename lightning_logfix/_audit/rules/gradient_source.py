@@ -1,7 +1,6 @@
 """Reads from the user's source how a logged value grows with the gradients."""
 
 import ast
-import linecache
 import math
 import re
 from collections.abc import Iterable
@@ -21,32 +20,29 @@ _NO_NORM = {"penalty", "loss", "reg", "ratio", "relative", "unscaled", "threshol
 _MAX_DEPTH = 40
 
 
-def value_argument(call: ast.Call) -> ast.expr | None:
+def value_argument(site: CallSite) -> ast.expr | None:
     """What `log` or `log_dict` is given to log."""
-    place, name = (0, "dictionary") if _callee(call) == "log_dict" else (1, "value")
-    if len(call.args) > place:
-        return None if any(isinstance(given, ast.Starred) for given in call.args) else call.args[place]
-    return next((given.value for given in call.keywords if given.arg == name), None)
+    return site.argument("dictionary" if site.method == "log_dict" else "value")
 
 
-def gradient_power(site: CallSite, file: str, name: str) -> float:
+def gradient_power(site: CallSite, name: str) -> float:
     """If all gradients doubled, the value logged as `name` would grow by 2 to this power.
 
     It is 1 for a norm, 2 for a variance, and 0 for a ratio of norms or for what shows no gradient. It is NaN for a
     value that is divided by something called a scale, or that is a constant in the call.
     """
-    value = value_argument(site.call)
+    value = value_argument(site)
     if value is None or site.function is None:
         return 0
     if isinstance(value, ast.Constant):
         return math.nan
-    return _Reader(_functions("".join(linecache.getlines(file))), name).power(value, site.function)
+    return _Reader(_functions(site.tree), name).power(value, site.function)
 
 
 @lru_cache(maxsize=4)
-def _functions(source: str) -> dict[str, ast.FunctionDef]:
+def _functions(tree: ast.Module) -> dict[str, ast.FunctionDef]:
     """Those whose name occurs once in the file."""
-    found = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
+    found = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     names = [function.name for function in found]
     return {function.name: function for function in found if names.count(function.name) == 1}
 

@@ -110,7 +110,7 @@ class ScaledGradient(Rule):
         if key.location not in self._sites:
             self._sites[key.location] = call_site(key.location)
         site, scale = self._sites[key.location], gradients.scale
-        power = gradient_power(site, key.location.file, key.name) if site and key.location else 0
+        power = gradient_power(site, key.name) if site else 0
         named = any(word in ("grad", "grads", "gradient", "gradients", "gradnorm") for word in words(key.name))
         if math.isnan(power) or (not power > 0 and logged in (scale, 1 / scale)):
             return None
@@ -130,9 +130,10 @@ class ScaledGradient(Rule):
 
     def _candidates(self, key: Key, sizes: _Sizes, by_source: bool, by_name: bool) -> Iterator[list[Size]]:
         """The statistics that the value may be, the likeliest first."""
-        yield sizes.whole
-        if by_source or by_name:
-            yield [size for path, own in sizes.parts.items() if path in key.name for size in own]
+        if not (by_source or by_name):
+            yield sizes.whole
+        else:
+            yield sizes.whole + [size for path, own in sizes.parts.items() if path in key.name for size in own]
             self._searches += 1
             if len(sizes.parts) <= self._FEW_PARTS or (by_source and self._searches <= self._SEARCHES):
                 yield [size for own in sizes.parts.values() for size in own]
@@ -158,12 +159,12 @@ class ScaledGradient(Rule):
             return "# No `keys=` override can mend it. Divide the values by `trainer.scaler.get_scale()` to read them."
         if key.hook == "on_train_batch_end":
             return f"# Log {key.name!r} in `on_before_optimizer_step`, which runs once a step, on whole gradients."
-        value, trainer = site and value_argument(site.call), site and self._trainer_in(site)
+        value, trainer = site and value_argument(site), site and self._trainer_in(site)
         if not (site and value and trainer):
             return f"# Divide the gradients behind {key.name!r} by `trainer.scaler.get_scale()`."
         scale = f"{trainer}.scaler.get_scale()" + f" ** {power:g}" * (power != 1)
         all_keys = len(names) == sum(other.location == key.location and other.hook == key.hook for other in self.keys)
-        given, is_dict = ast.unparse(value), getattr(site.call.func, "attr", "") == "log_dict"
+        given, is_dict = ast.unparse(value), site.method == "log_dict"
         if is_dict:
             only = "" if all_keys else f" if name in {names!r} else value"
             unscaled = f"{{name: value / {scale}{only} for name, value in ({given}).items()}}"
@@ -182,11 +183,10 @@ class ScaledGradient(Rule):
         if (function := site.function) is None:
             return None
         parameters = [argument.arg for argument in function.args.args]
-        owner = ast.unparse(getattr(site.call.func, "value", site.call.func))
         if "trainer" in parameters:
             return "trainer"
-        if owner != "self":
-            return f"{owner}.trainer"
+        if site.receiver != "self":
+            return f"{site.receiver}.trainer"
         methods = (vars(base).get(function.name) for base in type(self.trainer.module).__mro__)
         codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods if callable(method))
         first_line = min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])

@@ -1,12 +1,12 @@
 """A rule about monitored keys whose name depends on the number of validation dataloaders."""
 
-import ast
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from lightning_logfix._audit.advice import Change, Code
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.source import call_site, is_installed
+from lightning_logfix._audit.source import parameters
 from lightning_logfix._audit.watcher import Findings, differs
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -115,18 +115,16 @@ class RenamedMonitor(Rule):
 
     def _fix(self, name: str, watched: _Watched) -> str:
         key, successor = watched.key, watched.successor
-        site = call_site(key.location)
-        parameters = [argument.arg for argument in site.function.args.args] if site and site.function else []
-        hook = [p for p in parameters[3:4] if site and site.function and site.function.name == "validation_step"]
-        index = "dataloader_idx" if "dataloader_idx" in parameters else next(iter(hook), None)
+        site = self.advice.site(key)
+        given = parameters(site.function) if site and site.function else []
+        in_step = site and site.function and site.function.name == "validation_step"
+        index = "dataloader_idx" if "dataloader_idx" in given else given[3] if in_step and given[3:] else None
         is_first = successor is not None and not key.loader and not successor.loader
-        if not (site and index and is_first and key.location) or is_installed(key.location):
+        call = index and is_first and self.advice.changed(key, Change({"add_dataloader_idx": Code(f"{index} != 0")}))
+        if not call:
             return f"# Keep the number of validation dataloaders fixed, or monitor a key other than {name!r}."
-        others = [given for given in site.call.keywords if given.arg != "add_dataloader_idx"]
-        site.call.keywords = [*others, ast.keyword("add_dataloader_idx", ast.parse(f"{index} != 0", mode="eval").body)]
         # Stock takes the same name from another dataloader for a call with other arguments, and raises.
-        note = "" if self.options.fixes else "  # needs fix mode: Trainer(callbacks=[LogFix()])"
-        lines = [ast.unparse(site.call) + note]
+        lines = [self.advice.in_fix_mode(call)]
         if (plain := name.removesuffix("/dataloader_idx_0")) != name:
             settings = {
                 "checkpoint": f"ModelCheckpoint(monitor={plain!r})",

@@ -11,6 +11,7 @@ from lightning_logfix._engine.one_move import changes_everything, changes_step_v
 from lightning_logfix._engine.parts import Inputs
 from lightning_logfix._engine.state import IN_BATCH, MOVES, Changing, EpochState, Phase
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.groups import close_shadows
 from lightning_logfix._metrics.logged import LoggedMetrics
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import BatchValues, CallSignature
@@ -270,7 +271,8 @@ class Stage(ABC):
             self.audit.emit(events.NonFiniteFound(key, self.nonfinite.add(key, count)))
 
     def report_last_nonfinite(self) -> None:
-        """After an exception: count the failed batch too."""
+        """After an exception: count the failed batch too, and take the audit's stand-ins off the Metrics."""
+        close_shadows(self.keys)
         self._bad.add(self.epoch.open)
         self.fetch_totals()
         self.report_nonfinite(self.take_nonfinite())

@@ -1,0 +1,236 @@
+"""Means of batch means: in a MeanMetric, in a list and in a running sum."""
+
+import pytest
+import torch
+from edited_programs import mended, model_of, program, run
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_logfix._regression.lab import data
+
+SAMPLES = [2, 2, 2, 14]  # at batch size 3 the batch means are 2 and 14
+MEAN = "self.mean = MeanMetric()"
+LOG = "\nself.log('v', self.mean, on_step=False, on_epoch=True)"
+COMPUTE = "self.log('v', self.mean.compute())\nself.mean.reset()"
+LIST, APPEND = "self.outs = []", "loss = batch.mean()\nself.outs.append(loss)"
+STACK = "self.log('v', torch.stack(self.outs).mean())\nself.outs.clear()"
+METER = """
+class Meter:
+    total, count = 0.0, 0
+
+    def update(self, value, n=1):
+        self.total += value * n
+        self.count += n
+"""
+HYDRA = """
+def model_step(self, batch):
+    x = batch.view(-1, 1)
+    return self.criterion(x, torch.zeros_like(x)), x
+"""
+IN_METRIC = {
+    "called": (MEAN, "loss = batch.mean()\nself.mean(loss)" + LOG),
+    "from a helper": (
+        MEAN + "\nself.criterion = nn.L1Loss()",
+        "a, _ = self.model_step(batch)\nself.mean(a)" + LOG,
+        "",
+        HYDRA,
+    ),
+    "item": (MEAN, "self.mean.update(\n    (batch.sum() / len(batch)).item()\n)" + LOG),
+    "computed": (MEAN, "self.mean.update(batch.mean())", COMPUTE),
+    "computed item": (MEAN, "self.mean.update(batch.mean())", COMPUTE.replace("compute()", "compute().item()")),
+    "with a best so far": (
+        MEAN + "\nself.best = MinMetric()",
+        "self.mean(batch.mean())" + LOG,
+        "self.best(self.mean.compute())\nself.log('best', self.best.compute())",
+    ),
+    "in a collection": (
+        "self.all = MetricCollection({'v': MeanMetric(), 'top': MaxMetric()})",
+        "self.all.update(batch.mean())",
+        "self.log_dict(self.all.compute())\nself.all.reset()",
+    ),
+    "by its stage's name": (
+        "self.val_mean = MeanMetric()",
+        "self.shared(batch, 'val')",
+        "",
+        "def shared(self, x, stage):\n    mean = getattr(self, f'{stage}_mean')\n    mean(x.mean())"
+        "\n    self.log('v', mean, on_step=False, on_epoch=True)",
+    ),
+}
+IN_LIST = {
+    "tensors": (LIST, APPEND, STACK),
+    "floats": (LIST, "self.outs.append(batch.mean().item())", "self.log('v', sum(self.outs) / len(self.outs))"),
+    "dicts": (
+        LIST,
+        "self.outs.append({'loss': batch.mean(), 'x': batch})",
+        "self.log('v', torch.stack([out['loss'] for out in self.outs]).mean())",
+    ),
+    "a dict of lists": (
+        "self.outs = defaultdict(list)",
+        "for name, value in {'v': batch.mean()}.items():\n    self.outs[name].append(value.item())",
+        "for name, values in self.outs.items():\n    self.log(name, np.mean(values))",
+    ),
+    "a sum": (
+        "self.total, self.count = 0, 0",
+        "loss = batch.mean()\nself.total += loss.item()\nself.count += 1",
+        "self.log('v', self.total / self.count)",
+    ),
+    "a buffer": (
+        "self.register_buffer('total', torch.zeros(()))",
+        "loss = batch.mean()\nself.total += loss",
+        "self.log('v', self.total / 2)",
+    ),
+    "a meter": (
+        "self.meter = self.Meter()",
+        "loss = batch.mean()\nself.meter.update(loss.item())",
+        "self.log('v', self.meter.total / self.meter.count)",
+        METER,
+    ),
+}
+RIGHT = {
+    "weights": (MEAN, "self.mean(batch.mean(), len(batch))" + LOG),
+    "weights that add up to the number of batches": (MEAN, "self.mean(batch.mean(), weight=len(batch) / 2)" + LOG),
+    "a value per sample": (MEAN, "self.mean(batch)" + LOG),
+    "a mean per sample": (MEAN, "self.mean(batch.view(-1, 1).mean(1))" + LOG),
+    "an update per sample": (MEAN, "for x in batch:\n    self.mean(x.mean())" + LOG),
+    "a learning rate": (MEAN, "self.mean(0.1 / (batch_idx + 1))" + LOG),
+    "a time": (MEAN, "start = time.perf_counter()\nbatch.sum()\nself.mean(time.perf_counter() - start)" + LOG),
+    "a norm": (MEAN, "self.mean(batch.norm())" + LOG),
+    "a batch's size": (MEAN, "self.mean(len(batch))" + LOG),
+    "a batch's sum": (MEAN, "self.mean(F.l1_loss(batch, 0 * batch, reduction='sum'))" + LOG),
+    "a mean over classes": (MEAN, "self.mean((batch.view(-1, 1).sum(0) / (1 + batch).sum(0)).mean())" + LOG),
+    "a ratio of sums": (MEAN, "self.mean(batch.sum() / (batch + self.zero).sqrt().sum())" + LOG),
+    "rounding": (MEAN, "self.mean(1 + 1e-6 * batch.mean())" + LOG),
+    "the call's result": (MEAN, "self.log('v', self.mean(batch.mean()))"),
+    "an unknown function": (MEAN, "self.mean(torch.prod(batch))" + LOG),
+    "a weighted list": (
+        LIST,
+        "self.outs.append((batch.mean(), len(batch)))",
+        "self.log('v', sum(loss * n for loss, n in self.outs) / sum(n for _, n in self.outs))",
+    ),
+    "a list of samples": (LIST, "self.outs.append(batch)", "self.log('v', torch.cat(self.outs).mean())"),
+    "a list's maximum": (LIST, APPEND, "self.log('v', max(self.outs))"),
+    "a list of norms": (LIST, "self.outs.append(batch.norm())", STACK),
+    "a weighted meter": (
+        "self.meter = self.Meter()",
+        "self.meter.update(batch.mean().item(), len(batch))",
+        "self.log('v', self.meter.total / self.meter.count)",
+        METER,
+    ),
+}
+both_modes = pytest.mark.parametrize("mode", ["fix", "audit"])
+
+
+def summary(findings):
+    return [(f.rule, f.key, pytest.approx(f.logged), f.correct and pytest.approx(f.correct)) for f in findings]
+
+
+@pytest.mark.parametrize(("mode", "stage"), [("fix", "training"), ("audit", "validation")])
+@pytest.mark.parametrize("name", [*IN_METRIC, *IN_LIST])
+def test_the_fix_gives_the_mean_of_the_samples(lab, name, mode, stage):
+    source = program(*(IN_METRIC | IN_LIST)[name], stage=stage)
+    values, findings = run(lab, source, data(SAMPLES, 3), mode, stage)
+    rule = "unweighted-mean-metric" if name in IN_METRIC else "mean-of-batch-means"
+    assert (values["v"], summary(findings)) == (8, [(rule, "v", 8, 5)])
+    assert "likely" not in findings[0].message
+    values, findings = run(lab, mended(source, findings), data(SAMPLES, 3), mode, stage)
+    assert (values["v"], findings) == (5, [])
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_near_misses(lab, name):
+    values, findings = run(lab, program(*RIGHT[name]), data(SAMPLES, 3), "fix")
+    assert "v" in values
+    assert findings == []
+
+
+@pytest.mark.parametrize("parts", [IN_METRIC["called"], IN_LIST["tensors"]])
+@pytest.mark.parametrize("loader", [data(SAMPLES, 2), list(data(SAMPLES, 2)), data([*SAMPLES, 9], 2, drop_last=True)])
+def test_equal_batches(lab, parts, loader):
+    values, findings = run(
+        lab,
+        program(*parts, stage="training"),
+        DataLoader(loader, None) if isinstance(loader, list) else loader,
+        "fix",
+        "training",
+    )
+    assert (values["v"], findings) == (5, [])
+
+
+def test_an_unknown_function_goes_by_the_name(lab):
+    source = program(
+        MEAN, "self.mean(torch.dot(batch, batch / batch) .div(len(batch)))\nself.log('val_loss', self.mean)"
+    )
+    _, findings = run(lab, source, data(SAMPLES, 3), "fix")
+    assert summary(findings) == [("unweighted-mean-metric", "val_loss", 8, 5)]
+    assert "likely" in findings[0].message
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (
+            (
+                "self.means = nn.ModuleList([MeanMetric(), MeanMetric()])",
+                "self.means[dataloader_idx](batch.mean())\nself.log('v', self.means[dataloader_idx])",
+            ),
+            {"v/dataloader_idx_0": (8, 5), "v/dataloader_idx_1": (7.5, 6)},
+        ),
+        ((MEAN, "self.mean(batch.mean())", COMPUTE), {"v": (31 / 4, 38 / 7)}),
+        (
+            (
+                "self.outs = [[], []]",
+                "self.outs[dataloader_idx].append(batch.mean())",
+                "for i, outs in enumerate(self.outs):\n    self.log(f'v{i}', torch.stack(outs).mean())",
+            ),
+            {"v0": (8, 5), "v1": (7.5, 6)},
+        ),
+    ],
+)
+def test_several_dataloaders(lab, mode, parts, expected):
+    source, loaders = program(*parts), [data(SAMPLES, 3), data([3, 3, 12], 2)]
+    _, findings = run(lab, source, loaders, mode)
+    assert {f.key: pytest.approx((f.logged, f.correct)) for f in findings} == expected
+    values, findings = run(lab, mended(source, findings), loaders, mode)
+    assert (values, findings) == (pytest.approx({name: right for name, (_, right) in expected.items()}), [])
+
+
+def test_many_batches_of_many_sizes(lab):
+    samples = torch.rand(1500, generator=torch.Generator().manual_seed(0))
+    batches = [part.tolist() for part in samples.argsort().split([1] * 300 + [40] * 30)]
+    loader = DataLoader(TensorDataset(samples, samples), batch_sampler=batches)
+    _, findings = run(lab, program(MEAN, "x, y = batch\nself.mean.update(x.mean())" + LOG), loader, "fix")
+    assert findings[0].correct == pytest.approx(samples.mean().item(), rel=1e-5)
+    assert findings[0].fix.startswith("self.mean.update(x.mean(), weight=len(x))  # in place of line ")
+
+
+@both_modes
+def test_training_and_validation_in_one_fit(lab, mode):
+    source = program(
+        MEAN + "\nself.other = MeanMetric()",
+        "self.mean(batch.mean())" + LOG,
+        more="def validation_step(self, batch, i):\n    self.other(batch.mean())\n    self.log('w', self.other)",
+        stage="training",
+    )
+    arguments = {"num_sanity_val_steps": 2, "val_check_interval": 1, "accumulate_grad_batches": 2, "max_epochs": 2}
+    lab.trainer(logfix={"mode": mode}, **arguments).fit(
+        model_of(source, lab.folder), data(SAMPLES, 3), data([3, 3, 12], 2)
+    )
+    assert {f.key: (f.logged, f.correct) for f in lab.logfix.findings} == {"v": (8, 5), "w": (7.5, 6)}
+
+
+def _on_two_ranks(lab):
+    parts = IN_METRIC["computed"]
+    folder = lab.folder = lab.folder / str(lab.rank)
+    folder.mkdir()
+    end = parts[2] + "\nself.log('w', torch.stack(self.outs).mean(), sync_dist=True)"
+    source = program(f"{MEAN}\n{LIST}", f"{parts[1]}\n{APPEND}", end)
+    results = []
+    for mode in ("fix", "audit"):
+        _, findings = run(lab, source, data([SAMPLES, [4, 4, 4, 4]][lab.rank], 3), mode)
+        values, left = run(lab, mended(source, findings), data([SAMPLES, [4, 4, 4, 4]][lab.rank], 3), mode)
+        results.append(({f.key: (f.logged, f.correct) for f in findings}, values, left))
+    return results
+
+
+def test_two_ranks(on_ranks):
+    assert on_ranks(_on_two_ranks) == [[({"v": (6, None), "w": (6, None)}, {"v": 4.5, "w": 4.5}, [])] * 2] * 2

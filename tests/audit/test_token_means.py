@@ -1,0 +1,97 @@
+"""Means over tokens that are weighted by sequences."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from edited_programs import mended, program, run
+from torch.utils.data import DataLoader
+
+LOGITS = 3 * torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0))
+LABELS = torch.tensor([[1, 2, 3, 4, 5], [6, 5, 4, 3, 0], [2, 0, 0, 0, 0], [3, 1, 0, 0, 0]])
+MASK = LABELS != 0
+LOSSES = F.cross_entropy(LOGITS.transpose(1, 2), LABELS, reduction="none")
+TRUE = LOSSES[MASK].mean().item()
+UNPACK = "logits, y, mask = batch['logits'], batch['y'], batch['mask']\n"
+EACH = "each = F.cross_entropy(logits.transpose(1, 2), y, reduction='none')\n"
+LOG = "\nself.log('v', loss, on_step=False, on_epoch=True)"
+LIBRARY = """
+class Library(nn.Module):
+    def __call__(self, logits, labels, **_):
+        return SimpleNamespace(loss=F.cross_entropy(logits.transpose(1, 2), labels))
+"""
+OVER_TOKENS = {
+    "ignore_index": ("", "loss = F.cross_entropy(logits.view(-1, 7), y.view(-1), ignore_index=0)" + LOG),
+    "a setting": ("self.pad = 0", "loss = F.cross_entropy(logits.transpose(1, 2), y, ignore_index=self.pad)" + LOG),
+    "the default": ("", "loss = F.cross_entropy(logits.flatten(0, 1), batch['labels'].flatten()).item()" + LOG),
+    "a layer in a helper": (
+        "self.criterion = nn.CrossEntropyLoss(ignore_index=0)",
+        "loss = self.loss_of(batch)" + LOG,
+        "",
+        "def loss_of(self, b):\n    return self.criterion(b['logits'].transpose(1, 2), b['y'])",
+    ),
+    "labels that are masked in the step": (
+        "",
+        "labels = y.clone()\nlabels[mask == 0] = -100\nloss = F.cross_entropy(logits.transpose(1, 2), labels)" + LOG,
+    ),
+    "a mask's sum": ("", EACH + "loss = (each * mask).sum() / mask.sum().clamp(min=1)" + LOG),
+    "a selection": ("", EACH + "loss = each[y != 0].mean()" + LOG),
+    "selected targets": ("", "loss = F.cross_entropy(logits[mask], y[mask])" + LOG),
+    "a MeanMetric": (
+        "self.mean = MeanMetric()",
+        "self.mean(F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0))\nloss = self.mean" + LOG,
+    ),
+}
+RIGHT = {
+    "a batch_size": "self.log('v', F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0), batch_size=mask.sum())",
+    "a mean per sequence": EACH + "loss = ((each * mask).sum(1) / mask.sum(1)).mean()" + LOG,
+    "a sum per sequence": EACH + "loss = (each * mask).sum() / len(y)" + LOG,
+    "a label per sequence": "loss = F.cross_entropy(logits[:, 0], y[:, 0])" + LOG,
+    "soft labels": "loss = F.cross_entropy(logits[:, 0], batch['soft'])" + LOG,
+    "padding that counts": "loss = F.cross_entropy(logits.transpose(1, 2), y)" + LOG,
+    "a name that could be any key's": (
+        "self.log(str(batch_idx), F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0))\n"
+        "self.log_dict(dict.fromkeys('v', logits.mean()))"
+    ),
+    "a maximum": "self.log('v', F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0), reduce_fx='max')",
+}
+
+
+def batches():
+    columns = {"logits": LOGITS, "y": LABELS, "mask": MASK, "labels": LABELS.masked_fill(~MASK, -100)}
+    columns["soft"] = LOGITS[:, 1].softmax(1)
+    return DataLoader([{name: column[i] for name, column in columns.items()} for i in range(4)], 2)
+
+
+@pytest.mark.parametrize(("mode", "stage"), [("fix", "training"), ("audit", "validation")])
+@pytest.mark.parametrize("name", OVER_TOKENS)
+def test_the_fix_gives_the_mean_of_the_tokens(lab, name, mode, stage):
+    init, step, *rest = OVER_TOKENS[name]
+    source = program(init, UNPACK + step, *rest, stage=stage)
+    _, [finding] = run(lab, source, batches(), mode, stage)
+    by_sequences = (LOSSES[:2][MASK[:2]].mean() + LOSSES[2:][MASK[2:]].mean()).item() / 2
+    assert finding.rule == ("unweighted-mean-metric" if init.endswith("Metric()") else "unweighted-tokens")
+    assert (finding.logged, finding.correct) == pytest.approx((by_sequences, TRUE))
+    assert "likely" not in finding.message
+    assert run(lab, mended(source, [finding]), batches(), mode, stage) == ({"v": pytest.approx(TRUE)}, [])
+
+
+def test_the_loss_of_a_model_whose_inside_is_unknown(lab):
+    source = program("self.model = self.Library()", "loss = self.model(**batch).loss" + LOG, more=LIBRARY)
+    _, [finding] = run(lab, source, batches(), "fix")
+    assert (finding.rule, finding.correct, "likely" in finding.message) == ("unweighted-tokens", None, True)
+    assert run(lab, mended(source, [finding]), batches(), "fix") == ({"v": pytest.approx(TRUE)}, [])
+
+
+def test_shifted_targets_of_unequal_width(lab):
+    step = "x, y = batch\nloss = F.cross_entropy(x[:, :-1].transpose(1, 2), y[:, 1:])" + LOG
+    loader = DataLoader([(LOGITS[:2], LABELS[:2]), (LOGITS[2:, :2], LABELS[2:, :2])], None)
+    _, [finding] = run(lab, program(step=step), loader, "fix")
+    each = F.cross_entropy(LOGITS[:, :-1].transpose(1, 2), LABELS[:, 1:], reduction="none")
+    assert finding.correct == pytest.approx((each[:2].sum() + each[2:, 0].sum()).item() / 10)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_near_misses(lab, name):
+    values, findings = run(lab, program(step=UNPACK + RIGHT[name]), batches(), "fix")
+    assert "v" in values
+    assert findings == []

@@ -1,6 +1,6 @@
 """Writes a finding's fix: Python that gives the right number when it is applied as printed.
 
-docs/audit.md describes the form. Fixes that involve Metric objects are in `advice_metrics` and `advice_objects`.
+docs/audit.md describes the form. The parts, and the fixes of single rules, are in the other `advice_*` modules.
 """
 
 import ast
@@ -17,8 +17,13 @@ from lightning_logfix._capture.location import likeliest, logging_calls, written
 from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._model.keys import Key
 
-__all__ = ["Advice", "Change", "Code"]
+__all__ = ["Advice", "Change", "Code", "has_code"]
 _LOGFIX_REDUCTIONS = ("rms", "geomean", "last")
+
+
+def has_code(fix: str) -> bool:
+    """It is more than a comment."""
+    return bool(ast.parse(fix).body)
 
 
 class Advice:
@@ -55,7 +60,7 @@ class Advice:
 
     def in_fix_mode(self, fix: str) -> str:
         """For a fix that stock Lightning cannot run, or would still get wrong."""
-        if self._fixes or "fix mode" in fix or not ast.parse(fix).body:
+        if self._fixes or "fix mode" in fix or not has_code(fix):
             return fix
         return f"{fix}\nTrainer(callbacks=[LogFix()])  # this needs fix mode"
 

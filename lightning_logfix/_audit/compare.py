@@ -3,6 +3,7 @@
 A value that covers several ranks is only noted, and the ranks compare their notes when the run has ended.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._sync.merge import merged_number, merged_steps
 
 FLOAT32_EXACT = 2**24
+FLOAT32_ERROR = 2**-24  # of one operation, relative to its result
 _MAX_NOTES = 64  # of each stage's epochs, and of writes; after that, only of the monitored keys
 Answers = Iterator[Finding | events.Event]
 
@@ -48,7 +50,7 @@ class _Stock(NamedTuple):
 
     at: LoopPosition
     numbers: Mapping[Key, Number]
-    scales: Mapping[Key, float]
+    scales: Mapping[Key, Total]  # the largest magnitude, and the number of values
 
 
 class _Peak(Extreme):
@@ -73,7 +75,7 @@ class StockComparison(Watcher):
         self._stock: dict[object, _Stock] = {}
         self._counts: Counter[object] = Counter()
         self._peaks = Totals(self.trainer.device, lambda signature: peak if signature.key.on_epoch else None)
-        self._scales: dict[Key, float] = {}
+        self._scales: dict[Key, Total] = {}
         self._whole: set[str] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
         self._rising, self._between_epochs = RisingValues(), True
@@ -105,7 +107,7 @@ class StockComparison(Watcher):
         stock = {key: found[key.step_tag] for key in right if key.step_tag in found}
         for key, number in stock.items():
             if not (key.shares_steps or self._waiting.get(key)):
-                self._waiting[key] = list(self._compare(event.at, key, number, right[key], per_step=True, scale=0))
+                self._waiting[key] = list(self._compare(event.at, key, number, right[key], True, Total()))
         self._rising.look_at_written()
         accumulates = event.at.accumulate_grad_batches > 1 and not self._between_epochs
         yield from self._release([key for key in self._waiting if not (accumulates and self._rising.is_undecided(key))])
@@ -123,7 +125,7 @@ class StockComparison(Watcher):
 
     def on_epoch_end(self, event: events.EpochEnded) -> Answers:
         at = event.at
-        self._scales.update({key: float(total.total) for key, total in self._peaks.take_all().items()})
+        self._scales.update(self._peaks.take_all())
         if at.sanity:
             return
         if at.training:
@@ -141,7 +143,7 @@ class StockComparison(Watcher):
             place = at.stage, at.epoch, self._counts[at.stage, at.epoch]
             self.notes.epochs[place] = EpochNote({key.id: event.totals[key] for key in keys}, all_keys)
             numbers = {key: event.published[key] for key in keys if key in event.published}
-            self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, 0) for key in keys})
+            self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, Total()) for key in keys})
 
     def compare_ranks(self, by_rank: list[Notes]) -> Answers:
         keys, is_total = self.keys, self._rising.is_total
@@ -154,7 +156,7 @@ class StockComparison(Watcher):
                 stock = self._stock[step]
                 for point in merged_steps(keys, [notes.writes[step] for notes in by_rank], "latest", skip=False):
                     if (key := keys[point.key]) in stock.numbers and not (key.id in keys.conflicts or is_total(key)):
-                        yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, scale=1e-2)
+                        yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, Total(1e-2, 1))
         for place in self.notes.epochs:
             parts = [notes.epochs.get(place, EpochNote({}, True)) for notes in by_rank]
             if len({part.all_keys for part in parts if part.totals}) < 2:
@@ -169,21 +171,33 @@ class StockComparison(Watcher):
         modes = {monitor.name: monitor.mode for monitor in reversed(self.trainer.monitors())}
         for key, number in stock.numbers.items():
             if key in right and claims[key.epoch_tag] == 1:
-                yield from self._compare(stock.at, key, number, right[key], False, stock.scales.get(key, 0))
+                yield from self._compare(stock.at, key, number, right[key], False, stock.scales.get(key, Total()))
                 if names := key.tags & modes.keys():
                     self._series.setdefault(key, []).append((stock.at.epoch, number, right[key]))
                     yield from self._compare_best(key, modes[min(names)])
 
     def _compare(
-        self, at: LoopPosition, key: Key, stock: Number, right: Number, per_step: bool, scale: float
+        self, at: LoopPosition, key: Key, stock: Number, right: Number, per_step: bool, peak: Total
     ) -> Answers:
-        large = differs(stock, right, scale)
-        if large or self._rounding_matters(key, stock, right):
-            yield events.Difference(at, key, stock, right, per_step, rounded=not large)
+        if differs(stock, right, peak.total) or self._rounding_matters(key, stock, right):
+            rounded = abs(stock - right) <= self._rounding_bound(key, right, peak)
+            yield events.Difference(at, key, stock, right, per_step, rounded)
         elif (
             key.id in self._whole and key.reduction == "sum" and abs(stock - right) >= 1 and abs(right) < FLOAT32_EXACT
         ):
             yield events.Difference(at, key, stock, right, per_step, rounded=False)
+
+    def _rounding_bound(self, key: Key, right: Number, peak: Total) -> float:
+        """The most that stock's arithmetic can be off: each addition rounds a sum of at most all values so far."""
+        if not math.isfinite(right):
+            return -1
+        ranks = self.trainer.world_size if key.pools or key.shares_steps else 1
+        count = max(peak.weight, 1) * ranks if REDUCTIONS[key.reduction].additive else 1
+        largest = max(abs(right), peak.total * (count if key.reduction == "sum" else 1))
+        if key.reduction == "sum" and key.id in self._whole and right % 1 == 0 and largest <= FLOAT32_EXACT:
+            return 0
+        # Stock converts a Python number, or a tensor of another type, to the default one before it adds.
+        return largest * (3 * FLOAT32_ERROR + count * (FLOAT32_ERROR if key.epoch_dtype == "float32" else 2**-53))
 
     def _rounding_matters(self, key: Key, stock: Number, right: Number) -> bool:
         if not float(right).is_integer() or stock == right:

@@ -1,6 +1,5 @@
 """Follows the module's Metric objects by their update counts, for the rules that need their past."""
 
-import linecache
 import random
 import sys
 import warnings
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_logfix._audit.advice_paths import Step, python_path, route
+from lightning_logfix._audit.attribution import Evidence, evidence, likeliest_key
 from lightning_logfix._audit.watcher import Watcher
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.state import updates
@@ -31,7 +32,7 @@ _users: dict[int, User] = {}
 class Origin(NamedTuple):
     """The Metric that a logged value came out of."""
 
-    path: str
+    path: str  # the code after `self.`
     metric: Metric
     computed: bool  # by `compute()`, not by `forward`
     part: object = None  # the entry of a dict result
@@ -83,7 +84,9 @@ class MetricWatch(Watcher):
     name = "Metric objects"
 
     def start(self) -> None:
-        self.metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, Metric] = {}  # by the code after `self.`
+        self._dotted: dict[int, str] = {}  # each one's name among the submodules
+        self._evidence: dict[tuple[Key, int], Evidence] = {}  # that a key's value came out of a Metric
         self.loops: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # by whether it is training, then by Metric
         self.spans: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # the same for the current dataloader
         self.changed_by_validation: set[int] = set()
@@ -95,7 +98,13 @@ class MetricWatch(Watcher):
         self._paused: dict[int, int] = {}
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
-        self.metrics = self.trainer.all_metrics()
+        found, self.metrics = self.trainer.all_metrics(), {}
+        self._dotted = {id(metric): dotted for dotted, metric in found.items()}
+        for dotted, metric in found.items():
+            path = python_path(self.trainer.module, dotted, metric)
+            while path in self.metrics:  # a callback's attribute of the same name
+                path += " "
+            self.metrics[path] = metric
         user = "validation" if event.at.sanity else event.at.stage, event.loader
         spans = self.spans[event.at.training] = {}
         self.watches_batches = False
@@ -114,6 +123,13 @@ class MetricWatch(Watcher):
             self.loops[event.at.training] = spans
         self._uses = []
         self.watches_batches = bool(spans)
+
+    def path(self, metric: Metric, key: Key) -> str:
+        known = (path.rstrip() for path, other in self.metrics.items() if other is metric)
+        return next(known, None) or python_path(self.trainer.module, key.metric or "metric", metric)
+
+    def route(self, metric: Metric) -> list[Step]:
+        return route(self.trainer.module, self._dotted.get(id(metric), ""), metric)
 
     def on_batch(self, event: events.BatchEnded) -> None:
         self.watches_batches = False
@@ -160,7 +176,7 @@ class MetricWatch(Watcher):
             spent = (
                 (p, m) for p, m in self.metrics.items() if metric_state.cached_result(m) is not None or not updates(m)
             )
-            origins = [Origin(path, metric, True) for path, metric in spent]
+            origins = [Origin(path.rstrip(), metric, True) for path, metric in spent]
         for found in origins:
             spans = [
                 span for stage in (key.training, not key.training) if (span := self.loops[stage].get(id(found.metric)))
@@ -169,6 +185,9 @@ class MetricWatch(Watcher):
             span = next((span for span in spans if span.was_updated), spans[0] if spans else None)
             if span is None:
                 continue
+            if origin is None and (span.carries or span.start or id(found.metric) in self.changed_by_validation):
+                result = metric_state.cached_result(found.metric)
+                self._evidence[key, id(found.metric)] = evidence(key, value, found.path, result)
             alone = None
             if origin is not None and span.carries and self._measured[key] < 3:  # `compute` can be costly
                 self._measured[key] += 1
@@ -180,12 +199,13 @@ class MetricWatch(Watcher):
 
     def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
         sure = {id(use.origin.metric) for use in self._uses if use.certain}
-        guesses: dict[int, Use] = {}
-        # Of the keys that follow an unexplained `compute()`, the best guess is one whose line names the Metric.
-        for use in sorted((use for use in self._uses if not use.certain), key=lambda use: not _names_its_metric(use)):
-            if id(use.origin.metric) not in sure | self._logged_as_objects:
-                guesses.setdefault(id(use.origin.metric), use)
-        self._uses = [use for use in self._uses if use.certain] + list(guesses.values())
+        explained = {use.key for use in self._uses if use.certain}
+        candidates: dict[int, dict[Key, Use]] = {}
+        for use in self._uses:
+            if use.key not in explained and id(use.origin.metric) not in sure | self._logged_as_objects:
+                candidates.setdefault(id(use.origin.metric), {}).setdefault(use.key, use)
+        guesses = [uses[key] for m, uses in candidates.items() if (key := likeliest_key(m, uses, self._evidence))]
+        self._uses, self._evidence = [use for use in self._uses if use.certain] + guesses, {}
 
     def uses(self, training: bool) -> list[Use]:
         return [use for use in self._uses if use.key.training == training]
@@ -197,7 +217,7 @@ class MetricWatch(Watcher):
         for path, metric in self.metrics.items():
             result = metric_state.cached_result(metric)
             if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value:
-                return Origin(path, metric, True)
+                return Origin(path.rstrip(), metric, True)
         return None
 
     def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
@@ -222,7 +242,7 @@ class MetricWatch(Watcher):
             ):
                 for part, entry in result.items() if isinstance(result, Mapping) else [(None, result)]:
                     if entry is value:
-                        return Origin(path, metric, computed, part)
+                        return Origin(path.rstrip(), metric, computed, part)
         return None
 
     @staticmethod
@@ -249,11 +269,6 @@ class MetricWatch(Watcher):
                 return None
         result = result.get(part) if isinstance(result, Mapping) else result
         return float(result) if isinstance(result, Tensor) and result.numel() == 1 else None
-
-
-def _names_its_metric(use: Use) -> bool:
-    place = use.key.location
-    return place is not None and use.origin.path.partition(".")[0] in linecache.getline(place.file, place.line)
 
 
 @contextmanager

@@ -26,10 +26,11 @@ def _count(findings: list[Finding]) -> str:
     return f"{len(findings)} finding{'s' * (len(findings) != 1)}"
 
 
-def _one_line(finding: Finding) -> str:
+def _brief(finding: Finding) -> str:
     place = f" ({_short(finding.location)})" if finding.location else ""
     numbers = f" [{shown}]" if (shown := _numbers(finding)) else ""
-    return f"LogFix {finding.rule}{place}: {finding.message}{numbers} Fix: {finding.fix}"
+    fix = "\n" + textwrap.indent(finding.fix, "    ") if "\n" in finding.fix else f" {finding.fix}"
+    return f"LogFix {finding.rule}{place}: {finding.message}{numbers} Fix:{fix}"
 
 
 def _text(findings: list[Finding], saved_to: str | None = None) -> str:
@@ -48,7 +49,8 @@ def _block(finding: Finding) -> str:
             lines.append(f"{number} | {source}")
     if numbers := _numbers(finding):
         lines.append(f"{margin} = {numbers}")
-    return "\n".join([*lines, f"{margin} = fix: {finding.fix}"])
+    label = f"{margin} = fix: "
+    return "\n".join([*lines, label + finding.fix.replace("\n", "\n" + " " * len(label))])
 
 
 def _numbers(finding: Finding) -> str:
@@ -94,7 +96,7 @@ class Report:
         self._save_json()  # now, because some of these mistakes end in a hang
         if (identity := (finding.rule, finding.key, finding.location)) not in _warned:
             _warned.add(identity)
-            warn(_one_line(finding), never_raise=True)
+            warn(_brief(finding), never_raise=True)
 
     def save(self, findings: list[Finding]) -> None:
         self._save_json()
@@ -109,7 +111,7 @@ class Report:
 
     @staticmethod
     def listing(findings: list[Finding]) -> str:
-        return "\n  ".join([f"{_count(findings)}.", *map(_one_line, findings)])
+        return "\n  ".join([f"{_count(findings)}.", *map(_brief, findings)])
 
     def _save_json(self) -> None:
         if self._failed:

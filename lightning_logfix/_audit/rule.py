@@ -3,7 +3,10 @@
 import inspect
 from typing import ClassVar, Literal
 
+from torchmetrics import Metric
+
 from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.advice_metrics import MetricAdvice
 from lightning_logfix._audit.metric_watch import MetricWatch
 from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._model.findings import Finding
@@ -37,6 +40,10 @@ class Rule(Watcher):
     ) -> Finding:
         numbers = (None if number is None else float(number) for number in (logged, correct))
         return Finding(self.name, key.tag, message, fix, key.location, *numbers)
+
+    def advice_on(self, key: Key, metric: Metric) -> MetricAdvice:
+        watch = self.metrics
+        return MetricAdvice(self.advice, key, self.trainer.module, watch.path(metric, key), watch.route(metric))
 
     def is_open(self, key: Key) -> bool:
         """Neither reported nor ignored yet, so a measurement is worth its cost."""

@@ -52,21 +52,6 @@ class Watcher:
         return number if self.trainer.world_size == 1 else None
 
 
-def log_line(key: Key, value: str = "value", arguments: str = "") -> str:
-    """The key's call as it should be: its own arguments, and `arguments` in place of those they name."""
-    by_step = key.training and key.per_batch
-    own: dict[str, tuple[object, object]] = {
-        "on_step": (key.on_step, by_step),
-        "on_epoch": (key.on_epoch, not by_step),
-        "prog_bar": (key.prog_bar, False),
-        "logger": (key.logger, True),
-        "reduce_fx": (key.reduction, "mean"),
-        "sync_dist": (key.sync_dist, False),
-    }
-    kept = [f"{name}={given!r}" for name, (given, default) in own.items() if given != default and name not in arguments]
-    return f"self.log({', '.join(filter(None, (repr(key.name), value, *kept, arguments)))})"
-
-
 def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
     """By more than rounding in float32 explains, for values as large as `scale`."""
     if not (math.isfinite(first) and math.isfinite(second)):

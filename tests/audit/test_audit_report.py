@@ -12,6 +12,7 @@ from lightning_logfix import LogFixError, LogFixWarning
 from lightning_logfix.__main__ import main
 from lightning_logfix._audit import report
 from lightning_logfix._audit.rules import RULES
+from lightning_logfix._regression.lab import data
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +48,7 @@ def test_a_sweep_warns_and_prints_once(lab, capsys):
     screen = capsys.readouterr().out
     assert screen.count("warning[batch-averaged-metric]") == 1
     assert f'{LINE} | self.log_dict({{"f1": batch.mean()}}, **EPOCH_ONLY)' in screen
-    assert "= logged 0.5" in screen and "= fix: self.log('f1'" in screen
+    assert "= logged 0.5" in screen and "= fix: # Update a torchmetrics object" in screen
 
 
 def test_clean_run_prints_nothing_and_leaves_no_file(lab, capsys):
@@ -135,3 +136,32 @@ def test_explain_and_the_rules_page_come_from_the_rules(capsys):
     assert "Did you mean 'shared-metric'" in capsys.readouterr().err
     main(["explain", "--markdown"])
     assert capsys.readouterr().out == (ROOT / "docs" / "rules.md").read_text()
+
+
+@pytest.mark.parametrize("mode", ["fix", "audit"])
+@pytest.mark.parametrize(("name", "left"), [("kl", []), ("kl_epoch", []), ("kl_step", []), ("k_epoch", ["kl"])])
+def test_ignore_takes_each_name_that_the_user_sees(lab, mode, name, left):
+    fit(lab, logs("kl", on_epoch=True), [math.nan], logfix={"mode": mode, "ignore": [f"nonfinite-value:{name}"]})
+    assert [finding.key for finding in lab.logfix.findings] == left
+
+
+@pytest.mark.parametrize(("name", "left"), [("kl_epoch/dataloader_idx_1", ["kl/dataloader_idx_0"]), ("kl_epoch", [])])
+def test_ignore_takes_a_name_with_or_without_its_dataloader(lab, name, left):
+    trainer = lab.trainer(logfix={"ignore": [f"nonfinite-value:{name}"]})
+    trainer.validate(lab.module(validation_step=logs("kl", on_step=True)), [data([math.nan])] * 2, verbose=False)
+    assert [finding.key for finding in lab.logfix.findings] == left
+
+
+def two_keys(self, batch, i):
+    self.log_dict({"n": 1.0, "rmse": batch.mean()}, on_epoch=True)
+
+
+def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_the_warning(lab, capsys):
+    with pytest.warns(LogFixWarning) as caught:
+        fit(lab, two_keys, 2)
+    first, second = lab.logfix.findings[0].fix.splitlines()
+    (warning,) = (str(warning.message) for warning in caught if warning.category is LogFixWarning)
+    assert warning.endswith(f" Fix:\n    {first}\n    {second}")
+    lines = capsys.readouterr().out.splitlines()
+    (at,) = (i for i, line in enumerate(lines) if line.endswith(f"= fix: {first}"))
+    assert lines[at + 1] == " " * lines[at].index(first) + second

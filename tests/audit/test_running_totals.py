@@ -52,7 +52,8 @@ def test_a_copy_is_reported_and_the_printed_fix_gives_the_total(lab, interval):
     fit_copies(lab, lambda self, name, value: self.log(name, value), log_every_n_steps=interval)
     findings = found(lab)
     assert {slot: (f.logged, f.correct) for slot, f in findings.items()} == {(RULE, n): (150, 180) for n in COPIES}
-    fit_copies(lab, lambda self, name, value: exec(findings[RULE, name].fix, {"self": self, "value": value}))
+    keys = {name: given for f in findings.values() for name, given in eval(f.fix, {"LogFix": dict})["keys"].items()}
+    fit_copies(lab, lambda self, name, value: self.log(name, value), logfix={"keys": keys})
     assert ([lab.values(name) for name in COPIES], lab.logfix.findings) == ([[90, 180]] * 4, [])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings, differs, log_line, words
+from lightning_logfix._audit.watcher import Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import CallSignature
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
@@ -127,8 +127,10 @@ class BatchSizeGuess(Rule):
                         f"{key.tag!r} is likely weighted wrongly: Lightning took {guesses.example[0]} for the size"
                         f" of a batch of {guesses.example[1]} samples."
                     )
-                    size = "num_samples" if guesses.reader == _BY_LOADER else guesses.reader
-                    fix = log_line(key, arguments=f"batch_size={size}")
+                    if guesses.reader in (None, _BY_LOADER):
+                        fix = self.advice.in_words(key, f"log {key.name!r} with a `batch_size` that is {_BY_LOADER}")
+                    else:
+                        fix = self.advice.with_batch_size(key, guesses.reader or "", whole_call=True)
                     yield self.finding(key, message, fix, event.published.get(key), self.if_alone(right))
 
 

@@ -3,9 +3,10 @@
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_logfix._audit.advice_calls import attribute
 from lightning_logfix._audit.metric_watch import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings, differs, log_line, words
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
@@ -13,6 +14,8 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState
 
 _CUMULATIVE = {"best", "total", "seen", "cumulative", "cum", "running", "lifetime", "far"}
+_STAGES = {"training": "train", "validation": "val", "test": "test"}
+_NO_SANITY_CHECK = "Trainer(num_sanity_val_steps=0)"
 
 
 class _Postponed(Rule):
@@ -61,7 +64,7 @@ class MetricNeverReset(_Postponed):
         for path, record in self._sanity_records:
             if record is event.value and not event.at.sanity:
                 message = f"{event.key.tag!r} is the sanity check's value, which `self.{path}` keeps as its record."
-                self.postpone(event.key, message, "Trainer(num_sanity_val_steps=0)", None)
+                self.postpone(event.key, message, _NO_SANITY_CHECK, None)
 
     def on_batches_end(self, event: events.BatchesEnded) -> None:
         # An object that is updated in the sanity check but not logged there is not reset either.
@@ -69,7 +72,7 @@ class MetricNeverReset(_Postponed):
         for key, metric, _ in event.metrics:
             span = watch.loops[event.at.training].get(id(metric))
             if span and span.carries and span.from_sanity_check and not event.at.sanity and self.is_open(key):
-                origin = Origin(key.metric or "metric", metric, True)
+                origin = Origin(watch.path(metric, key), metric, True)
                 self._judge(Use(key, origin, True, span, updates(metric), watch.result_over(metric, span)))
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
@@ -81,22 +84,24 @@ class MetricNeverReset(_Postponed):
         yield from super().on_epoch_end(event)
 
     def _judge(self, use: Use) -> None:
-        key, (path, metric, *_), span = use.key, use.origin, use.span
+        key, metric, span = use.key, use.origin.metric, use.span
         only_in_hooks = span.after_first_batch == span.end == span.start and 0 < span.start < use.updates
         shared = span.other_user or id(metric) in self.metrics.changed_by_validation
         if not (span.carries or only_in_hooks) or shared or type(metric).__name__.startswith("Running"):
             return
+        if not self.is_open(key):
+            return
+        advice = self.advice_on(key, metric)
         includes = f"{key.tag!r} includes" if use.certain else f"{key.tag!r} likely includes"
         if only_in_hooks or self._is_meant_to_last(key, metric):
             if span.from_sanity_check:
                 message = f"{includes} the sanity check's value, from before any training."
-                self.postpone(key, message, f"def on_train_start(self): self.{path}.reset()", None)
+                resets = not metric_state.extras(metric)[""]  # a `MinMaxMetric` would keep its records
+                self.postpone(key, message, (resets and advice.reset_before_training()) or _NO_SANITY_CHECK, None)
         elif span.from_sanity_check or span.start >= self._counts.get(id(metric), span.start + 1):
             source = "the sanity check" if span.from_sanity_check else "earlier epochs"
-            message = f"{includes} data from {source}, because `self.{path}` is not reset."
-            self.postpone(
-                key, message, f"self.{path}.reset()  # after each `compute()`, in the sanity check too", use.alone
-            )
+            message = f"{includes} data from {source}, because `{advice.code}` is not reset."
+            self.postpone(key, message, advice.reset_each_epoch(_STAGES[span.user[0]]), use.alone)
 
     @staticmethod
     def _is_meant_to_last(key: Key, metric: Metric) -> bool:
@@ -157,9 +162,18 @@ class MetricResetEarly(Rule):
                 else not (key.per_batch and state)
             ):
                 message = f"{key.tag!r} is computed from an empty Metric, because it is reset after `self.log`."
-                yield self.finding(
-                    key, message, f"{log_line(key, f'self.{key.metric}')}  # and no reset()", logged, correct
-                )
+                yield self.finding(key, message, self._fix(key, metric, bool(state)), logged, correct)
+
+    def _fix(self, key: Key, metric: Metric, outlived_batches: bool) -> str:
+        advice = self.advice_on(key, metric)
+        if fix := advice.without_reset():
+            return fix
+        if key.per_batch and outlived_batches:  # fix mode computes it before the epoch-end hooks
+            return FIX_MODE
+        what = f"leave `{advice.code}.reset()` out: Lightning resets a Metric that is logged"
+        if key.per_batch:
+            return self.advice.in_words(key, what)
+        return self.advice.with_value(key, lambda value: f"{attribute(value, 'compute')}()", what)
 
 
 class MetricWithoutStepValue(Rule):
@@ -175,17 +189,19 @@ class MetricWithoutStepValue(Rule):
 
     def start(self) -> None:
         self._has_value: dict[Key, bool] = {}
+        self._logged: dict[Key, Metric] = {}
 
     def on_metric(self, event: events.MetricLogged) -> None:
         key = event.key
         if key.on_step and not self._has_value.get(key) and (event.has_step_value or updates(event.metric)):
-            self._has_value[key] = event.has_step_value
+            self._has_value[key], self._logged[key] = event.has_step_value, event.metric
 
     def on_write_or_epoch_end(self, event: events.StepsWritten | events.EpochEnded) -> Findings:
         for key, has_value in self._has_value.items():
             if not has_value and self.is_open(key):
                 message = f"{key.tag!r} is logged on_step, but has no step value, because only `update` is called."
-                yield self.finding(key, message, f"self.{key.metric}(preds, target)  # instead of .update(...)")
+                fix = self.advice_on(key, self._logged[key]).call_in_place_of_update()
+                yield self.finding(key, message, fix or self.advice.with_arguments(key, on_step=False, on_epoch=True))
 
 
 class SharedMetric(_Postponed):
@@ -218,26 +234,33 @@ class SharedMetric(_Postponed):
     def _judge_object(self, key: Key, metric: Metric, span: Span | None) -> None:
         if span is not None and self.is_open(key):
             alone = self.metrics.result_over(metric, span) if span.other_user else None
-            self._judge(Use(key, Origin(key.metric or "metric", metric, True), True, span, updates(metric), alone))
+            origin = Origin(self.metrics.path(metric, key), metric, True)
+            self._judge(Use(key, origin, True, span, updates(metric), alone))
 
     def _judge(self, use: Use) -> None:
         key, (path, metric, _, part), watch = use.key, use.origin, self.metrics
         if not self.is_open(key):
             return
         subject = repr(key.tag) if use.certain else f"{key.tag!r} likely"
-        own = "train" if key.training else "eval" if key.loader is None else f"loader{key.loader}"
-        fix = f"self.{own}_metric = self.{path}.clone()  # in __init__, one for each use"
         if key.training and id(metric) in watch.changed_by_validation:
             state = watch.before_validation.get(id(metric)) if use.certain else None
             message = f"{subject} loses or mixes its data, because validation uses `self.{path}` too."
-            self.postpone(key, message, fix, watch.result(metric, state, part) if state else None)
+            self.postpone(
+                key, message, self._fix(use, "training"), watch.result(metric, state, part) if state else None
+            )
         elif use.span.other_user and not metric_state.keeps_extremes(metric):
             stage, loader = use.span.other_user
             if stage != use.span.user[0] or key.loader is not None:  # else the key pools its dataloaders
                 other = stage if loader is None else f"{stage} dataloader {loader}"
-                self.postpone(
-                    key, f"{subject} includes data from {other}, which uses `self.{path}` too.", fix, use.alone
-                )
+                message = f"{subject} includes data from {other}, which uses `self.{path}` too."
+                self.postpone(key, message, self._fix(use, stage), use.alone)
+
+    def _fix(self, use: Use, other: str) -> str:
+        """Where training is one of the users, it gets the copy, so that both keys have the same fix."""
+        advice, own = self.advice_on(use.key, use.origin.metric), use.span.user[0]
+        if own == other != "training":
+            return advice.copy_for_each_loader(len(self.trainer.dataloaders(training=False)))
+        return advice.copy_for_stage("train" if "training" in (own, other) else _STAGES[own])
 
 
 class MetricLosesBatches(Rule):
@@ -286,8 +309,14 @@ class MetricLosesBatches(Rule):
         computed = [(use.key, use.origin.metric) for use in self.metrics.uses(event.at.training)]
         for key, metric in [*logged, *self._computed.items(), *computed]:
             if (wrapper := self._losing.get(id(metric))) is not None and not event.at.sanity:
-                path = next((path for path, known in self.metrics.metrics.items() if known is wrapper), key.metric)
-                message = (
-                    f"{key.tag!r} covers the last batch only: each call of `self.{path}` empties the Metric inside."
-                )
-                yield self.finding(key, message, f"self.{path}.update(...)  # in place of the call")
+                yield from self._report(key, wrapper)
+
+    def _report(self, key: Key, wrapper: Metric) -> Findings:
+        if self.is_open(key):
+            advice = self.advice_on(key, wrapper)
+            message = f"{key.tag!r} covers the last batch only: each call of `{advice.code}` empties the Metric inside."
+            fix = advice.update_in_place_of_call()
+            if fix and key.on_step and key.metric:  # `update` gives no step value
+                fix += "\n" + self.advice.with_arguments(key, on_step=False, on_epoch=True)
+            what = f"use `{advice.code}.update` in place of each call of it"
+            yield self.finding(key, message, fix or self.advice.in_words(key, what))

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from lightning_logfix._audit.advice_monitors import fresh_value_for
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.rules.batch_size import leading_size
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition, Monitor
@@ -78,7 +79,11 @@ class LastBatchMonitor(Rule):
                 whole = key in means and key.metric is None and self._saw_whole_epoch
                 correct = self.if_alone(REDUCTIONS[key.reduction].result(means[key])) if whole else None
                 message = f"{monitor.label} judges {key.tag!r} by the last step alone, not by the epoch."
-                yield self.finding(key, message, log_line(key, arguments="on_epoch=True"), logged.get(key.tag), correct)
+                fix = self.advice.with_arguments(key, on_epoch=True)
+                # Stock has no training epoch value yet at the validation's end, and leaves the other ranks out.
+                if monitor.when == "validation" or (self.trainer.world_size > 1 and not (key.sync_dist or key.metric)):
+                    fix = self.advice.in_fix_mode(fix)
+                yield self.finding(key, message, fix, logged.get(key.tag), correct)
         self._watched = {}
         self.watches_batches = False
 
@@ -141,8 +146,8 @@ class StaleMonitor(Rule):
             return  # the steps renew it
         key = self._values[monitor.name][0]
         message = f"{monitor.label} judges one value of {monitor.name!r} again, and takes that for a lack of progress."
-        other = '"frequency": n in the scheduler\'s dict' if monitor.kind == "plateau" else "check_val_every_n_epoch=n"
-        yield self.finding(key, message, f"{log_line(key)}  # before each check; or check less often: {other}")
+        if self.is_open(key):
+            yield self.finding(key, message, fresh_value_for(self.advice, key, monitor))
 
 
 class StaleCheckpointScore(Rule):
@@ -183,7 +188,10 @@ class StaleCheckpointScore(Rule):
         key, validated_at, logged = self._validated[name]
         if correct is None or logged is None or differs(logged, correct):
             message = f"The checkpoint of step {saved_at} is ranked by {name!r} from step {validated_at}."
-            aligned = f"ModelCheckpoint(monitor={name!r}, save_on_train_epoch_end=False)  # saves after each validation"
+            aligned = (
+                f"# The checkpoint that monitors {name!r} then saves after each validation:\n"
+                "ModelCheckpoint(every_n_train_steps=None, train_time_interval=None, save_on_train_epoch_end=False)"
+            )
             yield self.finding(key, message, aligned if correct is None else FIX_MODE, logged, correct)
 
 

@@ -1,10 +1,13 @@
 """Rules about several processes."""
 
+from collections.abc import Mapping, Sequence
+
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
+from lightning_logfix._audit.rules.values import named_like
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import AXIS, Key
-from lightning_logfix._model.values import Number
+from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
 _ABOUT_A_RANK = {"time", "duration", "elapsed", "sec", "secs", "seconds", "ms", "minutes", "throughput", "speed"}
@@ -39,7 +42,7 @@ class UnsyncedSum(Rule):
                 sure = key.per_batch or len(set(shares)) > 1
                 correct = _over_all_ranks(event, key) if shares and sure else None
                 message = f"{key.tag!r} is {'likely ' * (not sure)}one rank's share of a sum over all ranks."
-                fix = log_line(key, arguments="sync_dist=True")
+                fix = self.advice.with_arguments(key, sync_dist=True)
                 yield self.finding(key, message, fix, event.published.get(key), correct)
 
 
@@ -60,9 +63,9 @@ class RankZeroMonitor(Rule):
         if key.rank_zero_only and self.trainer.world_size > 1 and self.is_open(key):
             for monitor in self.monitors_of(key):
                 message = f"{monitor.label} runs on every rank, but {key.tag!r} is logged for rank 0 only."
-                yield self.finding(
-                    key, message, f"{log_line(key, arguments='sync_dist=True')}  # without rank_zero_only"
-                )
+                # Stock would wait for the ranks that do not make the call.
+                fix = self.advice.in_fix_mode(self.advice.with_arguments(key, rank_zero_only=False, sync_dist=True))
+                yield self.finding(key, message, fix)
 
 
 class PaddedSamples(Rule):
@@ -93,7 +96,7 @@ class PaddedSamples(Rule):
             message = (
                 f"{key.tag!r} likely counts a sample twice: a batch of only padding runs, and outputs you keep have it."
             )
-            yield self.finding(key, message, log_line(key, "self.metric") + "  # or another batch size, or one device")
+            yield self.finding(key, message, "Trainer(devices=1)  # to evaluate; or log a Metric object")
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         if event.at.training or event.at.sanity or self.trainer.rank != 0:
@@ -110,7 +113,9 @@ class PaddedSamples(Rule):
                 key = min(keys, key=lambda key: (not self.monitors_of(key), key.loader != loader))
                 samples = "1 sample counts" if padding.repeats == 1 else f"{padding.repeats} samples count"
                 message = f"{samples} twice in {key.tag!r} and its dataloader's other keys: DistributedSampler pads it."
-                fix = f"Trainer(devices=1)  # {padding.obstacle}" if padding.obstacle else "LogFix(drop_padding=True)"
+                fix = self.advice.setting("drop_padding=True")
+                if padding.obstacle:
+                    fix = f"Trainer(devices=1)  # to evaluate, as {padding.obstacle}"
                 yield self.finding(key, message, fix, event.published.get(key))
 
 
@@ -131,7 +136,11 @@ class RankLocalValue(Rule):
         'def on_validation_epoch_end(self):\n    self.log("val_loss", torch.stack(self.losses).mean(), sync_dist=True)'
     )
 
+    def start(self) -> None:
+        self._by_rank: Sequence[Mapping[str, Total]] = ()
+
     def on_totals(self, event: events.RankTotals) -> Findings:
+        self._by_rank = event.by_rank
         for key in event.published:
             if key.pools or key.metric or key.rank_zero_only or key.reduction == "sum":
                 continue
@@ -143,14 +152,24 @@ class RankLocalValue(Rule):
                     message = f"{watching[0].label} judges {key.tag!r}, which differs from rank to rank."
                 # The mean of the ranks' scores, or of their means, need not be that of all the data.
                 correct = _over_all_ranks(event, key) if key.per_batch or key.reduction in ("min", "max") else None
-                yield self.finding(key, message, log_line(key, arguments="sync_dist=True"), own[0], correct)
+                if self.is_open(key):
+                    yield self.finding(key, message, self._fix(key), own[0], correct)
+
+    def _fix(self, key: Key) -> str:
+        if not key.per_batch and key.reduction == "mean" and named_like(key.name):
+            return self.advice.with_own_metric(key)  # the mean of the ranks' scores is not the score
+        fix = self.advice.with_arguments(key, sync_dist=True)
+        weights = [totals[key.id].weight if key.id in totals else 0 for totals in self._by_rank]
+        # Stock rounds the mean of the weights down, and waits for a rank that lacks the key.
+        is_even = all(weights) and not (key.reduction == "mean" and sum(weights) % max(len(weights), 1))
+        return fix if is_even else self.advice.in_fix_mode(fix)
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
         ranks = self.trainer.world_size
         if ranks > 1 and key.pools and not (event.per_step or event.rounded or key.sync_dist):
             message = f"{key.tag!r} covers one rank's data, not that of all {ranks}."
-            yield self.finding(key, message, log_line(key, arguments="sync_dist=True"), stock, right)
+            yield self.finding(key, message, self._fix(key), stock, right)
 
 
 class MixedKeys(Rule):

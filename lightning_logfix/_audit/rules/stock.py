@@ -1,7 +1,7 @@
 """Rules about faults of stock Lightning in one process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs
 from lightning_logfix._model import events
+from lightning_logfix._model.batches import BatchValues, Call
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number, Total
+from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
 
@@ -27,11 +29,10 @@ class PartialEpoch(Rule):
     good = "Trainer(callbacks=[LogFix()])  # in the run that saves the checkpoint, too"
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
-        fix = "ModelCheckpoint(every_n_epochs=1)  # or save with LogFix" if self.options.fixes else FIX_MODE
         for key, number in event.published.items():
             if event.missing_batches and key.per_batch:
                 message = f"{key.tag!r} lacks the batches from before the resume in epoch {event.at.epoch}."
-                yield self.finding(key, message, fix, number)
+                yield self.finding(key, message, self.good, number)
 
 
 class _SmallestSize(Extreme):
@@ -60,17 +61,21 @@ class EmptyBatchValue(StockFault):
         smallest = _SmallestSize(largest=False)
         self._sizes = Totals(self.trainer.device, lambda s: None if s.sizing == "implicit" else smallest)
         self._had_empty_batch: set[Key] = set()
+        self._had_empty_data = False  # the size that Lightning inferred was 0
 
     def on_batch(self, event: events.BatchEnded) -> None:
         self._sizes.add([values for values in event.values if values.layout.sizings != {"implicit"}])
+        self._had_empty_data |= event.inferred_size == 0
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
         counted = not (event.per_step or REDUCTIONS[key.reduction].weighted)
-        if counted:
-            self._had_empty_batch |= {key for key, smallest in self._sizes.take_all().items() if smallest.total == 0}
         spoiled = math.isfinite(right) and abs(right) <= 1e30 and not math.isfinite(stock)
-        if spoiled or (counted and key in self._had_empty_batch):
+        if counted or spoiled:
+            self._had_empty_batch |= {key for key, smallest in self._sizes.take_all().items() if smallest.total == 0}
+        # Another rank's sizes are not known here. But the right value leaves a NaN out only if its batch is empty.
+        elsewhere = self._had_empty_data or (self.trainer.world_size > 1 and key.sync_dist)
+        if (spoiled and elsewhere) or ((counted or spoiled) and key in self._had_empty_batch):
             yield self.finding(key, f"{key.tag!r} is spoiled by a batch with batch_size=0.", FIX_MODE, stock, right)
 
 
@@ -78,7 +83,8 @@ class LostPrecision(StockFault):
     """A count or a step is rounded.
 
     Stock turns every number into float32, which holds whole numbers only up to 16,777,216. A sum of
-    tokens stops growing there, and a `step` key can land one step short.
+    tokens stops growing there, and a `step` key can land one step short. This is reported only if
+    rounding can account for the whole difference.
     """
 
     name = "lost-precision"
@@ -87,9 +93,7 @@ class LostPrecision(StockFault):
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
-        # float32 drifts over a long epoch, but is exact for small whole numbers.
-        drifted = abs(right) > 2**24 or not (differs(stock, right, tolerance=1e-2) or float(right).is_integer())
-        if event.rounded or drifted:
+        if event.rounded:
             yield self.finding(
                 key, f"{key.tag!r} is rounded, because stock keeps it in float32.", FIX_MODE, stock, right
             )
@@ -106,10 +110,65 @@ class DroppedValues(StockFault):
     order = 70
     bad = 'self.log("n", 1.0, reduce_fx="sum", on_epoch=True)  # before and after a manual_backward that logs'
 
+    def start(self) -> None:
+        self._first: dict[bool, Sequence[BatchValues] | None] = {}  # each loop's first batch, by whether it is training
+        self._totals: Mapping[Key, Total] = {}
+
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        if event.from_start or event.at.training:
+            self._first[event.at.training], self.watches_batches = None, True
+
+    def on_batch(self, event: events.BatchEnded) -> None:
+        if self._first.get(event.training, ()) is None:
+            self._first[event.training] = list(event.values)
+        self.watches_batches = False
+
+    def on_epoch_end(self, event: events.EpochEnded) -> None:
+        self._totals = event.totals
+
+    def on_difference(self, event: events.Difference) -> Findings:
+        _, key, stock, right, *_ = event
+        if not event.per_step and key in self._totals and self._explains(key, stock, right):
+            message = f"{key.tag!r} lacks some of the values that were logged for it."
+            yield self.finding(key, message, FIX_MODE, stock, right)
+
+    def _explains(self, key: Key, stock: Number, right: Number) -> bool:
+        """Stock's number is what is left without the values from before the hook's last turn in the first batch."""
+        calls = [(batch, call) for batch in self._first.get(key.training) or () for call in batch.layout.calls]
+        hooks = [call.signature.key.hook for _, call in calls]
+        turns = [i for i in range(1, len(hooks)) if hooks[i] == key.hook != hooks[i - 1]]
+        dropped = [(batch, call) for batch, call in calls[: max(turns, default=0)] if call.signature.key is key]
+        if not dropped:
+            return False
+        fetch(batch for batch, _ in dropped)
+        reduction, values = REDUCTIONS[key.reduction], [batch.value(call) for batch, call in dropped]
+        lost = reduction.add(values, [_size(*entry) for entry in dropped], [0] * len(values), skip=False)
+        if not (reduction.additive and math.isfinite(lost.total)):
+            return not differs(reduction.result(lost), right)
+        whole = self._totals[key]
+        left = Total(whole.total - lost.total, whole.weight - lost.weight)
+        return not left.weight or not differs(reduction.result(left), stock, scale=abs(right))
+
+
+def _size(batch: BatchValues, call: Call) -> Number:
+    return batch.size if call.signature.sizing == "implicit" else batch.step_weight(call)
+
+
+class UnexplainedDifference(StockFault):
+    """Stock's epoch value is not what the logged values give, and no cause was found.
+
+    LogFix has reduced the same calls by itself, and none of stock's known faults accounts for the
+    difference. Code that changes Lightning's results or `callback_metrics` can be behind it.
+    """
+
+    name = "unexplained-difference"
+    order = 90
+    bad = 'LogFix(mode="audit")  # stock\'s numbers'
+
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
         if not event.per_step:
-            message = f"{key.tag!r} lacks some of the values that were logged for it."
+            message = f"{key.tag!r} is not what its logged values give. No cause was found."
             yield self.finding(key, message, FIX_MODE, stock, right)
 
 

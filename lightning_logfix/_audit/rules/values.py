@@ -4,10 +4,14 @@ import math
 from collections import Counter
 from itertools import pairwise
 
+from torchmetrics import Metric
+
+from lightning_logfix._audit import advice_plain
+from lightning_logfix._audit.advice import has_code
 from lightning_logfix._audit.metric_watch import Origin
 from lightning_logfix._audit.rising import RisingValues
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, log_line, words
+from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import Layout
@@ -42,7 +46,8 @@ _BESIDE_MAP = {
 _EXACT_REDUCTIONS = {"an RMSE": "rms", "a perplexity": "geomean"}
 
 
-def _named_like(name: str) -> str | None:
+def named_like(name: str) -> str | None:
+    """The kind of score that a name suggests, if that is no mean over samples."""
     parts = words(name)
     if _SOMETHING_ELSE & set(parts):
         return None
@@ -70,6 +75,7 @@ class BatchAveragedMetric(Rule):
 
     def start(self) -> None:
         self._suspects: dict[Key, Origin | None] = {}
+        self._origins: dict[Key, Origin] = {}  # also of the keys that are no longer suspects
         self._tries: Counter[Key] = Counter()
         self._layouts: Counter[Layout] = Counter()
         self._measured: dict[Key, float] = {}
@@ -81,7 +87,9 @@ class BatchAveragedMetric(Rule):
         origin = self.metrics.origin(value)
         if origin and not origin.computed and type(origin.metric).__module__ == "torchmetrics.aggregation":
             origin = None  # it only passes a batch's value through
-        if origin or _named_like(key.name):
+        if origin:
+            self._origins[key] = origin
+        if origin or named_like(key.name):
             self._suspects[key] = origin
             self.watches_batches = True
 
@@ -122,24 +130,39 @@ class BatchAveragedMetric(Rule):
     def _judge(self, event: events.EpochEnded, key: Key, logged: Number) -> Findings:
         origin = self._suspects[key]
         self._tries[key] += 1
-        fix = log_line(key, f"self.{origin.path}" if origin else "self.metric")
         if origin and key in self._measured and self._calls(key) > 1:
             own = REDUCTIONS["mean"].result(event.totals[key])
             if differs(own, self._measured[key], tolerance=1e-3):
                 what = "running results" if origin.computed else "per-batch results"
                 kind = type(origin.metric).__name__
                 message = f"{key.tag!r} is the mean of {kind}'s {what}, not its result over all the data."
-                yield self.finding(key, message, f"{fix}  # log the object", logged, self.if_alone(self._measured[key]))
-        elif score := _named_like(key.name) or (origin and _named_like(type(origin.metric).__name__)):
-            exact = _EXACT_REDUCTIONS.get(score)
-            if exact and self.options.fixes:
-                fix = log_line(key, arguments=f"reduce_fx={exact!r}")
-            else:
-                fix += "  # a torchmetrics object"
+                yield self.finding(key, message, self._fix(key, None), logged, self.if_alone(self._measured[key]))
+        elif score := named_like(key.name) or (origin and named_like(type(origin.metric).__name__)):
             message = f"{key.tag!r} is likely {score}, going by its name. A mean over batches is not the data set's."
-            yield self.finding(key, message, fix, logged)
+            yield self.finding(key, message, self._fix(key, score), logged)
         if not self.is_open(key) or self._tries[key] >= self._TRIES:
             del self._suspects[key]
+
+    def _fix(self, key: Key, score: str | None) -> str:
+        origin, objects = self._origins.get(key), self.advice.objects(key)
+        metric = origin.metric if origin else self._metric_at(objects.callee if objects else None)
+        if metric is not None and not (origin and origin.part):
+            others = [other for other, found in self._origins.items() if found.metric is metric and other is not key]
+            fix = self.advice_on(key, metric).log_object(is_shared=bool(others) or self._serves_others(key, metric))
+        else:
+            fix = self.advice.with_own_metric(key)
+        # The name of a Metric's class is as good as that of the key, unless the key is a running result.
+        kind = score or (origin and named_like(type(origin.metric).__name__)) or named_like(key.name)
+        exact = None if origin and origin.computed else _EXACT_REDUCTIONS.get(kind or "")
+        return self.advice.with_arguments(key, reduce_fx=exact) if exact and not has_code(fix) else fix
+
+    def _metric_at(self, code: str | None) -> Metric | None:
+        """For a value such as `self.f1(preds, y).item()`, which is not the Metric's own tensor."""
+        return self.metrics.metrics.get((code or "").removeprefix("self.").removesuffix(".compute"))
+
+    def _serves_others(self, key: Key, metric: Metric) -> bool:
+        other_stage = self.metrics.loops[not key.training].get(id(metric))
+        return key.loader is not None or bool(other_stage and (other_stage.was_updated or other_stage.end))
 
 
 class KeyCollision(Rule):
@@ -188,7 +211,7 @@ class KeyCollision(Rule):
             gets_training = tag in monitored and monitored[tag].when == "epoch"
             measured = gets_training and first in published and others[-1] in self._evaluated
             numbers = (published[first], self._evaluated[others[-1]]) if measured else ()
-            fix = f"self.log({('train_' if first.training else f'{first.hook}_') + first.name!r}, value)"
+            fix = advice_plain.renamed(self.advice, first, others[-1])
             yield self.finding(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
 
 
@@ -208,7 +231,8 @@ class NonFiniteValue(Rule):
         key, count = event
         if self.options.nonfinite != "skip":
             times = "1 time" if count.values == 1 else f"{count.values} times"
-            fix = log_line(key, arguments="batch_size=mask.sum()") + "  # if the batch was empty; or nonfinite='skip'"
+            known = self.findings.get(self.name, key.tag)
+            fix = known.fix if known else advice_plain.without_nonfinite(self.advice, key)
             yield self.finding(key, f"{key.tag!r} was NaN or inf {times}, first in {count.place(key)}.", fix)
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
@@ -219,9 +243,8 @@ class NonFiniteValue(Rule):
                 and self.is_open(key)
             ):
                 message = f"The Metric logged as {key.tag!r} gave NaN or inf in epoch {event.at.epoch}."
-                yield self.finding(
-                    key, message, f"self.{key.metric}.update(preds[valid], target[valid])", event.published[key]
-                )
+                what = f"find out why, and keep NaN and inf out of what `{self.advice_on(key, metric).code}` is given"
+                yield self.finding(key, message, self.advice.in_words(key, what), event.published[key])
 
 
 class LastMicroBatch(Rule):
@@ -260,9 +283,9 @@ class LastMicroBatch(Rule):
             directions.update(after > before for before, after in pairwise(values) if differs(before, after))
             mean = REDUCTIONS["mean"]
             right = mean.result(mean.add(values, weights, list(by_batch), skip=False))
-            if len(directions) == 2 and differs(values[-1], right):
+            if len(directions) == 2 and differs(values[-1], right) and self.is_open(key):
                 message = f"{key.tag!r} is a Python float, so a step keeps only its last micro-batch's value."
-                yield self.finding(key, message, f"{log_line(key, 'tensor')}  # without .item()", values[-1], right)
+                yield self.finding(key, message, advice_plain.as_tensor(self.advice, key), values[-1], right)
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
@@ -308,5 +331,8 @@ class AveragedRunningTotal(Rule):
             if self._rising.is_total(key):
                 message = f"{key.tag!r} is likely a running total, but a step's value is the mean of its micro-batches."
                 # "last" would change how the ranks are merged, too.
-                fix = log_line(key, "value.item()") if key.sync_dist else log_line(key, arguments="reduce_fx='last'")
+                if key.sync_dist:
+                    fix = advice_plain.as_number(self.advice, key)
+                else:
+                    fix = self.advice.with_arguments(key, reduce_fx="last")
                 yield self.finding(key, message, fix, sum(values) / len(values), values[-1])

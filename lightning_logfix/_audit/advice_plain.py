@@ -1,0 +1,51 @@
+"""Fixes for a plain value: its name, its type, and its NaN."""
+
+import ast
+
+from lightning_logfix._audit.advice import Advice, Code, has_code
+from lightning_logfix._audit.advice_calls import attribute
+from lightning_logfix._audit.advice_values import holds_at_call, made_by
+from lightning_logfix._model.keys import Key
+
+
+def renamed(advice: Advice, key: Key, other: Key) -> str:
+    """`other` keeps the name that both have."""
+    prefix = "train_" if key.training and not other.training else f"{key.hook}_"
+    what = f"log {key.name!r} under another name in `{key.hook}`"
+    return advice.with_name(key, prefix, other) or advice.in_words(key, what)
+
+
+def as_tensor(advice: Advice, key: Key) -> str:
+    """For a Python float, of which a step keeps only the last. Stock does that with tensors too."""
+    site = advice.site(key)
+    entry = site.entry(key.name) if site else None
+    what = f"log {key.name!r} as a tensor, without `.item()`"
+    match entry:
+        case _, ast.Call(ast.Attribute(tensor, "item"), []):
+            fix = advice.with_value(key, lambda _: ast.unparse(tensor), what)
+        case _:
+            device = f"{site.receiver if site else 'self'}.device"
+            fix = advice.with_value(key, lambda v: f"torch.as_tensor({ast.unparse(v)}, device={device})", what, "torch")
+    return advice.in_fix_mode(fix)
+
+
+def as_number(advice: Advice, key: Key) -> str:
+    return advice.with_value(key, lambda value: f"{attribute(value, 'item')}()", f"log {key.name!r} with `.item()`")
+
+
+def without_nonfinite(advice: Advice, key: Key) -> str:
+    """The mean of an empty selection has a fix of its own. For any other NaN, the cause is not known."""
+    site = advice.site(key)
+    made = made_by(site, key.name) if site else None
+    if site and made and holds_at_call(site, made):
+        match made.value:
+            case ast.Call(
+                ast.Attribute(ast.Subscript(_, ast.Name() | ast.Compare() | ast.UnaryOp()) as part, "mean"), []
+            ):
+                fix = advice.with_arguments(key, batch_size=Code(f"{attribute(part, 'numel')}()"))
+                if has_code(fix) and site.argument("batch_size") is None:
+                    return advice.in_fix_mode(f"# If it is the mean of an empty selection:\n{fix}")
+    if not key.per_batch:
+        return advice.in_words(key, f"find out why, and log {key.name!r} only where it is defined")
+    skip = advice.setting("nonfinite='skip'")
+    return f"# Look for the cause. If such batches are expected, this leaves them out:\n{skip}"

@@ -1,0 +1,351 @@
+"""Fixes that make, log, reset or copy a Metric give the right number as they are printed."""
+
+import re
+import textwrap
+
+import pytest
+from applying import Script, is_comment, mend
+from sklearn.metrics import f1_score, fbeta_score, mean_squared_error
+
+BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
+TRAIN = [1, 1, 0, 1, 1, 0], [1, 1, 1, 0, 1, 0]
+VAL = [1, 0, 1, 1, 0, 0], [1, 0, 0, 0, 1, 0]
+TRAIN_F1, VAL_F1 = f1_score(*TRAIN[::-1]), f1_score(*VAL[::-1])
+FIT = "Trainer(max_epochs=2, num_sanity_val_steps=1).fit(Model(), train, val)"
+VALIDATE = "Trainer().validate(Model(), val, verbose=False)"
+TWO_LOADERS = "Trainer().validate(Model(), [train, val], verbose=False)"
+
+
+def script(methods, run=FIT, made=""):
+    init = f"def __init__(self):\n    super().__init__()\n    {made}\n" if made else ""
+    return f"""
+import torchmetrics as tm
+import torchmetrics.functional as F
+from torch.nn import ModuleDict, ModuleList
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.functional.classification import binary_f1_score as score
+class Model(Module):
+{textwrap.indent(init + textwrap.dedent(methods), "    ")}
+train, val = (DataLoader(TensorDataset(*map(torch.tensor, pair)), 2) for pair in ({TRAIN}, {VAL}))
+{textwrap.dedent(run)}
+"""
+
+
+def step(body):
+    return "def validation_step(self, batch, i):\n    p, y = batch\n" + textwrap.indent(textwrap.dedent(body), "    ")
+
+
+FUNCTIONAL = {
+    "inline": ('self.log("f1", score(p, y))', VAL_F1),
+    "task": ('self.log("f1", F.f1_score(target=y, preds=p, task="binary"), prog_bar=True)', VAL_F1),
+    "starred": ('self.log("f1", score(*batch), on_step=False)', VAL_F1),
+    "positional setting": (
+        'self.log("f1", F.classification.binary_fbeta_score(p, y, 2.0))',
+        fbeta_score(*VAL[::-1], beta=2),
+    ),
+    "variable": ('f1 = score(p, y).item()\nself.log("f1", f1)', VAL_F1),
+    "rebound": ('f1 = score(p, y)\np = 1 - p\nself.log("f1", f1)', VAL_F1),
+    "percent": ('self.log("f1", score(p, y) * 100)', 100 * VAL_F1),
+    "local setting": (
+        'n = 2\nself.log("f1", F.f1_score(p, y, "multiclass", num_classes=n, average="macro"))',
+        f1_score(*VAL[::-1], average="macro"),
+    ),
+    "dict literal": ('self.log_dict({"n": 1.0, "f1": score(p, y)})', VAL_F1),
+    "dict variable": ('out = {"n": 1.0}\nout["f1"] = score(p, y)\nself.log_dict(out)', VAL_F1),
+    "loop": ("for k, v in dict(n=1.0, f1=score(p, y)).items():\n    self.log(k, v)", VAL_F1),
+}
+
+
+@pytest.mark.parametrize("kind", FUNCTIONAL)
+def test_a_functional_score_becomes_its_metric(lab, kind):
+    body, right = FUNCTIONAL[kind]
+    _, after = mend(lab, script(step(body)), "audit")
+    assert (after.script.mode, after.values("f1")) == ("audit", pytest.approx([right] * 2))
+    assert after.values("n") == [1, 1] * ("1.0" in body)
+
+
+def test_a_metric_is_preferred_to_a_reduction_that_needs_fix_mode(lab):
+    _, after = mend(lab, script(step('self.log("rmse", F.mean_squared_error(p, y, squared=False))')), "audit")
+    assert (after.script.mode, after.values("rmse")) == ("audit", pytest.approx([mean_squared_error(*VAL) ** 0.5] * 2))
+
+
+STAGES = {
+    "two steps": """
+        def training_step(self, batch, i):
+            self.log("train_f1", SCORE(*batch), on_step=False, on_epoch=True)
+        def validation_step(self, batch, i):
+            self.log("val_f1", SCORE(*batch))""",
+    "shared step": """
+        def shared(self, batch, stage):
+            self.log(f"{stage}_f1", SCORE(*batch), on_step=False, on_epoch=True)
+        def training_step(self, batch, i):
+            self.shared(batch, "train")
+        def validation_step(self, batch, i):
+            self.shared(batch, "val")""",
+    "returned": """
+        def shared(self, batch):
+            p, y = batch
+            f1 = SCORE(p, y)
+            return 0, f1
+        def training_step(self, batch, i):
+            _, f1 = self.shared(batch)
+            self.log("train_f1", f1, on_step=False, on_epoch=True)
+        def validation_step(self, batch, i):
+            _, f1 = self.shared(batch)
+            self.log("val_f1", f1)""",
+}
+F1 = "tm.classification.BinaryF1Score()"
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("source", ["score", "self.f1"])
+@pytest.mark.parametrize("kind", STAGES)
+def test_each_stage_gets_its_own_metric(lab, mode, source, kind):
+    before, after = mend(lab, script(STAGES[kind].replace("SCORE", source), made=f"self.f1 = {F1}"), mode)
+    assert [finding.key for finding in before.findings] == ["val_f1", "train_f1"]
+    assert after.values("train_f1") + after.values("val_f1") == pytest.approx([TRAIN_F1] * 2 + [VAL_F1] * 2)
+
+
+def test_a_shared_step_is_mended_for_the_stages_that_have_not_run(lab):
+    methods = textwrap.dedent(STAGES["shared step"]).replace("SCORE", "score")
+    methods += "\ndef test_step(self, batch, i):\n    self.shared(batch, 'test')"
+    found = Script(script(methods, VALIDATE))(lab).findings
+    everything = """
+        model, trainer = Model(), Trainer()
+        trainer.fit(model, train, val)
+        trainer.test(model, train, verbose=False)"""
+    after = Script(script(methods, everything)).fixed(found)[0](lab)
+    numbers = [value for stage in ("train", "val", "test") for value in after.values(f"{stage}_f1")]
+    assert (after.findings, numbers) == ([], pytest.approx([TRAIN_F1, VAL_F1, TRAIN_F1]))
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("source", ["score", "self.f1"])
+def test_each_dataloader_gets_its_own_metric(lab, mode, source):
+    methods = f"def validation_step(self, batch, i, loader):\n    self.log('f1', {source}(*batch))"
+    _, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
+    assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
+
+
+@BOTH_MODES
+def test_each_name_of_a_loop_gets_its_own_metric(lab, mode):
+    body = 'for head, q in {"a": p, "b.c": 1 - p}.items():\n    self.log(f"{head}/f1", score(q, y))'
+    _, after = mend(lab, script(step(body)), mode)
+    flipped = f1_score(VAL[1], [1 - p for p in VAL[0]])
+    assert after.values("a/f1") + after.values("b.c/f1") == pytest.approx([VAL_F1] * 2 + [flipped] * 2)
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("source", ["score", "self.f1"])
+def test_a_callback_puts_its_metric_on_the_module(lab, mode, source):
+    run = f"""
+        class Watch(L.Callback):
+            def __init__(self):
+                self.f1 = {F1}
+            def on_validation_batch_end(self, trainer, pl_module, outputs, batch, i):
+                pl_module.log("f1", {source}(*batch))
+        Trainer(callbacks=[Watch()], max_epochs=2, num_sanity_val_steps=1).fit(Model(), train, val)"""
+    assert mend(lab, script(step("pass"), run), mode)[1].values("f1") == pytest.approx([VAL_F1] * 2)
+
+
+OBJECTS = {
+    "inline": 'self.log("f1", self.f1(p, y), prog_bar=True)',
+    "variable": 'f1 = self.f1(p, y)\nself.log("f1", f1)',
+    "number": 'self.log("f1", self.f1(p, y).item())',
+    "running": 'self.f1.update(p, y)\nself.log("f1", self.f1.compute())',
+    "with steps": 'self.log("f1", self.f1(p, y), on_step=True)',
+}
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("kind", OBJECTS)
+def test_the_object_is_logged_in_place_of_its_results(lab, mode, kind):
+    resets = "\ndef on_validation_epoch_end(self):\n    self.f1.reset()" * (kind == "running")
+    _, after = mend(lab, script(step(OBJECTS[kind]) + resets, made=f"self.f1 = {F1}"), mode)
+    assert after.values("f1") + after.values("f1_epoch") == pytest.approx([VAL_F1] * 2)
+    assert len(after.values("f1_step")) == 6 * (kind == "with steps")
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("body", ["self.log_dict(self.all(p, y))", "out = self.all(p, y)\nself.log_dict(out)"])
+def test_a_collection_is_logged_whole(lab, mode, body):
+    made = f"self.all = tm.MetricCollection({{'f1': {F1}, 'p': tm.Precision('binary')}}, prefix='val/')"
+    _, after = mend(lab, script(step(body), made=made), mode)
+    assert after.values("val/f1") + after.values("val/p") == pytest.approx([VAL_F1] * 2 + [1 / 3] * 2)
+
+
+HOLDERS = {
+    "self.metrics[1]": f"self.metrics = ModuleList([tm.MeanMetric(), {F1}])",
+    "self.metrics['val/f1']": f"self.metrics = ModuleDict({{'val/f1': {F1}}})",
+    "self.metrics['0'][0]": f"self.metrics = ModuleDict({{'0': ModuleList([{F1}])}})",
+    "self.metrics['top-1']": f"self.metrics = tm.MetricCollection({{'top-1': {F1}}})",
+    "self.plain['a.b']": f"self.plain = {{'a.b': {F1}}}",
+    "self.get_submodule('f 1')": f"setattr(self, 'f 1', {F1})",
+}
+
+
+@pytest.mark.parametrize("path", HOLDERS)
+def test_the_way_to_a_metric_is_valid_python(lab, path):
+    methods = (
+        step(f"{path}.update(p, y)") + f"\ndef on_validation_epoch_end(self):\n    self.log('f1', {path}.compute())"
+    )
+    before, after = mend(lab, script(methods, made=HOLDERS[path]))
+    assert re.findall("`(.*)`", before.findings[0].message) == [path]
+    assert after.values("f1") == pytest.approx([VAL_F1] * 2)
+    _, after = mend(lab, script(step(f"self.log('f1', {path}(p, y))"), made=HOLDERS[path]), "audit")
+    assert after.values("f1") == pytest.approx([VAL_F1] * 2)
+
+
+UPDATE = step("self.f1.update(p, y)") + "\n"
+LIFE = {
+    "not reset": (
+        "metric-never-reset",
+        UPDATE + "def on_validation_epoch_end(self):\n    self.log('f1', self.f1.compute())",
+    ),
+    "sanity check skipped": (
+        "metric-never-reset",
+        UPDATE
+        + """def on_validation_epoch_end(self):
+            if self.trainer.sanity_checking:
+                return
+            self.log("f1", self.f1.compute())""",
+    ),
+    "object skipped": (
+        "metric-never-reset",
+        step("self.f1.update(p, y)\nif not self.trainer.sanity_checking:\n    self.log('f1', self.f1)")
+        + "\ndef on_validation_epoch_start(self):\n    return",
+    ),
+    "reset": (
+        "metric-reset-early",
+        UPDATE + "def on_validation_epoch_end(self):\n    self.log('f1', self.f1)\n    self.f1.reset()",
+    ),
+    "reset unseen": (
+        "metric-reset-early",
+        UPDATE + "def on_validation_epoch_end(self):\n    self.log('f1', self.f1)\n    [m.reset() for m in [self.f1]]",
+    ),
+    "reset in the step": ("metric-reset-early", step("self.f1.update(p, y)\nself.log('f1', self.f1)\nself.f1.reset()")),
+    "no step value": ("metric-without-step-value", step("self.f1.update(p, y)\nself.log('f1', self.f1, on_step=True)")),
+}
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("kind", LIFE)
+def test_a_metrics_life_is_mended(lab, mode, kind):
+    rule, methods = LIFE[kind]
+    before, after = mend(lab, script(methods, made=f"self.f1 = {F1}"), mode)
+    if before.rules != [rule]:
+        pytest.fail(str(before.findings))
+    assert (after.script.mode, after.values("f1") + after.values("f1_epoch")) == (mode, pytest.approx([VAL_F1] * 2))
+
+
+def test_a_reset_at_the_epochs_end_is_taken_out(lab):
+    methods = (
+        step("self.f1.update(p, y)\nself.log('f1', self.f1)") + "\ndef on_validation_epoch_end(self): self.f1.reset()"
+    )
+    _, after = mend(lab, script(methods.replace("(self): ", "(self):\n    "), made=f"self.f1 = {F1}"), "audit")
+    assert (after.script.mode, after.values("f1")) == ("audit", pytest.approx([VAL_F1] * 2))
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("path", ["script", "site-packages/library"])
+@pytest.mark.parametrize("best", ["tm.MaxMetric()", "tm.MinMaxMetric(tm.MeanMetric())"])
+def test_a_best_so_far_loses_the_sanity_checks_value(lab, mode, path, best):
+    result = "self.best.compute()" + "['max']" * ("MinMax" in best)
+    methods = f"""
+        def validation_step(self, batch, i):
+            self.best.update(9.0 if self.trainer.sanity_checking else 1.0)
+        def on_validation_epoch_end(self):
+            self.log("best", {result})"""
+    assert mend(lab, script(methods, made=f"self.best = {best}"), mode, path)[1].values("best") == [1, 1]
+
+
+@BOTH_MODES
+def test_a_wrapper_is_updated_and_not_called(lab, mode):
+    methods = step("self.best(p.float())") + (
+        "\ndef on_validation_epoch_end(self):\n    self.log('m', self.best.compute()['raw'])\n    self.best.reset()"
+    )
+    before, after = mend(lab, script(methods, VALIDATE, "self.best = tm.MinMaxMetric(tm.MeanMetric())"), mode)
+    assert (before.rules, after.values("m")) == (["metric-loses-batches"], [3 / 6])
+
+
+SHARING = {
+    "objects": """
+        def training_step(self, batch, i):
+            self.m[0].update(*batch)
+            self.log("train_f1", self.m[0], on_step=False, on_epoch=True)
+        def validation_step(self, batch, i):
+            self.m[0].update(*batch)
+            self.log("val_f1", self.m[0])""",
+    "helpers": """
+        def training_step(self, batch, i):
+            self.feed(batch)
+        def validation_step(self, batch, i):
+            self.feed(batch)
+        def feed(self, batch):
+            for metric in self.m:
+                metric.update(*batch)
+        def on_train_epoch_end(self):
+            self.log("train_f1", self.m[0].compute())
+            self.m[0].reset()
+        def on_validation_epoch_end(self):
+            self.log("val_f1", self.m[0].compute())
+            self.m[0].reset()""",
+}
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("kind", SHARING)
+def test_a_metric_that_stages_share_is_copied(lab, mode, kind):
+    before, after = mend(lab, script(SHARING[kind], made=f"self.m = ModuleList([{F1}])"), mode)
+    assert (before.rules, len({finding.fix for finding in before.findings})) == (["shared-metric"], 1)
+    assert after.values("train_f1") + after.values("val_f1") == pytest.approx([TRAIN_F1] * 2 + [VAL_F1] * 2)
+
+
+@BOTH_MODES
+def test_a_metric_that_dataloaders_share_is_copied(lab, mode):
+    methods = "def validation_step(self, batch, i, n):\n    self.f1.update(*batch)\n    self.log('f1', self.f1)"
+    before, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
+    assert before.rules == ["shared-metric"]
+    assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
+
+
+IN_LIBRARY = [
+    step("self.log('f1', score(p, y))"),
+    step(OBJECTS["inline"]),
+    LIFE["not reset"][1],
+    LIFE["reset"][1],
+    SHARING["objects"].replace("m[0]", "f1"),
+]
+
+
+@pytest.mark.parametrize("methods", IN_LIBRARY, ids=range(len(IN_LIBRARY)))
+def test_a_library_is_not_to_be_edited(lab, methods):
+    found = Script(script(methods, made=f"self.f1 = {F1}"), path="site-packages/library")(lab).findings
+    assert found and all(is_comment(f.fix) and f.fix.startswith("# No `keys=` override can") for f in found)
+
+
+def test_a_librarys_metric_without_step_values_is_logged_by_epoch(lab):
+    source = script(LIFE["no step value"][1], made=f"self.f1 = {F1}")
+    assert mend(lab, source, path="site-packages/library")[1].values("f1") == pytest.approx([VAL_F1] * 2)
+
+
+@pytest.mark.parametrize("value", ["(p == y).float().mean()", "F.retrieval_precision(p.float(), y)"])
+def test_no_metric_is_invented(lab, value):
+    (finding,) = Script(script(step(f"self.log('f1', {value})"), VALIDATE))(lab).findings
+    assert is_comment(finding.fix)
+
+
+MARGIN = {
+    "constant first": 'score = 100 * self.f1.compute()\nself.log("margin", 0.5)\nself.log("score", score)',
+    "one line": 'self.log_dict({"margin": torch.tensor(0.5), "score": 100 * self.f1.compute()})',
+    "not a simple multiple": 'x = self.f1.compute()\nself.log("margin", self.weight)\nself.log("score", 3 * x + 1)',
+    "variable": 'out = {"margin": 0.5, "score": 100 * self.f1.compute()}\nself.log_dict(out)',
+    "only printed": 'str(self.f1.compute())\nself.log("margin", 0.5)',
+}
+
+
+@pytest.mark.parametrize(("kind", "path"), [*((kind, "script") for kind in MARGIN), ("constant first", None)])
+def test_the_key_that_came_out_of_the_metric_is_the_one_reported(lab, kind, path):
+    methods = UPDATE + "def on_validation_epoch_end(self):\n" + textwrap.indent(MARGIN[kind], "    ")
+    found = Script(script(methods, made=f"self.f1 = {F1}"), path=path)(lab).findings
+    assert [(f.rule, f.key) for f in found] == [("metric-never-reset", "score")] * (kind != "only printed")

@@ -6,7 +6,9 @@ docs/audit.md describes the form. The parts, and the fixes of single rules, are 
 import ast
 import glob
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from lightning_logfix._audit import advice_hooks as hooks
 from lightning_logfix._audit.advice_calls import Change, Code, Rewrite, rewritten, serves_one_score, with_code
@@ -15,10 +17,25 @@ from lightning_logfix._audit.advice_values import is_rebound
 from lightning_logfix._audit.source import CallSite, call_site, expression, is_installed, placed, substituted
 from lightning_logfix._capture.location import likeliest, logging_calls, written_parts
 from lightning_logfix._capture.overrides import Overrides
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.keys import Key
 
-__all__ = ["Advice", "Change", "Code", "has_code"]
+__all__ = ["Advice", "Change", "Code", "contained_advice", "has_code"]
+P = ParamSpec("P")
+R = TypeVar("R")
 _LOGFIX_REDUCTIONS = ("rms", "geomean", "last")
+
+
+def contained_advice(write: Callable[P, R]) -> Callable[P, R | str]:
+    """For what reads the user's source. If that fails, the finding is still reported."""
+
+    @wraps(write)
+    def written(*args: P.args, **kwargs: P.kwargs) -> R | str:
+        with contained("work out a fix"):
+            return write(*args, **kwargs)
+        return "# See the rule's explanation."
+
+    return written
 
 
 def has_code(fix: str) -> bool:
@@ -64,6 +81,7 @@ class Advice:
             return fix
         return f"{fix}\nTrainer(callbacks=[LogFix()])  # this needs fix mode"
 
+    @contained_advice
     def with_arguments(self, key: Key, **arguments: object) -> str:
         """The user's own call with these arguments, or a `keys=` override where that line is not the one to edit."""
         key = self._as_logged(key)
@@ -84,6 +102,7 @@ class Advice:
         """Options of LogFix that audit mode ignores."""
         return f"LogFix({arguments})" + "  # in fix mode" * (not self._fixes)
 
+    @contained_advice
     def with_value(self, key: Key, value: Rewrite, what: str, imports: str | None = None) -> str:
         """The call with other code for its value, which is made from the old expression. Else `what`, in words."""
         site, fix = self.site(key), self.changed(key, Change(value=value))
@@ -97,6 +116,7 @@ class Advice:
         site = self._site_for(key, change.arguments)
         return rewritten(site, key, change, serves_one_score(site, key, self.siblings(key))) if site else None
 
+    @contained_advice
     def with_batch_size(self, key: Key, size: str, whole_call: bool = False) -> str:
         """`size` is code in which the batch is called `batch`. With `whole_call` it is for all keys of the call."""
         site = self._site_for(key, ["batch_size"])
@@ -128,6 +148,7 @@ class Advice:
                 return None
         return (kept, list(lines.values())) if key.hook in lines else None
 
+    @contained_advice
     def with_own_metric(self, key: Key) -> str:
         """For a score that is averaged over batches or ranks: a Metric object that serves this key alone."""
         objects = self.objects(key)

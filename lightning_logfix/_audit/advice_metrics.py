@@ -6,7 +6,7 @@ import re
 from torchmetrics import Metric, MetricCollection
 
 from lightning_logfix._audit import advice_hooks as hooks
-from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.advice import Advice, contained_advice
 from lightning_logfix._audit.advice_objects import home_of
 from lightning_logfix._audit.advice_paths import Step, holds_only_metrics, unit
 from lightning_logfix._audit.source import CallSite, calls_of, placed, simple_statements, substituted
@@ -23,17 +23,19 @@ class MetricAdvice:
         self._site = site = advice.site(key)
         owner = site.receiver if site and route else "self"
         self._steps = [Step(f"{owner}.{step.path}", step.module) for step in route]
-        self.code = f"{owner}.{path}"
-        self._unit = unit(self._steps).path if route else self.code
+        self._unit = unit(self._steps).path if route else f"{owner}.{path}"
+        self._in_collection = bool(route) and isinstance(unit(route).module, MetricCollection)
+        self.code = f"{owner}.{path}" if self._in_collection else self._unit
 
+    @contained_advice
     def log_object(self, is_shared: bool) -> str:
         """In place of its per-batch results."""
-        is_collection = self._unit != self.code
         objects = self._advice.objects(self._key)
-        fix = objects and objects.from_object(self._unit, is_collection, bool(self._route) and not is_shared)
+        fix = objects and objects.from_object(self._unit, self._in_collection, bool(self._route) and not is_shared)
         what = f"log a Metric object as {self._key.name!r}, not what `{self.code}` returns for a batch"
         return fix or self._advice.in_words(self._key, f"{what}. Each key, stage and dataloader needs its own")
 
+    @contained_advice
     def reset_each_epoch(self, stage: str) -> str:
         """`stage` updates the Metric."""
         site, key, reset = self._site, self._key, f"{self._unit}.reset()"
@@ -45,6 +47,7 @@ class MetricAdvice:
             return placed(reset, f"in {key.hook}, at its end")
         return self._in_hook(site, _START[stage], reset)
 
+    @contained_advice
     def reset_before_training(self) -> str | None:
         site = self._site
         return self._in_hook(site, "on_train_start", f"{self.code}.reset()") if site and site.owner else None
@@ -61,6 +64,7 @@ class MetricAdvice:
         inherited = site.receiver != "self" or not home.startswith(("lightning.", "pytorch_lightning."))
         return hooks.in_hook(site, hook, statement, inherited)
 
+    @contained_advice
     def without_reset(self) -> str | None:
         """Takes out the resets that come between the call and the end of its epoch."""
         site, key = self._site, self._key
@@ -78,6 +82,7 @@ class MetricAdvice:
     def update_in_place_of_call(self) -> str | None:
         return self._recalled("", ".update")
 
+    @contained_advice
     def _recalled(self, old: str, new: str) -> str | None:
         site, lines = self._site, []
         if site is None:
@@ -105,6 +110,7 @@ class MetricAdvice:
         bare = (node for node in ast.walk(scope) if isinstance(node, ast.Expr) and node.lineno >= after)
         return [(node, node.value) for node in bare if isinstance(node.value, ast.Call) and node.value in calls]
 
+    @contained_advice
     def copy_for_stage(self, stage: str) -> str:
         """A copy for one of the stages that share the Metric, and each line of that stage with the copy."""
         site, shared = self._site, self._shared()
@@ -121,6 +127,7 @@ class MetricAdvice:
                 return "\n".join([*imports, f"{own} = {copy}  # in {home}", *lines])
         return self._advice.in_words(self._key, f"give each stage its own `{self._unit}.clone()`")
 
+    @contained_advice
     def copy_for_each_loader(self, count: int) -> str:
         site, shared, key = self._site, self._shared(), self._key
         stage = hooks.stage_of(key.hook) or "val"

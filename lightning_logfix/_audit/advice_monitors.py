@@ -3,12 +3,13 @@
 import ast
 import copy
 
-from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.advice import Advice, contained_advice
 from lightning_logfix._audit.source import CallSite, expression, placed, simple_statements
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import Monitor
 
 
+@contained_advice
 def fresh_value_for(advice: Advice, key: Key, monitor: Monitor) -> str:
     """Log the key in each epoch if a condition keeps it from that, else judge it when it is logged."""
     site = advice.site(key)

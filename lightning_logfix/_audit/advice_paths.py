@@ -46,8 +46,9 @@ def python_path(root: object, dotted: str, metric: Metric) -> str:
 
 
 def unit(steps: list[Step]) -> Step:
-    """The Metric, or the collection that it is in: its members may share their states."""
-    return next(step for step in steps if isinstance(step.module, Metric | MetricCollection))
+    """The Metric, or the collection or wrapper that it is in. A collection's members may share their states."""
+    own = (s for s in steps if isinstance(s.module, Metric) and type(s.module).__module__.startswith("torchmetrics."))
+    return next((step for step in steps if isinstance(step.module, MetricCollection)), next(own, steps[-1]))
 
 
 def holds_only_metrics(module: Module) -> bool:

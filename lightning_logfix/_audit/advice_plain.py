@@ -2,12 +2,13 @@
 
 import ast
 
-from lightning_logfix._audit.advice import Advice, Code, has_code
+from lightning_logfix._audit.advice import Advice, Code, contained_advice, has_code
 from lightning_logfix._audit.advice_calls import attribute
 from lightning_logfix._audit.advice_values import holds_at_call, made_by
 from lightning_logfix._model.keys import Key
 
 
+@contained_advice
 def renamed(advice: Advice, key: Key, other: Key) -> str:
     """`other` keeps the name that both have."""
     prefix = "train_" if key.training and not other.training else f"{key.hook}_"
@@ -33,6 +34,7 @@ def as_number(advice: Advice, key: Key) -> str:
     return advice.with_value(key, lambda value: f"{attribute(value, 'item')}()", f"log {key.name!r} with `.item()`")
 
 
+@contained_advice
 def without_nonfinite(advice: Advice, key: Key) -> str:
     """The mean of an empty selection has a fix of its own. For any other NaN, the cause is not known."""
     site = advice.site(key)

@@ -1,11 +1,13 @@
 """Follows a logged value back through the user's source, to the expression that has made it."""
 
 import ast
+import builtins
 from typing import NamedTuple
 
 from lightning_logfix._audit.source import CallSite, calls_of, parameters
 from lightning_logfix._capture.location import name_fit, written_parts
 
+UNSEEN = "<unseen>"  # stands for code that is not in the class
 _CONVERSIONS = {"item", "detach", "cpu", "float", "double", "clone", "to"}
 
 
@@ -96,12 +98,19 @@ def _is_dict_call(node: ast.expr) -> bool:
 def _entry(function: ast.FunctionDef | None, name: str) -> Made | None:
     """The function's one dict entry that is called by this name, or by its last part."""
     found: list[tuple[ast.expr | None, Made]] = []
-    statements = ast.walk(function) if function else ()
-    for statement in (node for node in statements if isinstance(node, ast.Assign | ast.AnnAssign | ast.Return)):
+    for statement in ast.walk(function) if function else ():
+        literal: ast.expr | None
         match statement:
             case ast.Assign([ast.Subscript(_, label)], value):
                 found.append((label, Made(value, function, statement)))
-        if isinstance(literal := statement.value, ast.Dict):
+                continue
+            case ast.Assign(_, literal) | ast.AnnAssign(_, _, literal) | ast.Return(literal):
+                pass
+            case ast.For(_, ast.Call(ast.Attribute(literal, "items"))):
+                pass
+            case _:
+                continue
+        if isinstance(literal, ast.Dict):
             found += [(k, Made(v, function, statement)) for k, v in zip(literal.keys, literal.values, strict=True)]
         elif isinstance(literal, ast.Call) and _is_dict_call(literal):
             found += [(ast.Constant(k.arg), Made(k.value, function, statement)) for k in literal.keywords]
@@ -152,19 +161,32 @@ def sources(site: CallSite, name: str) -> set[str]:
     found: set[str] = set()
     for node in waiting:
         for inner in ast.walk(node):
+            if isinstance(inner, ast.Call) and _may_compute(site, inner):
+                found.add(UNSEEN)
             if not isinstance(inner, ast.Name | ast.Attribute):
                 continue
             word = inner.id if isinstance(inner, ast.Name) else inner.attr
-            if word in found or word in ("self", "log", "log_dict"):
+            if word in found or word in ("self", site.receiver, "log", "log_dict"):
                 continue
             found.add(word)
             if isinstance(inner, ast.Name):
                 waiting += _flowing_into(function, word)
+                found |= {UNSEEN} if function is None or word in parameters(function) else set()
             elif ast.unparse(inner.value) == "self":
                 waiting += [site.methods[word]] if word in site.methods else []
                 others = (method for label, method in site.methods.items() if label != "__init__")
                 waiting += [value for method in others for value in _flowing_into(method, f"self.{word}")]
     return found
+
+
+def _may_compute(site: CallSite, call: ast.Call) -> bool:
+    """It is an inherited method, or a function that is given the module or one of its attributes."""
+    owner, _, name = ast.unparse(call.func).rpartition(".")
+    if owner in ("self", "super()"):
+        return name not in (*site.methods, "log", "log_dict")
+    given = map(ast.unparse, (*call.args, *(keyword.value for keyword in call.keywords)))
+    is_known = owner.startswith(("torch", "math", "np")) or name in vars(builtins)
+    return not is_known and any(code.partition(".")[0] == "self" for code in given)
 
 
 def _flowing_into(function: ast.FunctionDef | None, target: str) -> list[ast.AST]:

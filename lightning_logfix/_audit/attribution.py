@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._audit.advice_values import sources
+from lightning_logfix._audit.advice_values import UNSEEN, sources
 from lightning_logfix._audit.source import call_site
 from lightning_logfix._model.keys import Key, Location
 
@@ -21,14 +21,20 @@ class Evidence(NamedTuple):
     in_numbers: bool = False  # it is the result in percent, its complement, or the like
 
 
+def may_be_computed(key: Key) -> bool:
+    """False if the source shows that no `compute()` has a part in the value."""
+    used = _sources(key.location, key.name)
+    return used is None or "compute" in used or UNSEEN in used
+
+
 def evidence(key: Key, value: object, path: str, result: object) -> Evidence:
     used = _sources(key.location, key.name)
     attribute = re.findall(r"\w+", path)
-    possible = used is None or "compute" in used
+    possible = may_be_computed(key)
     in_source = used is not None and possible and attribute[0] in used
     results = result.values() if isinstance(result, Mapping) else [result]
     in_numbers = any(_is_simply_derived(value, entry) for entry in results)
-    return Evidence(possible or in_numbers, in_source, in_numbers)
+    return Evidence(possible, in_source, in_numbers)
 
 
 @lru_cache(maxsize=1024)

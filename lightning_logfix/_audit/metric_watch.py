@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit.advice_paths import Step, python_path, route
-from lightning_logfix._audit.attribution import Evidence, evidence, likeliest_key
+from lightning_logfix._audit.attribution import Evidence, evidence, likeliest_key, may_be_computed
 from lightning_logfix._audit.watcher import Watcher
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.state import updates
@@ -169,7 +169,7 @@ class MetricWatch(Watcher):
         _, key, value = event
         if not key.hook.endswith("epoch_end"):
             return
-        origin = self.origin(value) or self._origin_of_number(value)
+        origin = self.origin(value) or self._origin_of_number(key, value)
         if origin is not None:
             origins = [origin] if origin.computed else []
         else:
@@ -210,13 +210,13 @@ class MetricWatch(Watcher):
     def uses(self, training: bool) -> list[Use]:
         return [use for use in self._uses if use.key.training == training]
 
-    def _origin_of_number(self, value: object) -> Origin | None:
-        """For `compute().item()`."""
+    def _origin_of_number(self, key: Key, value: object) -> Origin | None:
+        """For `compute().item()`. A constant can be the same number by chance."""
         if not isinstance(value, float):
             return None
         for path, metric in self.metrics.items():
             result = metric_state.cached_result(metric)
-            if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value:
+            if isinstance(result, Tensor) and result.numel() == 1 and float(result) == value and may_be_computed(key):
                 return Origin(path.rstrip(), metric, True)
         return None
 

@@ -124,7 +124,8 @@ def _parents(node: ast.AST, call: ast.Call) -> list[ast.AST] | None:
     for child in ast.iter_child_nodes(node):
         if child is call:
             return [node]
-        holds_line = getattr(child, "lineno", 0) <= call.lineno <= getattr(child, "end_lineno", call.lineno)
+        first = getattr(child, "decorator_list", None) or [child]
+        holds_line = getattr(first[0], "lineno", 0) <= call.lineno <= getattr(child, "end_lineno", call.lineno)
         if holds_line and (inner := _parents(child, call)):
             return [node, *inner]
     return None

@@ -92,6 +92,7 @@ class Script:
                 edits += [edit for edit in own if edit not in edits]
             if settings.get("Trainer", {}).pop("callbacks", None) or "fix mode" in finding.fix:
                 script = replace(script, mode="fix")
+                settings = _merged(settings, {"LogFix": {"mode": "fix"}})
             script = replace(script, settings=_merged(script.settings, settings))
         return replace(script, source=_edited(tree, edits) if edits else self.source), waiting
 

@@ -194,3 +194,10 @@ def test_where_no_code_can_be_derived_the_fix_is_a_comment(lab, path):
     (finding,) = Script(time_major(TIME_MAJOR["another name"]), path=path)(lab).findings
     assert is_comment(finding.fix) and "batch.size(1)" in finding.fix
     assert ("No `keys=` override can mend it" in finding.fix) == (path == LIBRARY)
+
+
+def test_a_fault_in_writing_the_fix_does_not_cost_the_finding(lab, monkeypatch, faults):
+    monkeypatch.setattr("lightning_logfix._audit.advice.with_code", None)
+    (finding,) = Script(time_major(TIME_MAJOR["another name"]))(lab).findings
+    assert (finding.correct, is_comment(finding.fix)) == (5, True)
+    assert "TypeError" in faults.pop()

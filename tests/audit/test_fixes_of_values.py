@@ -200,7 +200,9 @@ def test_no_cause_is_named_unless_it_accounts_for_the_difference(lab, factor, me
     assert "No cause was found" in before.findings[0].message
 
 
-def test_drift_over_a_long_epoch_is_put_down_to_float32(lab):
-    body = f"for _ in range(1000):\n    self.log('t', 0.1, reduce_fx='sum', {BY_EPOCH})"
-    before = Script(script(training(body), "Trainer().fit(Model(), data(13))"), "audit")(lab)
-    assert (before.rules, before.findings[0].correct) == (["lost-precision"], pytest.approx(1300))
+def test_drift_over_many_values_is_put_down_to_float32(lab):
+    # Beside 2**23, float32 has no room for less than a half.
+    body = f"for value in [2.0**23 + 0.49] + [0.49] * 1800:\n    self.log('t', value, reduce_fx='sum', {BY_EPOCH})"
+    (finding,) = Script(script(training(body), "Trainer().fit(Model(), data(1))"), "audit")(lab).findings
+    assert (finding.rule, finding.logged) == ("lost-precision", 2**23)
+    assert finding.correct == pytest.approx(2**23 + 1801 * 0.49, abs=0.01)

@@ -122,7 +122,7 @@ def test_a_shared_step_is_mended_for_the_stages_that_have_not_run(lab):
 @BOTH_MODES
 @pytest.mark.parametrize("source", ["score", "self.f1"])
 def test_each_dataloader_gets_its_own_metric(lab, mode, source):
-    methods = f"def validation_step(self, batch, i, loader):\n    self.log('f1', {source}(*batch))"
+    methods = f"def validation_step(self, batch, i, dataloader_idx):\n    self.log('f1', {source}(*batch))"
     _, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
     assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
 
@@ -239,11 +239,14 @@ def test_a_metrics_life_is_mended(lab, mode, kind):
 
 
 def test_a_reset_at_the_epochs_end_is_taken_out(lab):
-    methods = (
-        step("self.f1.update(p, y)\nself.log('f1', self.f1)") + "\ndef on_validation_epoch_end(self): self.f1.reset()"
-    )
-    _, after = mend(lab, script(methods.replace("(self): ", "(self):\n    "), made=f"self.f1 = {F1}"), "audit")
-    assert (after.script.mode, after.values("f1")) == ("audit", pytest.approx([VAL_F1] * 2))
+    methods = """
+        def training_step(self, batch, i):
+            self.f1.update(*batch)
+            self.log("f1", self.f1, on_step=False, on_epoch=True)
+        def on_train_epoch_end(self):
+            self.f1.reset()"""
+    _, after = mend(lab, script(methods, "Trainer().fit(Model(), train)", f"self.f1 = {F1}"), "audit")
+    assert (after.script.mode, after.values("f1")) == ("audit", pytest.approx([TRAIN_F1]))
 
 
 @BOTH_MODES
@@ -251,11 +254,13 @@ def test_a_reset_at_the_epochs_end_is_taken_out(lab):
 @pytest.mark.parametrize("best", ["tm.MaxMetric()", "tm.MinMaxMetric(tm.MeanMetric())"])
 def test_a_best_so_far_loses_the_sanity_checks_value(lab, mode, path, best):
     result = "self.best.compute()" + "['max']" * ("MinMax" in best)
+    reset = "self.best.reset()" * ("MinMax" in best)  # which keeps the records
     methods = f"""
         def validation_step(self, batch, i):
             self.best.update(9.0 if self.trainer.sanity_checking else 1.0)
         def on_validation_epoch_end(self):
-            self.log("best", {result})"""
+            self.log("best", {result})
+            {reset}"""
     assert mend(lab, script(methods, made=f"self.best = {best}"), mode, path)[1].values("best") == [1, 1]
 
 
@@ -303,7 +308,9 @@ def test_a_metric_that_stages_share_is_copied(lab, mode, kind):
 
 @BOTH_MODES
 def test_a_metric_that_dataloaders_share_is_copied(lab, mode):
-    methods = "def validation_step(self, batch, i, n):\n    self.f1.update(*batch)\n    self.log('f1', self.f1)"
+    methods = (
+        "def validation_step(self, batch, i, dataloader_idx):\n    self.f1.update(*batch)\n    self.log('f1', self.f1)"
+    )
     before, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
     assert before.rules == ["shared-metric"]
     assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
@@ -337,14 +344,14 @@ def test_no_metric_is_invented(lab, value):
 
 MARGIN = {
     "constant first": 'score = 100 * self.f1.compute()\nself.log("margin", 0.5)\nself.log("score", score)',
-    "one line": 'self.log_dict({"margin": torch.tensor(0.5), "score": 100 * self.f1.compute()})',
+    "one line": 'self.log_dict({"margin": torch.tensor(0.25), "score": 100 * self.f1.compute()})',
     "not a simple multiple": 'x = self.f1.compute()\nself.log("margin", self.weight)\nself.log("score", 3 * x + 1)',
     "variable": 'out = {"margin": 0.5, "score": 100 * self.f1.compute()}\nself.log_dict(out)',
     "only printed": 'str(self.f1.compute())\nself.log("margin", 0.5)',
 }
 
 
-@pytest.mark.parametrize(("kind", "path"), [*((kind, "script") for kind in MARGIN), ("constant first", None)])
+@pytest.mark.parametrize(("kind", "path"), [*((kind, "script") for kind in MARGIN), ("one line", None)])
 def test_the_key_that_came_out_of_the_metric_is_the_one_reported(lab, kind, path):
     methods = UPDATE + "def on_validation_epoch_end(self):\n" + textwrap.indent(MARGIN[kind], "    ")
     found = Script(script(methods, made=f"self.f1 = {F1}"), path=path)(lab).findings

@@ -9,7 +9,7 @@ from lightning_logfix._audit import advice_hooks as hooks
 from lightning_logfix._audit.advice import Advice, contained_advice
 from lightning_logfix._audit.advice_objects import home_of
 from lightning_logfix._audit.advice_paths import Step, holds_only_metrics, unit
-from lightning_logfix._audit.source import CallSite, calls_of, placed, simple_statements, substituted
+from lightning_logfix._audit.source import CallSite, calls_of, placed, substituted
 from lightning_logfix._model.keys import Key
 
 _START = {"train": "on_train_epoch_start", "val": "on_validation_epoch_start", "test": "on_test_epoch_start"}
@@ -32,6 +32,8 @@ class MetricAdvice:
         """In place of its per-batch results."""
         objects = self._advice.objects(self._key)
         fix = objects and objects.from_object(self._unit, self._in_collection, bool(self._route) and not is_shared)
+        if objects and not fix and self._in_collection:
+            fix = objects.from_member(self._unit, self.code)
         what = f"log a Metric object as {self._key.name!r}, not what `{self.code}` returns for a batch"
         return fix or self._advice.in_words(self._key, f"{what}. Each key, stage and dataloader needs its own")
 
@@ -159,18 +161,20 @@ class MetricAdvice:
 
 def _with_other_metric(method: ast.FunctionDef, old: str, new: str) -> list[str]:
     """A line of a fix for each statement that names the Metric. An empty one where that cannot be written."""
-    lines = []
-    for statement in simple_statements(method):
-        if (code := substituted(statement, old, new)) != ast.unparse(statement):
-            lines.append(placed(code, f"in place of line {statement.lineno}"))
-    for block in ast.walk(method):
-        if isinstance(block, ast.For) and substituted(block.iter, old, new) != ast.unparse(block.iter):
-            inner = [line for line in lines if block.lineno <= int(line.rpartition(" ")[2]) <= (block.end_lineno or 0)]
-            lines = [line for line in lines if line not in inner]
-            lines.append(placed(substituted(block, old, new), f"in place of line {block.lineno}"))
-    # In the head of any other block, it would be missed.
-    heads = (node.test for node in ast.walk(method) if isinstance(node, ast.If | ast.While))
-    return lines + ["" for head in heads if substituted(head, old, new) != ast.unparse(head)]
+
+    def names_it(node: ast.AST) -> bool:
+        return substituted(node, old, new) != ast.unparse(node)
+
+    def lines(node: ast.AST) -> list[str]:
+        is_loop = isinstance(node, ast.For) and names_it(node.iter)
+        if isinstance(node, ast.stmt) and (is_loop or not hasattr(node, "body")):
+            where = f"in place of line {node.lineno}" + " and its block" * is_loop
+            return [placed(substituted(node, old, new), where)] * names_it(node)
+        if isinstance(node, ast.expr):  # the head of another block
+            return [""] * names_it(node)
+        return [line for child in ast.iter_child_nodes(node) for line in lines(child)]
+
+    return lines(method)
 
 
 def _copy_of(site: CallSite, shared: Step) -> tuple[list[str], str]:

@@ -20,8 +20,9 @@ def fresh_value_for(advice: Advice, key: Key, monitor: Monitor) -> str:
     on_schedule = monitor.when == "step" or not key.training
     if monitor.kind == "plateau" and on_schedule and site and (fix := _scheduler_in_step(site, key)):
         return fix
-    how = 'by the scheduler\'s "frequency"' if monitor.kind == "plateau" else "by `check_val_every_n_epoch`"
-    return f"# Have {monitor.label} check {monitor.name!r} only as often as it is logged, {how}."
+    if monitor.kind == "plateau":
+        return advice.in_words(key, f'set the scheduler\'s "frequency" to how often {monitor.name!r} is logged')
+    return f"# Have {monitor.label} check {monitor.name!r} only as often as it is logged, by `check_val_every_n_epoch`."
 
 
 def _without_epoch_condition(site: CallSite) -> str | None:

@@ -36,7 +36,7 @@ class ObjectLogging:
     """For one key, whose call is at `site`. `siblings` are all keys from that line."""
 
     def __init__(self, site: CallSite, key: Key, siblings: Sequence[Key], module: object) -> None:
-        self._site, self._key, self._module = site, key, module
+        self._site, self._key, self._siblings, self._module = site, key, siblings, module
         self._made = made = made_by(site, key.name)
         entry = site.entry(key.name)
         self._label = entry[0] if entry else None
@@ -83,6 +83,9 @@ class ObjectLogging:
         is_reset = bool(calls_of(site.tree, f"{path}.reset", f"{code}.reset"))
         # In the logging call, the Metric's own call would be lost with the old value.
         kept = [] if computed or made.statement else [self._update(source, _data(call))]
+        # Another stage may not have run yet, so the source has a say in who else feeds the Metric.
+        feeders = calls_of((site.owner if code == path else made.function) or site.tree, code, f"{code}.update")
+        reusable = reusable and len(feeders) <= 1 and not (code == path and self._is_shared())
         if reusable and not is_reset and made.scale == "{}" and (holds_at_call(site, made) or code == path):
             return self._logging(_Holder(code, []), kept, whole)
         feeding = calls_of(made.function or ast.Module([], []), code, f"{code}.update") if computed else [call]
@@ -96,6 +99,23 @@ class ObjectLogging:
         # A clone has the original's data, unless it is made before any is there.
         is_local = uses_locals(made.function, source) or home_of(site, code) is None
         return self._with_new(made, constructor, _data(feeding[0]), is_local, kept * is_read, whole, code)
+
+    def from_member(self, collection: str, member: str) -> str | None:
+        """For an entry of what a collection has returned, however that came to the call."""
+        site, function = self._site, self._site.function
+        calls = calls_of(function, collection) if function else []
+        if function is None or len(calls) != 1 or calls[0].keywords:  # a collection deals keywords out to its members
+            return None
+        statement = next((s for s in simple_statements(function) if calls[0] in ast.walk(s)), None)
+        statement = statement or next(
+            (s for s in site.parents if isinstance(s, ast.For) and calls[0] in ast.walk(s.iter)), None
+        )
+        if statement is None or statement.lineno > site.call.lineno:
+            return None
+        self._alone, self._one_score = serves_one_score(site, self._key, self._siblings), True
+        self._keys = [other for other in self._keys if self._alone or other.name == self._key.name]
+        made, is_local = Made(calls[0], function, statement), home_of(site, collection) is None
+        return self._with_new(made, f"{member}.clone()", _data(calls[0]), is_local, original=member)
 
     def _with_new(
         self,

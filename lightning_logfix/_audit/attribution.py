@@ -44,9 +44,11 @@ def _sources(location: Location | None, name: str) -> frozenset[str] | None:
 
 
 def _is_simply_derived(value: object, result: object) -> bool:
-    if not isinstance(result, Tensor) or not result.numel() or not isinstance(value, Tensor | float):
+    # No subclass, because reading a DTensor is a collective.
+    if type(result) is not Tensor or not result.numel() or not (type(value) is Tensor or isinstance(value, float)):
         return False
-    logged, number = float(value), float(result.float().mean())
+    logged = value.item() if isinstance(value, Tensor) else value
+    number = result.float().mean().item()
     if number in (0, 1) or not math.isfinite(number):  # too many other values are that
         return False
     forms = (number, -number, 1 - number, math.sqrt(abs(number)), math.exp(min(number, 80)))

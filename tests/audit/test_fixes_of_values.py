@@ -58,6 +58,13 @@ def test_last_micro_batch(lab, mode, body):
     assert (before.rules, before.values("t"), after.values("t")) == (["last-micro-batch"], [3], [4])
 
 
+@pytest.mark.parametrize("methods", [COLLISIONS["literal"], training("self.log('t', batch.item())") + VALIDATION])
+def test_a_librarys_name_or_float_cannot_be_mended(lab, methods):
+    source = script(methods, "Trainer(accumulate_grad_batches=3).fit(Model(), data([1, 8, 3]), data(1))")
+    (finding,) = Script(source, path=LIBRARY)(lab).findings
+    assert is_comment(finding.fix) and finding.fix.startswith("# No `keys=` override can mend it")
+
+
 @pytest.mark.parametrize("path", ["script", LIBRARY])
 def test_averaged_running_total(lab, path):
     body = "self.log('tokens_seen', torch.tensor(30.0 * (i + 1)))"

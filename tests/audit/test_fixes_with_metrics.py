@@ -174,6 +174,31 @@ def test_a_collection_is_logged_whole(lab, mode, body):
     assert after.values("val/f1") + after.values("val/p") == pytest.approx([VAL_F1] * 2 + [1 / 3] * 2)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'out = self.all(p, y)\nself.log("val_f1", out["f1"])',
+        'for name, value in self.all(p, y).items():\n    self.log(f"val_{name}", value)',
+        'self.log_dict({"val_" + name: value for name, value in self.all(p, y).items()})',
+    ],
+)
+def test_an_entry_of_a_collection_gets_a_copy_of_its_member(lab, body):
+    made = f"self.all = tm.MetricCollection({{'f1': {F1}, 'acc': tm.Accuracy('binary')}})"
+    _, after = mend(lab, script(step(body), made=made), "audit")
+    assert after.values("val_f1") == pytest.approx([VAL_F1] * 2)
+    assert after.values("val_acc") == [3 / 6] * 2 * ("name" in body)
+
+
+def test_a_metric_is_copied_if_a_stage_that_has_not_run_feeds_it_too(lab):
+    methods, made = (
+        step(OBJECTS["inline"]) + "\ndef training_step(self, batch, i):\n    self.f1(*batch)",
+        f"self.f1 = {F1}",
+    )
+    found = Script(script(methods, VALIDATE, made))(lab).findings
+    after = Script(script(methods, FIT, made)).fixed(found)[0](lab)
+    assert (after.findings, after.values("f1")) == ([], pytest.approx([VAL_F1] * 2))
+
+
 HOLDERS = {
     "self.metrics[1]": f"self.metrics = ModuleList([tm.MeanMetric(), {F1}])",
     "self.metrics['val/f1']": f"self.metrics = ModuleDict({{'val/f1': {F1}}})",

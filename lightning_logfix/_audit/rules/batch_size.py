@@ -122,7 +122,7 @@ class BatchSizeGuess(Rule):
                 right = reduction.result(
                     own._replace(total=own.total + change.total, weight=own.weight + change.weight)
                 )
-                if differs(reduction.result(own), right, tolerance=1e-3):
+                if differs(reduction.result(own), right, tolerance=1e-3) and self.is_open(key):
                     message = (
                         f"{key.tag!r} is likely weighted wrongly: Lightning took {guesses.example[0]} for the size"
                         f" of a batch of {guesses.example[1]} samples."

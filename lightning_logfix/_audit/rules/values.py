@@ -162,7 +162,7 @@ class BatchAveragedMetric(Rule):
 
     def _serves_others(self, key: Key, metric: Metric) -> bool:
         other_stage = self.metrics.loops[not key.training].get(id(metric))
-        return key.loader is not None or bool(other_stage and (other_stage.was_updated or other_stage.end))
+        return key.loader is not None or bool(other_stage and other_stage.was_updated)
 
 
 class KeyCollision(Rule):

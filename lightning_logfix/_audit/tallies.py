@@ -141,9 +141,15 @@ class ListTally(_OnModule):
         for call in trace.calls:
             match call.node:
                 case ast.Call(ast.Attribute(owner, "append"), [value]) if ex.may_be_at(owner, trace.module, self.path):
-                    value = value if self.field is None else ex.entry(value, ast.Constant(self.field))
-                    found.append(Feed(value, call.place, call))
+                    found.append(Feed(self._field_of(value), call.place, call))
+        for target, value, place in trace.assignments:
+            match value:
+                case ast.BinOp(_, ast.Add(), ast.List([added])) if ex.may_be_at(target, trace.module, self.path):
+                    found.append(Feed(self._field_of(added), place))
         return found
+
+    def _field_of(self, entry: ast.expr) -> ast.expr:
+        return entry if self.field is None else ex.entry(entry, ast.Constant(self.field))
 
 
 class SumTally(_OnModule):

@@ -121,6 +121,9 @@ class Means(NamedTuple):
     magnitude: float  # the mean of the absolute values, which rounding scales with
     resolution: float  # of the values' dtype
 
+    def times(self, factor: int) -> "Means":
+        return Means(factor * self.plain, factor * self.weighted, factor * self.magnitude, self.resolution)
+
     def differ(self) -> bool:
         return differs(self.plain, self.weighted, self.magnitude, max(1e-4, 2 * self.resolution))
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from applying import is_comment
 from edited_programs import mended, model_of, program, run
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -68,6 +69,8 @@ IN_LIST = {
         "for name, value in {'v': batch.mean()}.items():\n    self.outs[name].append(value.item())",
         "for name, values in self.outs.items():\n    self.log(name, np.mean(values))",
     ),
+    "added lists": (LIST, "loss = batch.mean()\nself.outs += [loss]", STACK),
+    "in percent": (LIST, "self.outs.append(batch.mean() / 100)", STACK.replace("torch", "100 * torch")),
     "a sum": (
         "self.total, self.count = 0, 0",
         "loss = batch.mean()\nself.total += loss.item()\nself.count += 1",
@@ -94,6 +97,11 @@ RIGHT = {
     "a learning rate": (MEAN, "self.mean(0.1 / (batch_idx + 1))" + LOG),
     "a time": (MEAN, "start = time.perf_counter()\nbatch.sum()\nself.mean(time.perf_counter() - start)" + LOG),
     "a norm": (MEAN, "self.mean(batch.norm())" + LOG),
+    "a gradient": (
+        MEAN,
+        "with torch.inference_mode(False), torch.enable_grad():\n    y = (self.zero * batch.clone()).mean()\n"
+        "    self.mean(torch.autograd.grad(y, self.zero)[0].abs().mean())" + LOG,
+    ),
     "a batch's size": (MEAN, "self.mean(len(batch))" + LOG),
     "a batch's sum": (MEAN, "self.mean(F.l1_loss(batch, 0 * batch, reduction='sum'))" + LOG),
     "a mean over classes": (MEAN, "self.mean((batch.view(-1, 1).sum(0) / (1 + batch).sum(0)).mean())" + LOG),
@@ -129,10 +137,10 @@ def test_the_fix_gives_the_mean_of_the_samples(lab, name, mode, stage):
     source = program(*(IN_METRIC | IN_LIST)[name], stage=stage)
     values, findings = run(lab, source, data(SAMPLES, 3), mode, stage)
     rule = "unweighted-mean-metric" if name in IN_METRIC else "mean-of-batch-means"
-    assert (values["v"], summary(findings)) == (8, [(rule, "v", 8, 5)])
+    assert (values["v"], summary(findings)) == (pytest.approx(8), [(rule, "v", 8, 5)])
     assert "likely" not in findings[0].message
     values, findings = run(lab, mended(source, findings), data(SAMPLES, 3), mode, stage)
-    assert (values["v"], findings) == (5, [])
+    assert (values["v"], findings) == (pytest.approx(5), [])
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -216,6 +224,28 @@ def test_training_and_validation_in_one_fit(lab, mode):
         model_of(source, lab.folder), data(SAMPLES, 3), data([3, 3, 12], 2)
     )
     assert {f.key: (f.logged, f.correct) for f in lab.logfix.findings} == {"v": (8, 5), "w": (7.5, 6)}
+
+
+def test_a_list_that_is_divided_by_another_length_is_not_lengthened(lab):
+    end = "self.log_dict({'v': sum(self.outs) / len(self.trainer.val_dataloaders)})"
+    _, [finding] = run(lab, program(LIST, APPEND, end), data(SAMPLES, 3), "fix")
+    assert (finding.correct, is_comment(finding.fix)) == (5, True)
+
+
+def test_without_source_the_name_decides(lab):
+    names = {}
+    step = (
+        "self.mean(batch.mean())\nself.log('val_loss', self.mean)\nself.other(batch.mean())\nself.log('v', self.other)"
+    )
+    exec(program(MEAN + "\nself.other = MeanMetric()", step), names)
+    lab.trainer().validate(names["Model"](), data(SAMPLES, 3))
+    [finding] = lab.logfix.findings
+    assert (finding.key, finding.correct, "likely" in finding.message, is_comment(finding.fix)) == (
+        "val_loss",
+        5,
+        True,
+        True,
+    )
 
 
 def _on_two_ranks(lab):

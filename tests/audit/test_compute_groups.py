@@ -81,3 +81,17 @@ def test_nothing_stays_on_a_metric_after_an_exception(lab, mode):
     with pytest.raises(ZeroDivisionError):
         lab.trainer(logfix={"mode": mode}).validate(model, DataLoader(BATCHES, None))
     assert model.all["easy"].update is update
+
+
+@pytest.mark.slow
+def test_a_step_that_is_compiled_gets_no_shadow(lab):
+    model = model_of(program(*WRONG["computed"]), lab.folder)
+    model.validation_step = torch.compile(model.validation_step, backend="eager")
+    lab.trainer().validate(model, DataLoader(BATCHES, None))
+    assert [(f.key, f.correct, "likely" in f.message) for f in lab.logfix.findings] == [("hard", None, True)]
+
+
+def test_dataloaders_that_share_a_collection(lab):
+    loaders = [DataLoader(BATCHES[:1], None), DataLoader(BATCHES[1:], None)]
+    _, [finding] = run(lab, program(*WRONG["computed"]), loaders, "fix")
+    assert (finding.logged, finding.correct) == pytest.approx((1, 0.4))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from edited_programs import mended, program, run
+from edited_programs import mended, model_of, program, run
 from torch.utils.data import DataLoader
 
 LOGITS = 3 * torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0))
@@ -95,3 +95,15 @@ def test_near_misses(lab, name):
     values, findings = run(lab, program(step=UNPACK + RIGHT[name]), batches(), "fix")
     assert "v" in values
     assert findings == []
+
+
+@pytest.mark.slow
+def test_a_compiled_step_stays_one_graph(lab):
+    graphs = []
+    step = UNPACK + OVER_TOKENS["ignore_index"][1]
+    model = model_of(program(step=step), lab.folder)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    lab.trainer().validate(compiled, batches())
+    [finding] = lab.logfix.findings
+    assert (len(graphs), finding.correct) == (1, pytest.approx(TRUE))
+    assert finding.fix.endswith("batch_size=(y != 0).sum())")

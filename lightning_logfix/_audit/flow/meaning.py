@@ -100,8 +100,8 @@ def kind_of(value: ast.expr) -> Kind:
                 return _kind_of_call(node)
         return Kind.NO_MEAN if _is_length(node) else Kind.UNKNOWN
 
-    if any(ex.called(part) == "grad" for part in ex.parts(value)) and ex.called(bare(value)) != "mean":
-        return Kind.NO_MEAN
+    if any(ex.called(part) == "grad" for part in ex.parts(value)):  # a gradient's size, or a loss with a penalty
+        return max(kind(value), Kind.UNKNOWN)
     tokens = tokens_of(value)
     return Kind.MEAN if tokens and tokens.is_sure and ex.uses_batch(value) else kind(value)
 

@@ -4,6 +4,7 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +25,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
 _TRIES = 5  # epochs of each stage in which to look
+_SCALES = (1, 100)  # a mean may be logged in percent
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class _Measured(NamedTuple):
     suspect: _Suspect
     means: Means
     loaders: int
+    scale: int = 1
 
 
 class _MeanOfMeans(Rule, ABC):
@@ -146,9 +149,11 @@ class _MeanOfMeans(Rule, ABC):
         self._suspects[training] = []
         self._update_watch()
         for stage in (training, False) if training else (False,):  # a training hook may log the validation's mean
-            for measured in reversed(self._measured[stage]):
+            for scale, measured in product(_SCALES, reversed(self._measured[stage])):
                 if (stage, measured.suspect.tally.name) not in self._done:
-                    yield from self._judge(measured, stage, event)
+                    yield from self._judge(
+                        measured._replace(means=measured.means.times(scale), scale=scale), stage, event
+                    )
 
     def _judge(self, measured: _Measured, stage: bool, event: events.EpochEnded) -> Findings:
         suspect = measured.suspect
@@ -276,11 +281,13 @@ class MeanOfBatchMeans(_MeanOfMeans):
         suspect = measured.suspect
         cause = f"it is the plain mean of the batch means in `{vars(suspect.tally)['source']}`"
         logged = Trace(self.trainer.module, [key.hook]).logged(key)
-        fix = self._logged_in_step(suspect, key, logged) or _repeated(suspect, key, logged)
+        fix = self._logged_in_step(suspect, key, logged, measured.scale) or _repeated(
+            suspect, key, logged, self.trainer.module
+        )
         what = f"log the value in the step, with on_epoch=True and the number of {suspect.counter.unit} as batch_size"
         return cause, fix or self.advice.in_words(key, what)
 
-    def _logged_in_step(self, suspect: _Suspect, key: Key, logged: Logged | None) -> str | None:
+    def _logged_in_step(self, suspect: _Suspect, key: Key, logged: Logged | None, scale: int) -> str | None:
         """Lightning takes the mean, and the call in the epoch's hook goes."""
         if suspect.feed is None or logged is None or suspect.loaders != {None}:
             return None
@@ -295,6 +302,7 @@ class MeanOfBatchMeans(_MeanOfMeans):
         source = value.id if isinstance(value, ast.Name) else getattr(suspect.tally, "last", None)
         if size is None or source is None:
             return None
+        source = source if scale == 1 else f"{scale} * {source}"
         arguments = [repr(key.name), source, "on_step=False", "on_epoch=True", f"batch_size={ast.unparse(size)}"]
         arguments += ["prog_bar=True"] * key.prog_bar + ["logger=False"] * (not key.logger)
         arguments += ["sync_dist=True"] * (self.trainer.world_size > 1 or ex.keyword(call, "sync_dist") is not None)
@@ -302,13 +310,17 @@ class MeanOfBatchMeans(_MeanOfMeans):
         return edits.at("after", place, key, code) + "\npass  # the step logs it now"
 
 
-def _repeated(suspect: _Suspect, key: Key, logged: Logged | None) -> str | None:
+def _repeated(suspect: _Suspect, key: Key, logged: Logged | None, module: object) -> str | None:
     """One entry per sample, for a list that one statement fills for several keys, stages or dataloaders."""
     feed, tally = suspect.feed, suspect.tally
     if not (feed and feed.call and logged and isinstance(tally, ListTally) and tally.field is None):
         return None
     size, call = ex.in_local_names(suspect.counter.expression, feed.place.before), feed.call.written
-    divides_by_length = any(ex.called(part) in ("mean", "fmean", "average", "len") for part in ex.parts(logged.value))
+    calls = [part for part in ex.parts(logged.value) if isinstance(part, ast.Call) and ex.called(part) == "len"]
+    lengths = [argument for part in calls for argument in part.args]
+    divides_by_length = ex.called(meaning.bare(logged.value)) in ("mean", "fmean", "average") or any(
+        ex.may_be_at(length, module, tally.path) for length in lengths
+    )
     if not (size and divides_by_length and edits.is_editable(feed.place) and isinstance(call.func, ast.Attribute)):
         return None
     size = size if suspect.counter.unit == "samples" else ex.filled("int(n)", n=size, int=ex.known("int", int))

@@ -117,16 +117,18 @@ class Advice:
         return rewritten(site, key, change, serves_one_score(site, key, self.siblings(key))) if site else None
 
     @contained_advice
-    def with_batch_size(self, key: Key, size: str, whole_call: bool = False) -> str:
+    def with_batch_size(self, key: Key, size: str, whole_call: bool = False, **others: object) -> str:
         """`size` is code in which the batch is called `batch`. With `whole_call` it is for all keys of the call."""
-        site = self._site_for(key, ["batch_size"])
+        site = self._site_for(key, ["batch_size", *others])
         found = site and self._from_batch(site, key, expression(size))
         if site and found:
             code, lines = found
-            change = Change({"batch_size": Code(code)})
+            change = Change({**others, "batch_size": Code(code)})
             if fix := with_code(site, batch_size=code) if whole_call else self.changed(key, change):
-                return "\n".join([*lines, fix])
-        return self.in_words(key, f"log {key.name!r} with a `batch_size` that is {size} of the step's batch")
+                fix = "\n".join([*lines, fix])
+                return self.in_fix_mode(fix) if others.get("reduce_fx") in _LOGFIX_REDUCTIONS else fix
+        also = "".join(f"{name}={value!r} and " for name, value in others.items())
+        return self.in_words(key, f"log {key.name!r} with {also}a `batch_size` that is {size} of the step's batch")
 
     @staticmethod
     def _from_batch(site: CallSite, key: Key, size: ast.expr) -> tuple[str, list[str]] | None:

@@ -1,16 +1,12 @@
 """Follows the module's Metric objects by their update counts, for the rules that need their past."""
 
-import random
-import sys
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -21,6 +17,7 @@ from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.randomness import random_state_kept
 from lightning_logfix._model.values import MetricState
 
 _MAX_COPIED = 1_000_000
@@ -261,7 +258,7 @@ class MetricWatch(Watcher):
             return None
         device = self.trainer.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
-        with _random_state_kept(device), warnings.catch_warnings():
+        with random_state_kept(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
                 result = metric_state.compute_aside(metric, state or metric_state.snapshot(metric))
@@ -269,16 +266,3 @@ class MetricWatch(Watcher):
                 return None
         result = result.get(part) if isinstance(result, Mapping) else result
         return float(result) if isinstance(result, Tensor) and result.numel() == 1 else None
-
-
-@contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    states = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy:
-            numpy.random.set_state(states[1])

@@ -31,17 +31,19 @@ def audits_view(key: Key, findings: Iterable[Finding], varies_with: str) -> Find
 
 def of_remedy(key: Key, remedy: Remedy, advice: Advice) -> Cause:
     arguments: dict[str, object] = {} if remedy.reduce_fx == key.reduction else {"reduce_fx": remedy.reduce_fx}
-    if remedy.batch_size is not None:
-        if not arguments:
-            cause = of_arguments(key, {"batch_size": Code(remedy.batch_size)}, advice)
-            return cause._replace(fix=advice.with_batch_size(key, remedy.batch_size))
-        arguments["batch_size"] = Code(remedy.batch_size)
-    return of_arguments(key, arguments, advice)
+    if remedy.batch_size is None:
+        return of_arguments(key, arguments, advice)
+    fix = advice.with_batch_size(key, remedy.batch_size, False, **arguments)
+    return _stable_with({**arguments, "batch_size": Code(remedy.batch_size)}, fix)
 
 
 def of_arguments(key: Key, arguments: dict[str, object], advice: Advice) -> Cause:
+    return _stable_with(arguments, advice.with_arguments(key, **arguments))
+
+
+def _stable_with(arguments: dict[str, object], fix: str) -> Cause:
     written = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return Cause(f"stable with {written}", f"It is stable with {written}.", advice.with_arguments(key, **arguments))
+    return Cause(f"stable with {written}", f"It is stable with {written}.", fix)
 
 
 def of_audit(finding: Finding) -> Cause:

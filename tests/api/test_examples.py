@@ -5,9 +5,16 @@ import subprocess
 import sys
 
 import pytest
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 from support import NAMESPACE, RELEASE, ROOT
 
 pytestmark = pytest.mark.skipif(NAMESPACE != "lightning.pytorch" or RELEASE < (2, 1), reason="they import `lightning`")
+
+
+def without_figures(text):
+    return re.sub(r"\d+\.\d+ *", "N", text.replace(f"{ROOT}/", ""))
 
 
 def run(name, folder, *arguments):
@@ -27,9 +34,16 @@ def test_digits_agrees_with_scikit_learn(tmp_path):
 
 @pytest.mark.slow
 def test_readme_shows_the_real_report(tmp_path):
-    def without_figures(text):
-        return re.sub(r"\d+\.\d+", "N", text.replace(f"{ROOT}/", ""))
-
     report = run("mistakes.py", tmp_path).strip()
     assert report.count("warning[") == 3
     assert without_figures(report) in without_figures((ROOT / "README.md").read_text())
+
+
+@pytest.mark.slow
+def test_readme_shows_the_real_verdicts_and_they_agree_with_scikit_learn(tmp_path):
+    table = run("scores.py", tmp_path).partition("\n\n")[0]
+    assert without_figures(table) in without_figures((ROOT / "README.md").read_text())
+    x, y = load_diabetes(return_X_y=True)
+    preds = LinearRegression().fit(x[:300], y[:300]).predict(x[300:])
+    right = [score(y[300:], preds) for score in (mean_absolute_error, root_mean_squared_error, r2_score)]
+    assert [float(line.split()[3]) for line in table.splitlines()[2:]] == pytest.approx(right, rel=1e-3)

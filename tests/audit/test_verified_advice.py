@@ -1,5 +1,6 @@
 """The fixes that `verify` prints, applied as printed."""
 
+import math
 import textwrap
 
 import pytest
@@ -26,6 +27,7 @@ PADDED = [[1, 2, 3], [4, -100, -100], [6, 8, -100]]
         ("self.log('x', rows.square().mean().sqrt(), prog_bar=True)", [1.0, 1.0, 5.0], 3),
         ("self.log_dict({'x': rows.sum(), 'other': rows.mean()})", [1.0, 1.0, 5.0], 7),
         ("self.log('x', rows[rows >= 0].float().mean())", PADDED, 4),
+        ("self.log('x', rows[rows >= 0].float().mean().exp())", PADDED, math.exp(4)),
         ("self.log('x', binary_precision(rows[:, 0], rows[:, 1]))", [[1, 1], [0, 1], [1, 0], [1, 0], [1, 1]], 0.5),
     ],
 )

@@ -1,5 +1,6 @@
 """Files that a release wrote still open whole. `released.py` has their programs."""
 
+import ast
 import json
 import math
 import pickle
@@ -139,7 +140,7 @@ def test_report_keeps_every_field_and_its_meaning(lab):
         assert (new["logged"], new["correct"]) == pytest.approx((old["logged"], old["correct"]))
         # The wording may improve, and the program's lines may move.
         assert repr(old["key"]) in new["message"]
-        assert new["fix"].startswith("self.")
+        assert new["fix"] and ast.parse(new["fix"])
         assert new["location"]["file"] == old["location"]["file"]
         assert f'self.log("{old["key"]}"' in source[new["location"]["line"] - 1]
 

@@ -33,7 +33,7 @@ def test_calling_a_wrapper_that_forgets_is_reported_and_update_mends_it(lab, sta
 
     run(lambda metric, batch: metric(batch))
     assert (raw(lab), set(found(lab))) == ([9], {(RULE, "m")})
-    assert found(lab)[RULE, "m"].fix.startswith("self.best.update(")
+    assert "self.best.update" in found(lab)[RULE, "m"].fix
     run(lambda metric, batch: metric.update(batch))
     assert (raw(lab), lab.logfix.findings) == ([5], [])
 

@@ -25,7 +25,7 @@ def _attribute(thing: object, name: str) -> object:
         return None
 
 
-def _parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
+def batch_parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
     """The batch and what is in it, each with the expression that reaches it."""
     yield path, batch
     if isinstance(batch, Mapping):
@@ -38,17 +38,17 @@ def _parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple
         return
     if depth < 3:
         for child_path, child in children:
-            yield from _parts(child, child_path, depth + 1)
+            yield from batch_parts(child, child_path, depth + 1)
 
 
 def leading_size(batch: object) -> int:
-    return next((len(part) for _, part in _parts(batch) if isinstance(part, Tensor) and part.ndim), 1)
+    return next((len(part) for _, part in batch_parts(batch) if isinstance(part, Tensor) and part.ndim), 1)
 
 
 def _counts(batch: object) -> dict[str, tuple[int, bool]]:
     """Numbers that could be the batch size, by expression, and whether the structure alone suggests it."""
     counts: dict[str, tuple[int, bool]] = {}
-    parts = list(_parts(batch))
+    parts = list(batch_parts(batch))
     first = next((part for _, part in parts if isinstance(part, Tensor)), None)
     second_axis = first.shape[1] if first is not None and first.ndim > 1 else None
     for path, part in parts:
@@ -70,7 +70,7 @@ def _counts(batch: object) -> dict[str, tuple[int, bool]]:
 
 def _targets_agree(batch: object, guess: float) -> bool:
     """There is one target per guessed sample, as with packed tokens or the labels of nodes."""
-    tensors = [(path, part) for path, part in _parts(batch) if isinstance(part, Tensor) and part.ndim]
+    tensors = [(path, part) for path, part in batch_parts(batch) if isinstance(part, Tensor) and part.ndim]
     named = [part for path, part in tensors if _TARGETS & set(words(path))]
     is_graph = any("edge" in path for path, _ in tensors)
     targets = named or ([] if is_graph else [part for _, part in tensors[1:]])
@@ -192,7 +192,7 @@ class _Guesses:
         counts = _counts(batch).items()
         if expected is None:
             return next((path for path, (count, telling) in counts if telling and count != guess), None)
-        is_graph = self._samples is not None and any("edge" in path for path, _ in _parts(batch))
+        is_graph = self._samples is not None and any("edge" in path for path, _ in batch_parts(batch))
         fitting = sorted(
             ((not telling, path) for path, (count, telling) in counts if count == expected), key=lambda c: c[0]
         )

@@ -5,9 +5,11 @@ import os
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from lightning_logfix import _settings
 from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.overrides import checked_overrides
 from lightning_logfix._checkpoint import codec
@@ -19,13 +21,16 @@ from lightning_logfix._lightning.fix_run import FixRun
 from lightning_logfix._lightning.patches import run_of
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.findings import Finding, Revision
-from lightning_logfix._model.history import History
+from lightning_logfix._model.history import History, HistoryPoint
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.results import as_dataframe, best_point
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
+    from pandas import DataFrame
 else:
     Callback = namespace.callback_base()
 
@@ -86,6 +91,19 @@ class LogFix(Callback):
         return list(self._state.findings.values())
 
     @property
+    def changes(self) -> list[Change]:
+        """What fix mode has done differently from stock, as items with `.key` and `.reason`."""
+        return list(self._state.changes.values())
+
+    def best(self, key: str, mode: Literal["min", "max"]) -> HistoryPoint:
+        """The key's best point in `history`, the first of equals. NaN is never best."""
+        return best_point(self.history, key, mode)
+
+    def to_dataframe(self) -> "DataFrame":
+        """`history` with a row for each epoch or validation, and the columns `epoch`, `step` and one for each key."""
+        return as_dataframe(self.history)
+
+    @property
     def state_key(self) -> str:
         return _STATE_KEY
 
@@ -93,18 +111,21 @@ class LogFix(Callback):
         for earlier in [run_of(trainer), *reversed(self._runs)]:
             if isinstance(earlier, Run) and not earlier.is_running():
                 earlier.detach()
-        lightning = namespace.of(trainer)
+        lightning, options, words = namespace.of(trainer), self._options, _settings.from_variable()
+        if words is not None:  # a gate must go on working when the code gets its own LogFix
+            options = replace(options, **{name: True for name in ("strict", "verify") if words.get(name)})  # type: ignore[arg-type]
         try:
             check(trainer, lightning)
         except LogFixError as error:
-            if self._options.fixes or self._options.strict:
+            if options.fixes or options.strict:
                 raise
             warn(f"This run is not audited. {error}", never_raise=True)
             return
         view, self._state = TrainerView(trainer, lightning), self._state.for_run(trainer, fitting=stage == "fit")
-        rules = [rule for rule in RULES.values() if self._options.mode in rule.modes]
-        run = (FixRun if self._options.fixes else AuditRun)(view, self, self._options, self._state, rules)
-        if self._options.verify and view.fitting:
+        rules = [rule for rule in RULES.values() if options.mode in rule.modes]
+        run = (FixRun if options.fixes else AuditRun)(view, self, options, self._state, rules)
+        run.always_reports = words is not None or isinstance(self, LogFixFromEnvironment)
+        if options.verify and view.fitting:
             run.verify = partial(_verify, run)
         run.attach(on_end=lambda: self._end_run(run))
         self._runs.append(run)
@@ -135,9 +156,12 @@ class LogFix(Callback):
             self._state = self._runs[-1].state
             for slot, finding in run.state.findings.items():
                 self._state.findings.setdefault(slot, finding)
+            self._state.changes.update({**run.state.changes, **self._state.changes})
         # A spawned worker holds a copy of the parent's callback, and a forked one the callback itself.
         home = self._copied_from if self._pid == os.getpid() else self._token
-        spawn.send_home(run.view.trainer, _deliver, home, run.view.fitting, self.history, self._state.findings)
+        spawn.send_home(
+            run.view.trainer, _deliver, home, run.view.fitting, self.history, self._state.findings, self._state.changes
+        )
 
     def _register(self, copied_from: str) -> None:
         self._token, self._pid, self._copied_from = uuid.uuid4().hex, os.getpid(), copied_from
@@ -159,10 +183,13 @@ def _verify(run: Run) -> Revision:
     return verify_fit(run)
 
 
-def _deliver(token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding]) -> None:
+def _deliver(
+    token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding], changes: Changes
+) -> None:
     if (callback := _instances.get(token)) is not None:
         state = callback._state
         state.history, state.findings = history, findings if fitted else {**state.findings, **findings}
+        state.changes = changes if fitted else {**state.changes, **changes}
 
 
 class LogFixFromEnvironment(LogFix):

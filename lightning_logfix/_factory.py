@@ -4,11 +4,14 @@ import os
 
 
 def callbacks() -> list[object]:
-    mode = os.environ.get("LOGFIX", "").strip().lower()
-    if not mode:
+    if not os.environ.get("LOGFIX", "").strip():
         return []
-    if mode not in ("fix", "audit"):
-        raise ValueError(f"LOGFIX={os.environ['LOGFIX']!r}: set the variable to 'fix' or 'audit', or unset it.")
+    from lightning_logfix import _settings
     from lightning_logfix._callback import LogFixFromEnvironment
 
-    return [LogFixFromEnvironment(mode="fix" if mode == "fix" else "audit")]
+    if (words := _settings.from_variable()) is None:
+        return []
+    table = _settings.from_file()
+    ignore = (*table.get("ignore", ()), *words.get("ignore", ()))
+    # No number changes unless someone has asked for fix mode.
+    return [LogFixFromEnvironment(**{"mode": "audit", **table, **words, "ignore": ignore})]

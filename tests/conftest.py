@@ -20,6 +20,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
 )
 os.environ.pop("LOGFIX", None)
+os.environ.pop("GITHUB_ACTIONS", None)  # the tests' findings are meant
 torch.set_num_threads(1)
 
 

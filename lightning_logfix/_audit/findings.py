@@ -19,8 +19,10 @@ class FindingLog:
         ignore: tuple[str, ...],
         announce: Callable[[Finding], None],
         keys: Iterable[Key] = (),
+        is_silenced: Callable[[Finding], bool] = lambda finding: False,
     ) -> None:
         self._store, self._rank, self._announce, self._keys = store, rank, announce, keys
+        self._is_silenced = is_silenced
         self._ignore = [entry.partition(":") for entry in ignore]
         self._found_by: dict[tuple[str, str], int] = {}
         self._unshared: dict[tuple[str, str], Finding] = {}
@@ -44,7 +46,7 @@ class FindingLog:
 
     def add(self, finding: Finding, revise: bool) -> None:
         slot = finding.rule, finding.key
-        if (revise or slot not in self._found_by) and not self._is_ignored(*slot):
+        if (revise or slot not in self._found_by) and not (self._is_ignored(*slot) or self._is_silenced(finding)):
             self._unshared[slot] = finding
             self._enter(finding, self._rank)
 
@@ -54,7 +56,7 @@ class FindingLog:
             if self._found_by.pop((finding.rule, finding.key), None) is not None:
                 del self._store[finding.rule, finding.key]
         for finding in revision.added:
-            if not self._is_ignored(finding.rule, finding.key):
+            if not (self._is_ignored(finding.rule, finding.key) or self._is_silenced(finding)):
                 self._enter(finding, 0)
 
     def take_unshared(self) -> list[Finding]:

@@ -1,68 +1,36 @@
-"""The report: as text, as JSON in the log folder, and in the loggers that show text."""
+"""The report: in the terminal, as JSON in the log folder, and in the loggers that show text."""
 
 import json
-import linecache
 import math
 import os
-import sys
-import textwrap
 import uuid
 from dataclasses import asdict
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import fsspec
 
+from lightning_logfix._audit import report_text as text
+from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.options import Options
 
 VERSION = 1
-_WIDTH = 100
 # For the whole process, so that a sweep of many fits says each thing once.
-_warned: set[tuple[object, ...]] = set()
-_printed: set[tuple[object, ...]] = set()
+_warned: set[object] = set()
+_printed: set[object] = set()
 
 
-def _count(findings: list[Finding]) -> str:
-    return f"{len(findings)} finding{'s' * (len(findings) != 1)}"
+class Summary(NamedTuple):
+    """Of one run."""
+
+    keys: int
+    changes: list[Change]
+    findings: list[Finding]
 
 
-def _brief(finding: Finding) -> str:
-    place = f" ({_short(finding.location)})" if finding.location else ""
-    numbers = f" [{shown}]" if (shown := _numbers(finding)) else ""
-    fix = "\n" + textwrap.indent(finding.fix, "    ") if "\n" in finding.fix else f" {finding.fix}"
-    return f"LogFix {finding.rule}{place}: {finding.message}{numbers} Fix:{fix}"
-
-
-def _text(findings: list[Finding], saved_to: str | None = None) -> str:
-    footer = f"LogFix: {_count(findings)}. More on a rule: python -m lightning_logfix explain {findings[0].rule}"
-    saved = f"\nSaved as {_short(saved_to)}" if saved_to else ""
-    return "\n\n".join([*map(_block, findings), footer + saved])
-
-
-def _block(finding: Finding) -> str:
-    lines = textwrap.wrap(f"warning[{finding.rule}]: {finding.message}", _WIDTH, subsequent_indent="    ")
-    number = str(finding.location.line) if finding.location else " "
-    margin = " " * len(number)
-    if finding.location:
-        lines.append(f"{margin}--> {_short(finding.location)}")
-        if source := linecache.getline(finding.location.file, finding.location.line).strip():
-            lines.append(f"{number} | {source}")
-    if numbers := _numbers(finding):
-        lines.append(f"{margin} = {numbers}")
-    label = f"{margin} = fix: "
-    return "\n".join([*lines, label + finding.fix.replace("\n", "\n" + " " * len(label))])
-
-
-def _numbers(finding: Finding) -> str:
-    pairs = [(label, n) for label, n in (("logged", finding.logged), ("correct", finding.correct)) if n is not None]
-    digits = next((d for d in range(4, 18) if len({f"{n:.{d}g}" for _, n in pairs}) == len(pairs)), 4)
-    return ", ".join(
-        f"{label} {n:.0f}" if n.is_integer() and abs(n) < 1e16 else f"{label} {n:.{digits}g}" for label, n in pairs
-    )
-
-
-def _short(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)
+def _identity(finding: Finding) -> object:
+    return finding.rule, finding.key, finding.location
 
 
 def _plain(finding: Finding) -> dict[str, object]:
@@ -82,41 +50,71 @@ class Loggers(Protocol):
 
 
 class Report:
-    """Tells the user of findings, from rank 0. The file has all in `store`, also those of earlier runs."""
+    """Tells the user, from rank 0. The file has all of `store` and `changes`, also what earlier runs have left."""
 
     def __init__(
-        self, loggers: Loggers, root: str, suffix: str, mode: str, store: dict[tuple[str, str], Finding]
+        self,
+        loggers: Loggers,
+        root: str,
+        suffix: str,
+        options: Options,
+        store: dict[tuple[str, str], Finding],
+        changes: Changes,
     ) -> None:
-        self._loggers, self._root, self._mode, self._store = loggers, root, mode, store
+        self._loggers, self._root, self._options, self._store, self._changes = loggers, root, options, store, changes
         self._name = f"logfix-report{suffix}.json"
         self._failed = False
         self._path: str | None = None
 
     def announce(self, finding: Finding) -> None:
         self._save_json()  # now, because some of these mistakes end in a hang
-        if (identity := (finding.rule, finding.key, finding.location)) not in _warned:
-            _warned.add(identity)
-            warn(_brief(finding), never_raise=True)
+        if _identity(finding) not in _warned:
+            _warned.add(_identity(finding))
+            warn(f"LogFix {text.brief(finding)}", never_raise=True, at=finding.location)
 
-    def save(self, findings: list[Finding]) -> None:
+    def save(self, summary: Summary) -> None:
         self._save_json()
-        if findings:
-            self._loggers.show_report(_text(findings))
+        if summary.findings:
+            # With the fit's findings, whose text a test replaces in some loggers.
+            whole = Summary(summary.keys, list(self._changes.values()), list(self._store.values()))
+            end = "\n".join([self._line(whole), *text.by_reason(whole.changes)])
+            self._loggers.show_report("\n\n".join([*text.in_full(whole.findings), end]))
 
-    def print(self, findings: list[Finding]) -> None:
-        if fresh := [f for f in findings if (f.rule, f.key, f.location) not in _printed]:
-            _printed.update((f.rule, f.key, f.location) for f in fresh)
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print("\n" + _text(fresh, self._path).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    def print(self, summary: Summary, always: bool) -> None:
+        """What an earlier run of this process has shown is only counted, or named."""
+        if not (always or summary.changes or summary.findings):
+            return
+        fresh = [finding for finding in summary.findings if _identity(finding) not in _printed]
+        line = self._line(summary)
+        if known := [f"{finding.rule} for {finding.key!r}" for finding in summary.findings if finding not in fresh]:
+            line += f" As in an earlier run: {text.some(known)}."
+        end = [line, *text.by_reason([change for change in summary.changes if change not in _printed])]
+        _printed.update(map(_identity, fresh), summary.changes)
+        if fresh:
+            end += [text.where_to_read_on(fresh[0]), *([f"Saved as {text.short(self._path)}"] if self._path else [])]
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            end += [text.annotation(finding, "error" if self._options.strict else "warning") for finding in fresh]
+        text.show("\n\n".join([*text.in_full(fresh), "\n".join(end)]))
+
+    def _line(self, summary: Summary) -> str:
+        counts = text.count(len(summary.changes), "change"), text.count(len(summary.findings), "finding")
+        return f"LogFix ({self._options.mode} mode): {text.count(summary.keys, 'key')} checked, {', '.join(counts)}."
 
     @staticmethod
     def listing(findings: list[Finding]) -> str:
-        return "\n  ".join([f"{_count(findings)}.", *map(_brief, findings)])
+        places = (f" ({text.short(finding.location)})" if finding.location else "" for finding in findings)
+        lines = (text.brief(finding) + place for finding, place in zip(findings, places, strict=True))
+        return "\n  ".join([f"{text.count(len(findings), 'finding')}.", *lines])
 
     def _save_json(self) -> None:
         if self._failed:
             return
-        content = {"version": VERSION, "mode": self._mode, "findings": list(map(_plain, self._store.values()))}
+        content = {
+            "version": VERSION,
+            "mode": self._options.mode,
+            "findings": list(map(_plain, self._store.values())),
+            "changes": list(map(asdict, self._changes.values())),
+        }
         path = self._name
         try:
             folder = self._loggers.folder()

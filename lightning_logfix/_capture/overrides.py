@@ -52,7 +52,7 @@ def _problem(name: str, value: object) -> str | None:
     if name not in _ARGUMENTS:
         return f"did you mean {nearest(str(name), _ARGUMENTS)}? The arguments are {', '.join(_ARGUMENTS)}"
     if name == "reduce_fx" and reduction_name(value) is None:
-        return f"choose one of {', '.join(map(repr, REDUCTIONS))}"
+        return f"did you mean {nearest(str(value), REDUCTIONS)}? Choose one of {', '.join(map(repr, REDUCTIONS))}"
     if (name in _FLAGS or (name in _OPTIONAL_FLAGS and value is not None)) and not isinstance(value, bool):
         return "choose True or False"
     if name == "batch_size" and not (isinstance(value, int | float) and value >= 0):

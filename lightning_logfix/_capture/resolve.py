@@ -1,6 +1,7 @@
 """Checks a `self.log` call and resolves it to a `Key`. Runs once per call site."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from lightning_logfix._capture.convert import not_scalar
 from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
+from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key, Location, is_batch_hook
 from lightning_logfix._model.options import Options
@@ -62,7 +64,15 @@ class Arguments(NamedTuple):
 class Resolver:
     """Turns a call into its key, or into an error that names the key, the hook and the user's line."""
 
-    def __init__(self, module: LoggingModule, options: Options, keys: KeyTable, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        module: LoggingModule,
+        options: Options,
+        keys: KeyTable,
+        warn: Callable[[str], None],
+        changes: ChangeLog | None = None,
+    ) -> None:
+        self._changes = changes or ChangeLog()
         self._module = module
         self._pools_unasked = options.sync == "auto"
         self._keys = keys
@@ -72,7 +82,7 @@ class Resolver:
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
 
     def key(self, call: Arguments, metric: Metric | None, training: bool, loader: int | None) -> Key:
-        module = self._module
+        module, written = self._module, call
         if overrides := self.overrides.of(call.name):
             call = Arguments._make(overrides.get(name, given) for name, given in call._asdict().items())
         on_step, on_epoch = self._levels(call)
@@ -110,6 +120,7 @@ class Resolver:
             if call.logger and not module.has_logger():
                 self._warn(f"`self.log({key.name!r}, ..., logger=True)` was called, but the Trainer has no logger.")
             self._keys.add(key)
+            self._note_overrides(key, written, overrides)
             return key
         if changed := [
             f"{name}: {getattr(known, name)!r}, then {getattr(key, name)!r}"
@@ -119,6 +130,21 @@ class Resolver:
             problem = f"it was called twice with different arguments ({'; '.join(changed)})."
             raise self.misuse(call, f"{problem} Use the same ones, or two names.")
         return known
+
+    def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> None:
+        """Those that change what the call means."""
+        if not overrides:
+            return
+        was = call._asdict() | {"reduce_fx": reduction_name(call.reduce_fx), "logger": call.logger is not False}
+        with suppress(Exception):  # a call that only the override makes valid
+            was["on_step"], was["on_epoch"] = self._levels(call)
+        now = overrides | {"reduce_fx": key.reduction, "on_step": key.on_step, "on_epoch": key.on_epoch}
+        now["logger"] = key.logger
+        idle = {"enable_graph", *(("sync_dist", "sync_dist_group", "rank_zero_only") * (self._module.world_size == 1))}
+        if changed := [
+            f"{name}={now[name]!r}" for name in overrides if name not in idle and was.get(name) != now[name]
+        ]:
+            self._changes.note(key, "override", f"overridden by keys: {', '.join(changed)}")
 
     def adopt(self, children: list[Key]) -> None:
         """Enter the keys of an expanded Metric result."""

@@ -15,6 +15,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import Row
+from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Step
 
 
@@ -35,6 +36,7 @@ class Evaluation(EvaluationStage):
         self._take_colliding_steps, self._restored = training.take_colliding_steps, training.resumer.restored
         self.publisher = Publisher(self, outputs)
         self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
+        self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
         self._noted_layout: Layout | None = None
         self._before_sanity_check: dict[int, dict[str, dict[str, object]]] = {}
 
@@ -142,9 +144,17 @@ class Evaluation(EvaluationStage):
         if not self.at.sanity:
             history.record(self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated())
             self._restored.expire("evaluation")
+            if self.unpadded:
+                self._note_unpadded()
         self.report_hooks_ended(list(self.epoch.values))
         self.publisher.report_epoch()
         self.nonfinite.stop_if_asked()
+
+    def _note_unpadded(self) -> None:
+        for key in self.epoch.numbers():
+            moves = key.metric or (key.per_batch and REDUCTIONS[key.reduction].additive)
+            if moves and (key.loader is None or key.loader in self.unpadded):
+                self._writer.changes.note(key, "padding", "padded samples count once (drop_padding=True)")
 
     def hook_results(self) -> Row:
         return self._results(None) if self.phase is Phase.VALUES_FINAL else {}

@@ -167,7 +167,20 @@ class Publisher:
         for values in sent:
             stage.report_nonfinite(values.nonfinite)
         merged = merged_steps(keys, [values.steps for values in sent], stage.options.step_values, stage.skip)
+        self._note_weighting(merged, [values.steps for values in sent])
         return [point for point in points if not keys[point.key].shares_steps] + merged, sent
+
+    def _note_weighting(self, merged: list[StepValue], by_rank: list[list[StepValue]]) -> None:
+        """Stock weighs the ranks' step values alike."""
+        if len({tuple(point.weight * point.scale for point in points) for points in by_rank}) == 1:
+            return
+        parts: dict[tuple[str, int, int], list[Number]] = {}
+        for point in (point for points in by_rank for point in points):
+            parts.setdefault((point.key, point.loader, point.step), []).append(point.value)
+        for point in merged:
+            key, values = self._stage.keys[point.key], parts[point.key, point.loader, point.step]
+            if key.reduction == "mean" and abs(sum(values) / len(values) - point.value) > 1e-6 * abs(point.value):
+                self._writer.changes.note(key, "ranks", f"merged over {len(by_rank)} ranks, each by its samples")
 
     def epoch_row(self) -> Row:
         return {key.epoch_tag: number for key, number in self._stage.epoch.numbers().items() if key.logger}
@@ -175,6 +188,10 @@ class Publisher:
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()
         stage.report_epoch(numbers)
+        if stage.epoch.withheld or stage.epoch.gone:
+            for key in stage.keys:
+                if key.training and key.on_epoch and (stage.epoch.is_withheld(key) or key.root in stage.epoch.gone):
+                    self._writer.changes.note(key, "resume", "withheld for the resumed epoch, of which it has a part")
         if self._exchange.size > 1 and not stage.at.sanity:
             stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers))
 

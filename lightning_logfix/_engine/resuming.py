@@ -19,7 +19,8 @@ class Resumer:
 
     def __init__(self, stage: TrainingStage, outputs: Outputs, write_epoch: Callable[[int, int], None]) -> None:
         self._stage = stage
-        self._exchange, _, dicts, self._control = outputs
+        self._exchange, writer, dicts, self._control = outputs
+        self._changes = writer.changes
         self.restored = RestoredValues(dicts, stage.keys)
         self._write_epoch = write_epoch
         self.pending: Progress | None = None  # loaded, and not yet applied
@@ -93,6 +94,9 @@ class Resumer:
         epoch.restored, epoch.due, epoch.finished = plan.totals, plan.due, saved.finished
         epoch.changed |= dict.fromkeys(plan.totals)
         stage.unreported |= plan.nonfinite
+        for key in map(stage.keys.__getitem__, (*plan.totals, *plan.logged, *(point.key for point in plan.open))):
+            if key.per_batch:
+                self._changes.note(key, "resume", "carried through a resume")
         if saved.finished and not saved.closed:  # its end runs again, maybe at another step
             history.retract(
                 stage.history, [key for key in saved.keys if key.training], saved.epoch, saved.next_step - 1

@@ -95,7 +95,7 @@ class TrainingStage(Stage):
         self.audit.emit(events.BatchesEnded(self.locate(), None, self.metrics.in_epoch()))
 
     def report_write(self, points: Sequence[StepValue]) -> None:
-        self.audit.emit(events.StepsWritten(self.at, points, on_schedule=self.phase < Phase.END_HOOKS))
+        self.audit.emit(events.StepsWritten(self.at, points, self.phase < Phase.END_HOOKS, self.step))
 
     def row_position(self) -> tuple[int, int]:
         """The epoch and step of the epoch's row."""

@@ -10,6 +10,7 @@ from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.codec import Encoder
 from lightning_logfix._checkpoint.state import Progress, SavedState
 from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.changes import Changes
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
 
@@ -27,6 +28,7 @@ class CallbackState:
     trainer: weakref.ref[object] | None = None
     unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
     encoder: Encoder = field(default_factory=Encoder)
+    changes: Changes = field(default_factory=dict)
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
         """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""

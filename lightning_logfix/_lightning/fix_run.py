@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
+from lightning_logfix._audit.change_watch import ChangeWatch
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._capture.resolve import Resolver, check_loss
@@ -40,12 +41,13 @@ class FixRun(Run):
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
     ) -> None:
         super().__init__(view, callback, options, state, rules)
-        self._resolver = Resolver(view, options, self.keys, warn)
+        self._resolver = Resolver(view, options, self.keys, warn, self.changes)
         self.capture = Capture(view, self._resolver, view.device)
         self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
         self._control = TrainerControl(view)
-        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_axis)
+        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_axis, self.changes)
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
+        self.auditor.add(ChangeWatch(self.auditor.context, self.changes))
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
         self._padding = PaddingDropper(view)
         self.around["on_before_backward"] = self._around_backward
@@ -116,7 +118,9 @@ class FixRun(Run):
     def prepare_evaluation(self) -> None:
         self._control.count_validation_from_zero()
         if self.options.drop_padding:
-            found, self.engine.evaluation.padded_batches = self._padding.drop(find_paddings(self.view))
+            paddings = find_paddings(self.view)
+            found, self.engine.evaluation.padded_batches = self._padding.drop(paddings)
+            self.engine.evaluation.unpadded = paddings.keys() - found.counted_twice.keys()
             self.auditor.emit(found)
         else:
             with self.auditor.checking("padding"):

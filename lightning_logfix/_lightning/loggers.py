@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import contained
 from lightning_logfix._output.writer import Occasion, Row
 
 
@@ -97,10 +98,13 @@ class TensorBoardSink(LoggerSink):
 
 
 class MLFlowSink(LoggerSink):
-    """Epoch values go on the epoch axis."""
+    """Epoch values go on the epoch axis, and the report among the run's artifacts."""
 
     serves = "MLFlowLogger"
     plots_epochs = True
+
+    def show_report(self, text: str, step: int) -> None:
+        self.logger.experiment.log_text(self.logger.run_id, text, "logfix-report.txt")
 
 
 @dataclass
@@ -153,6 +157,10 @@ class WandbSink(LoggerSink):
         self._set_axis(tags, self._prefixed("epoch"))
         super().write({**row, "epoch": x}, step, occasion)
 
+    def show_report(self, text: str, step: int) -> None:
+        # Not with `log`, which would move W&B's own step.
+        self.logger.experiment.summary[self._prefixed("logfix-report")] = text
+
     def _set_axis(self, tags: set[str], axis: str) -> None:
         users_own = self._axes.users_own
         for name in sorted(map(self._prefixed, tags)):
@@ -197,4 +205,5 @@ class Loggers:
 
     def show_report(self, text: str) -> None:
         for sink in self.sinks():
-            sink.show_report(text, self._view.step())
+            with contained(f"hand its report to {type(sink.logger).__name__}"):
+                sink.show_report(text, self._view.step())

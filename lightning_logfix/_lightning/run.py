@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lightning_logfix._audit import comments
 from lightning_logfix._audit.auditor import Auditor
 from lightning_logfix._audit.findings import FindingLog
-from lightning_logfix._audit.report import Report
+from lightning_logfix._audit.report import Report, Summary
 from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.rules import RULES
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.engine import Engine
@@ -25,7 +27,8 @@ from lightning_logfix._lightning.metric_reads import MetricReads
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._metrics.uncached import note_results
-from lightning_logfix._model.errors import LogFixError, contained
+from lightning_logfix._model.changes import ChangeLog
+from lightning_logfix._model.errors import LogFixError, contained, warn
 from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.key_table import KeyTable
@@ -55,8 +58,13 @@ class Run(ABC):
             state.has_fitted, state.loaded_by_hand = True, False
         # An evaluation by another Trainer must not overwrite the fit's report.
         suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
-        self._report = Report(self.loggers, view.trainer.default_root_dir, suffix, options.mode, state.findings)
-        self.findings = FindingLog(state.findings, view.rank, options.ignore, self._announce, self.keys)
+        self._report = Report(
+            self.loggers, view.trainer.default_root_dir, suffix, options, state.findings, state.changes
+        )
+        self.findings = FindingLog(
+            state.findings, view.rank, options.ignore, self._announce, self.keys, self._is_silenced
+        )
+        self.changes = ChangeLog(state.changes)
         rules = list(rules)
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
@@ -66,6 +74,7 @@ class Run(ABC):
         self.is_trial = False
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
         self.verify: Callable[[], Revision] | None = None  # rank 0 calls it when the run has ended well
+        self.always_reports = False
         self._thread = threading.get_ident()
         self._caller = next(
             (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
@@ -253,6 +262,7 @@ class Run(ABC):
         view, reports = self.view, not (self.view.predicting or self.view.trainer.barebones)
         if reports:
             self._finish()
+            self._warn_of_comments()
             self._save_report()
         with contained("show the profiler's report"):
             profiler.print_if_silenced(view)
@@ -280,9 +290,19 @@ class Run(ABC):
         if self.verify is not None and self.view.rank == 0:
             with self.auditor.checking("verify"):
                 revision = self.verify()
-        sent = exchange.send(Topic.END, (self.auditor.failed, revision))
-        self.unchecked = sorted({name for names, _ in sent for name in names})
+        sent = exchange.send(Topic.END, (self.auditor.failed, revision, self.changes.of_run))
+        self.unchecked = sorted({name for names, *_ in sent for name in names})
         self.findings.revise(sent[0][1])
+        self.changes.adopt(sent[0][2])
+
+    def _is_silenced(self, finding: Finding) -> bool:
+        return comments.is_silenced(finding)
+
+    def _warn_of_comments(self) -> None:
+        if self.view.rank == 0:
+            with contained("read the `# logfix:` comments"):
+                for place, message in comments.mistakes({key.location for key in self.keys if key.location}, RULES):
+                    warn(message, never_raise=True, at=place)
 
     def _announce(self, finding: Finding) -> None:
         self._report.announce(finding)
@@ -290,12 +310,16 @@ class Run(ABC):
     def _save_report(self) -> None:
         if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report
             with contained("save its report"):
-                self._report.save(self.findings.of_run())
+                self._report.save(self._summary())
 
     def _print_report(self) -> None:
         if self.view.rank == 0:
             with contained("print its report"):
-                self._report.print(self.findings.of_run())
+                self._report.print(self._summary(), self.always_reports)
+
+    def _summary(self) -> Summary:
+        tags = {key.tag for key in self.keys if key.id == key.root and self.keys.is_logged(key.id)}
+        return Summary(len(tags), list(self.changes.of_run.values()), self.findings.of_run())
 
     @abstractmethod
     def _remember(self) -> None:

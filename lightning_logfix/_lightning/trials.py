@@ -22,10 +22,14 @@ _SET_UP = ("prepare_data", "setup", "configure_model", "configure_sharded_model"
 
 
 class _QuietRun(FixRun):
-    """Keeps its findings to itself."""
+    """Keeps its findings to itself. It has all of them, so that `verify` can name a mistake as the audit does."""
+
+    def _is_silenced(self, finding: Finding) -> bool:
+        return False
 
     def _announce(self, finding: Finding) -> None: ...
     def _save_report(self) -> None: ...
+    def _warn_of_comments(self) -> None: ...
     def _print_report(self) -> None: ...
 
 

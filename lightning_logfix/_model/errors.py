@@ -5,7 +5,16 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from traceback import walk_stack
+from types import FrameType
+
+from tqdm import tqdm
+
+from lightning_logfix._model.keys import Location
+
+_NOT_USERS = {"lightning_logfix", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+_NOT_USERS |= {"torch", "torchmetrics", "contextlib", "functools"}
 
 
 class LogFixError(RuntimeError):
@@ -16,14 +25,35 @@ class LogFixWarning(UserWarning):
     """Something about the logged numbers needs the user's attention."""
 
 
-def warn(message: str, never_raise: bool = False) -> None:
-    """With `never_raise`, a filter that turns warnings into errors cannot end the run or hide another error."""
-    try:
-        warnings.warn(message, LogFixWarning, stacklevel=2)
-    except LogFixWarning:
-        if not never_raise:
-            raise
-        print(message, file=sys.stderr)
+def warn(message: str, never_raise: bool = False, at: Location | None = None) -> None:
+    """It points at the user's line: `at`, or else the nearest one in the stack.
+
+    With `never_raise`, a filter that turns warnings into errors cannot end the run or hide another error.
+    """
+    with _own_line():
+        try:
+            if at is None:
+                frames = enumerate((frame for frame, _ in walk_stack(sys._getframe())), start=1)
+                warnings.warn(message, LogFixWarning, next((level for level, frame in frames if is_users(frame)), 2))
+            else:
+                warnings.warn_explicit(message, LogFixWarning, at.file, at.line)
+        except LogFixWarning:
+            if not never_raise:
+                raise
+            print(message, file=sys.stderr)
+
+
+@contextmanager
+def _own_line() -> Iterator[None]:
+    """A tqdm bar leaves the cursor at its end, so it is wiped, and drawn again below. Rich does that by itself."""
+    with tqdm.external_write_mode(sys.stderr, nolock=True):
+        with suppress(AttributeError, OSError, ValueError):  # there is none, or it is closed
+            sys.stdout.flush()
+        yield
+
+
+def is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS
 
 
 def report_fault(message: str) -> None:
@@ -43,4 +73,7 @@ def contained(purpose: str) -> Iterator[None]:
 
 def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
     """The choices most like `word`, quoted for a message."""
-    return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), n=count, cutoff=0)))
+    matchers = {choice: difflib.SequenceMatcher(None, choice, word) for choice in choices}
+    # `quick_ratio` ignores the letters' order, so it sees through two that were swapped.
+    ranked = sorted(matchers, key=lambda choice: -matchers[choice].ratio() - matchers[choice].quick_ratio())
+    return ", ".join(map(repr, ranked[:count]))

@@ -74,6 +74,7 @@ class StepsWritten(NamedTuple):
     at: LoopPosition
     values: Sequence[StepValue]
     on_schedule: bool  # due by `log_every_n_steps`, and not the last write of a run
+    step: int = 0
 
 
 class CheckpointsRanked(NamedTuple):

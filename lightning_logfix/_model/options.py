@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-_CHOICES: dict[str, tuple[object, ...]] = {
+CHOICES: dict[str, tuple[object, ...]] = {
     "mode": ("fix", "audit"),
     "epoch_axis": ("auto", "epoch", "step"),
     "step_values": ("latest", "mean", "all"),
@@ -30,7 +30,7 @@ class Options:
     verify: bool = False
 
     def __post_init__(self) -> None:
-        for option, choices in _CHOICES.items():
+        for option, choices in CHOICES.items():
             value = getattr(self, option)
             if not isinstance(value, type(choices[0])) or value not in choices:
                 raise ValueError(f"LogFix({option}={value!r}): choose one of {', '.join(map(repr, choices))}.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
 from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import AXIS
 from lightning_logfix._model.values import Number, StepValue, plain
@@ -32,7 +33,15 @@ class RowSink(Protocol):
 class RowWriter:
     """Writes to whichever loggers the Trainer has at the moment."""
 
-    def __init__(self, sinks: Callable[[], Sequence[RowSink]], keys: KeyTable, axes: Axes, epoch_axis: str) -> None:
+    def __init__(
+        self,
+        sinks: Callable[[], Sequence[RowSink]],
+        keys: KeyTable,
+        axes: Axes,
+        epoch_axis: str,
+        changes: ChangeLog | None = None,
+    ) -> None:
+        self.changes = changes or ChangeLog()
         self.sinks = sinks
         self.axes = axes
         self._keys = keys
@@ -70,6 +79,10 @@ class RowWriter:
             places = {tag: place(tag) for tag in row if tag not in taken and self._epoch_axis != "step"}
             by_epoch = {tag: at for tag, at in places.items() if at is not None}
             self._write_on_steps(row, step, epoch, by_epoch, occasion)
+            if self._epoch_axis == "epoch" or any(sink.plots_epochs for sink in self.sinks()):
+                for key in keys:
+                    if key.on_epoch and by_epoch.get(key.epoch_tag, step) != step:
+                        self.changes.note(key, "axis", "plotted by epoch")
         self.save()
 
     def save(self) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lightning_logfix._audit.report_text import show
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning import trial_subject
 from lightning_logfix._lightning.run import Run
@@ -10,8 +11,6 @@ from lightning_logfix._verification.causes import is_guess
 from lightning_logfix._verification.growth import describe
 from lightning_logfix._verification.procedure import SAMPLES, check, leave_unchecked
 from lightning_logfix._verification.result import Outcome
-
-show = print
 
 
 def verify_fit(run: Run) -> Revision:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_logfix._audit.rules.ranks import PaddedSamples
 from lightning_logfix._audit.rules.verified import RankDependentValue, RankHang
-from lightning_logfix._capture.location import _LIBRARIES
 from lightning_logfix._lightning.processes import Cluster, Failure, run_on_ranks
+from lightning_logfix._model.errors import is_users
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key, Location
 from lightning_logfix._verification import causes
@@ -27,10 +27,6 @@ from lightning_logfix._verification.remedies import reduced, reductions_for
 from lightning_logfix._verification.result import Judgement, Outcome, shown
 
 PATIENCE = 20.0  # seconds in one collective, on top of what a slow model needs
-
-
-def is_users(frame: Any) -> bool:
-    return not str(frame.f_globals.get("__name__")).startswith((*_LIBRARIES, "torchmetrics.", "contextlib"))
 
 
 class _Stopped(NamedTuple):

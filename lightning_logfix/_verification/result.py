@@ -4,7 +4,8 @@ import glob
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lightning_logfix._audit.report import _text as findings_text
+from lightning_logfix._audit.comments import is_silenced
+from lightning_logfix._audit.report_text import in_full
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 
@@ -89,7 +90,8 @@ class Verification:
         judged = outcome.by_tag()
         reasons = {tag: judgement.reason for tag, judgement in judged.items() if judgement.verdict != "stable"}
         verdicts = {tag: judgement.verdict for tag, judgement in judged.items()}
-        return cls(verdicts, reasons, outcome.findings(), outcome.overrides(), outcome.table())
+        findings = [finding for finding in outcome.findings() if not is_silenced(finding)]
+        return cls(verdicts, reasons, findings, outcome.overrides(), outcome.table())
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._table, *([findings_text(self.findings)] if self.findings else [])])
+        return "\n\n".join([self._table, *in_full(self.findings)])

@@ -1,0 +1,143 @@
+"""Fix mode: works out from the run's events where stock would have given other values or other writes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lightning_logfix._audit.watcher import Context, Watcher, differs
+from lightning_logfix._model import events
+from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.changes import ChangeLog, Kind
+from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.values import Number, StepValue, Total
+from lightning_logfix._reduce.device import fetch
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.step_values import reduce_values
+from lightning_logfix._reduce.steps import Step
+
+_VERBS = {"mean": "averaged", "sum": "summed"}
+_STOCK_REDUCTIONS = ("mean", "sum", "min", "max")
+_ROUNDING = 1e-6
+
+
+class ChangeWatch(Watcher):
+    """It works at writes and at an epoch's end, on values that have been read anyway."""
+
+    name = "list of changes"
+
+    def __init__(self, context: Context, changes: ChangeLog) -> None:
+        super().__init__(context)
+        self._changes = changes
+        self._step: Sequence[BatchValues] = ()  # the last one with several micro-batches
+        self._writes = 0
+        self._written_at: dict[str, int] = {}  # each key's last write in this epoch
+        self._most_repeats: dict[str, int] = {}
+
+    def on_step(self, event: events.StepEnded) -> None:
+        self._step = event.values
+
+    def on_write(self, event: events.StepsWritten) -> None:
+        if not (self.trainer.has_logger() and (event.values or event.on_schedule)):
+            return
+        self._writes += event.on_schedule
+        if event.on_schedule:
+            self._note_repeats(event.values)
+        for point in event.values:
+            if point.step != event.step or not event.on_schedule:
+                self._note_other_write(self.keys[point.key], event.on_schedule)
+            if abs(point.value) > 2**24:
+                self._note_precision(self.keys[point.key], point.value, self.keys[point.key].step_dtype)
+        # A value that has been alike in this many steps is most likely a constant, and is looked at ever less often.
+        if (self._writes <= 16 or self._writes.bit_count() == 1) and all(v.unread() is None for v in self._step):
+            self._note_accumulation()
+
+    def _note_repeats(self, points: Sequence[StepValue]) -> None:
+        """Stock writes each key's last value at every write."""
+        self._written_at |= dict.fromkeys((point.key for point in points), self._writes)
+        if len(points) < len(self._written_at):
+            for key_id, at in self._written_at.items():
+                if (count := self._writes - at + 1) > self._most_repeats.get(key_id, 1):
+                    self._most_repeats[key_id] = count
+                    self._note_written(self.keys[key_id], "repeats", f"written once, and not {count} times")
+
+    def _note_other_write(self, key: Key, on_schedule: bool) -> None:
+        if self.options.step_values == "all":
+            self._note_written(key, "steps", "written at every step (step_values='all')")
+        elif not self._changes.has(key, "steps"):
+            where = "written at its own step, not at the next write" if on_schedule else "its last step is written too"
+            self._note_written(key, "steps", where)
+
+    def _note_written(self, key: Key, kind: Kind, reason: str) -> None:
+        if key.logger and key.name != AXIS:
+            self._changes.note(key, kind, reason)
+
+    def _note_accumulation(self) -> None:
+        batches, self._step = list(self._step), ()
+        samples = Step(0, 0, batches=batches).samples()
+        undecided = {
+            k: calls for k, calls in samples.items() if len(calls) > 1 and not self._changes.has(k, "accumulation")
+        }
+        fetch(batches if undecided else ())
+        for key, calls in undecided.items():
+            values, weights = [b.value(call) for b, call in calls], [b.step_weight(call) for b, call in calls]
+            value, _ = reduce_values(key, values, weights, self.options.nonfinite == "skip")
+            if differs(value, values[-1], tolerance=_ROUNDING):
+                verb = _VERBS.get(key.reduction, f"reduced with {key.reduction!r}")
+                self._changes.note(key, "accumulation", f"{verb} over {len(calls)} micro-batches")
+
+    def _note_precision(self, key: Key, value: Number, dtype: str) -> None:
+        is_count = 2**24 < abs(value) < 2**63 and value == int(value)
+        if is_count and dtype == "float32" and not self._changes.has(key, "precision") and _in_float32(value) != value:
+            self._changes.note(key, "precision", "kept exact, where float32 would round it")
+
+    def on_nonfinite(self, event: events.NonFiniteFound) -> None:
+        if self.options.nonfinite == "skip":
+            self._changes.note(event.key, "nonfinite", "NaN and inf are left out (nonfinite='skip')")
+
+    def on_epoch_end(self, event: events.EpochEnded) -> None:
+        if event.at.sanity:
+            return
+        if event.at.training:
+            self._written_at = {}
+            if not self._writes:  # no logger has had these steps, but the bar and the monitors have
+                self._note_accumulation()
+        for key, number in event.published.items():
+            self._note_precision(key, number, key.epoch_dtype)
+            if key.root != key.id and key.logger:
+                self._changes.note(
+                    self.keys[key.root], "refused", "split into one key for each entry, which stock refuses"
+                )
+        for key in self.keys.local.values():
+            if key.reduction not in _STOCK_REDUCTIONS and not self._changes.has(key, "override"):
+                self._changes.note(key, "refused", f"reduced with {key.reduction!r}, which stock refuses")
+            if (
+                key.training
+                and key.on_step
+                and self.options.step_values == "mean"
+                and self.trainer.log_every_n_steps() > 1
+            ):
+                self._note_written(key, "steps", "averaged over the steps between writes (step_values='mean')")
+
+    def on_ranks(self, event: events.RankTotals) -> None:
+        for key, number in event.published.items():
+            if key.pools and not self._changes.has(key, "ranks"):
+                ranks = [event.by_rank[rank] for rank in self.keys.members(key, len(event.by_rank))]
+                totals = [totals[key.id] for totals in ranks if key.id in totals]
+                stock = _stock_values(key, totals)
+                if len(totals) < len(ranks) or any(differs(own, number, tolerance=_ROUNDING) for own in stock):
+                    weighted = ", each by its samples" * key.sync_dist
+                    self._changes.note(key, "ranks", f"merged over {len(ranks)} ranks{weighted}")
+
+
+def _stock_values(key: Key, totals: list[Total]) -> list[Number]:
+    """Each rank's own. With `sync_dist` stock divides the mean total by the mean weight, rounded down."""
+    if not key.sync_dist:
+        return list(map(REDUCTIONS[key.reduction].result, totals))
+    weight = sum(total.weight for total in totals)
+    if key.reduction != "mean" or weight != int(weight) or weight < len(totals):
+        return []
+    return [sum(total.total for total in totals) / len(totals) / (weight // len(totals))]
+
+
+def _in_float32(value: Number) -> float:
+    return torch.tensor(float(value), dtype=torch.float32, device="cpu").item()

@@ -1,0 +1,108 @@
+"""Options from outside the code: the `LOGFIX` variable, and `[tool.logfix]` in pyproject.toml."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_logfix._audit.rules import checked_ignores
+from lightning_logfix._capture.overrides import checked_overrides
+from lightning_logfix._model.errors import nearest
+from lightning_logfix._model.options import CHOICES
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_OPTIONS = (*CHOICES, "ignore", "keys")
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def from_variable() -> dict[str, Any] | None:
+    """Its own words, as arguments of `LogFix`. None if it is not set."""
+    text = os.environ.get("LOGFIX", "").strip().strip("'\"")  # cmd and Docker's env files keep the quotes
+    options: dict[str, Any] = {}
+    try:
+        for name, value in _words(text):
+            if name == "keys":
+                raise ValueError("'keys' does not fit in a variable. Put it under [tool.logfix] in pyproject.toml.")
+            checked = _checked(name, value)
+            if name == "ignore":
+                options[name] = options.get(name, ()) + checked
+            elif options.setdefault(name, checked) != checked:
+                raise ValueError(f"{name} is both {options[name]!r} and {checked!r}. Keep one.")
+    except ValueError as error:
+        raise ValueError(f"LOGFIX={os.environ['LOGFIX']!r}: {error}") from None
+    return options or None
+
+
+def _words(text: str) -> Iterator[tuple[str, object]]:
+    for item in re.split(r",(?![^\[]*\])", text):  # a glob's brackets may hold a comma
+        before, is_pair, value = item.partition("=")
+        words = list(map(_name, before.split()))
+        for word in words[: -1 if is_pair else None]:
+            if word in CHOICES["mode"]:
+                yield "mode", word
+            elif word in _OPTIONS:
+                yield word, True if _is_flag(word) else ""
+            else:
+                raise ValueError(_unknown(word, (*map(str, CHOICES["mode"]), *_OPTIONS)))
+        if is_pair:
+            yield "".join(words[-1:]), value
+
+
+def from_file() -> dict[str, Any]:
+    """The table of the nearest pyproject.toml, from the working directory upwards."""
+    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        return {}
+    try:
+        tools = {_name(n): t for n, t in tomllib.loads(file.read_text("utf-8-sig")).get("tool", {}).items()}
+        if "lightning_logfix" in tools:
+            raise ValueError("the table for lightning-logfix is called [tool.logfix].")
+        if not isinstance(table := tools.get("logfix", {}), dict):
+            raise ValueError("expected one table, [tool.logfix].")
+        return {_name(name): _checked(_name(name), value) for name, value in table.items()}
+    except ValueError as error:  # also bad TOML, and bytes that are not UTF-8
+        raise ValueError(f"{file}: {error}") from None
+
+
+def _name(word: str) -> str:
+    return word.strip().lower().replace("-", "_")
+
+
+def _is_flag(name: str) -> bool:
+    return CHOICES.get(name) == (False, True)
+
+
+def _unknown(word: str, known: tuple[str, ...]) -> str:
+    choices = ", ".join(map(repr, known))
+    return f"LogFix has no option {word!r}. Did you mean {nearest(word, known)}? The choices are {choices}."
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in _OPTIONS:
+        raise ValueError(_unknown(name, _OPTIONS))
+    if name == "ignore":
+        return checked_ignores(list(map(_ignore_entry, value if isinstance(value, list) else [value])))
+    if name == "keys":
+        if isinstance(value, Mapping) and all(isinstance(given, Mapping) for given in value.values()):
+            value = {pattern: {_name(n): v for n, v in given.items()} for pattern, given in value.items()}
+        return checked_overrides(value)
+    word = str(value).strip().strip("'\"").lower()
+    if _is_flag(name) and word in _FLAGS:
+        return _FLAGS[word]
+    choices = [str(choice).lower() for choice in CHOICES[name]]
+    if word not in choices:
+        hint = f"Did you mean {nearest(word, choices)}? " if word else ""
+        raise ValueError(f"{name} cannot be {value!r}. {hint}The choices are {', '.join(map(repr, choices))}.")
+    return word
+
+
+def _ignore_entry(entry: object) -> str:
+    """Letter case matters in the key's name only."""
+    rule, colon, key = str(entry).strip().strip("'\"").partition(":")
+    return rule.strip().lower().replace("_", "-") + colon + key.strip()

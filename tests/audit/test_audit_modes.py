@@ -150,7 +150,7 @@ def test_variable_adds_logfix_and_an_explicit_one_wins(lab, monkeypatch, variabl
 
 def test_mistyped_variable_is_an_error(lab, monkeypatch):
     monkeypatch.setenv("LOGFIX", "adit")
-    with pytest.raises(ValueError, match=r"LOGFIX='adit'.*'fix' or 'audit'"):
+    with pytest.raises(ValueError, match=r"LOGFIX='adit'.*Did you mean 'audit'"):
         lab.trainer()
 
 

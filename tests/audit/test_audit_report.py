@@ -156,12 +156,12 @@ def two_keys(self, batch, i):
     self.log_dict({"n": 1.0, "rmse": batch.mean()}, on_epoch=True)
 
 
-def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_the_warning(lab, capsys):
+def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_left_out_of_the_warning(lab, capsys):
     with pytest.warns(LogFixWarning) as caught:
         fit(lab, two_keys, 2)
     first, second = lab.logfix.findings[0].fix.splitlines()
     (warning,) = (str(warning.message) for warning in caught if warning.category is LogFixWarning)
-    assert warning.endswith(f" Fix:\n    {first}\n    {second}")
+    assert "\n" not in warning and first not in warning
     lines = capsys.readouterr().out.splitlines()
     (at,) = (i for i, line in enumerate(lines) if line.endswith(f"= fix: {first}"))
     assert lines[at + 1] == " " * lines[at].index(first) + second

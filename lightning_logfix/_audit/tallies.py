@@ -44,6 +44,10 @@ class Step(NamedTuple):
 Path = tuple[Step, ...]
 
 
+def source_of(path: Path) -> str:
+    return "self" + "".join(f".{name}" if is_attribute else f"[{name!r}]" for name, is_attribute in path)
+
+
 class Tally(ABC):
     """`path` is dotted, as in "losses.0"."""
 
@@ -101,7 +105,7 @@ class _OnModule(Tally):
     def __init__(self, module: object, steps: Path) -> None:
         self._module, self._steps = module, steps
         self.path = ".".join(str(step.name) for step in steps)
-        self.source = "self" + "".join(f".{name}" if dot else f"[{name!r}]" for name, dot in steps)
+        self.source = source_of(steps)
 
     def _current(self) -> Any:
         found: Any = self._module

@@ -19,6 +19,7 @@ from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.options import Options
 
 _SET_UP = ("prepare_data", "setup", "configure_model", "configure_sharded_model")
+_MARK = "_is_logfix_trial"
 
 
 class _QuietRun(FixRun):
@@ -31,6 +32,11 @@ class _QuietRun(FixRun):
     def _save_report(self) -> None: ...
     def _warn_of_comments(self) -> None: ...
     def _print_report(self) -> None: ...
+
+
+def is_trial(module: object) -> bool:
+    """Its hooks are running under one of these Trainers."""
+    return hasattr(getattr(module, "_trainer", None), _MARK)
 
 
 class Trials:
@@ -144,7 +150,7 @@ class Trials:
 
     def _trainer(self, batches: int | None = None, ranks: int = 1, inference_mode: bool = False) -> Any:
         subject, lightning, theirs = self._subject, self._lightning, self._subject.trainer
-        facts: dict[str, object] = {"current_epoch": subject.epoch, "global_step": subject.global_step}
+        facts: dict[str, object] = {_MARK: True, "current_epoch": subject.epoch, "global_step": subject.global_step}
         if theirs is not None:
             known = ("max_epochs", "max_steps", "num_training_batches", "train_dataloader")
             facts |= {name: getattr(theirs, name) for name in known}

@@ -36,12 +36,12 @@ def _revise(findings: list[Finding], outcome: Outcome) -> Revision:
         key, new = judgement.key, judgement.finding if judgement.finding in measured else None
         same = [f for f in findings if (f.key, f.location) == (key.tag, key.location)]
         same = [finding for finding in same if RULES[finding.rule].varies_with == "batches"]
-        if judgement.verdict == "stable" and judgement.is_whole:
+        if judgement.verdict == "stable" and judgement.settles:
             for finding in filter(is_guess, same):
                 revision.withdrawn.append(finding)
                 outcome.notes.append(f"Withdrawn: the {finding.rule} finding for {key.tag!r}, which is stable.")
         # What the audit has measured on the whole set is worth more than a subset's value.
-        elif new and (judgement.is_whole or all(is_guess(f) or f.correct is None for f in same)):
+        elif new and (judgement.settles or all(is_guess(f) or f.correct is None for f in same)):
             revision.withdrawn.extend(same)
             revision.added.append(replace(new, rule=same[0].rule) if same else new)
     return revision

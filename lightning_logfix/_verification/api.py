@@ -8,9 +8,10 @@ from typing import Literal
 from torch.nn import Module
 
 from lightning_logfix._lightning import trial_subject
+from lightning_logfix._lightning.trials import is_trial
 from lightning_logfix._model.options import Options
 from lightning_logfix._verification.procedure import SAMPLES, check
-from lightning_logfix._verification.result import Verification
+from lightning_logfix._verification.result import Outcome, Verification
 
 
 def verify(
@@ -46,6 +47,8 @@ def verify(
         raise ValueError(f"verify(ranks={ranks!r}): expected a whole number of 1 or more.")
     if ranks > 1 and "fork" not in multiprocessing.get_all_start_methods():
         raise ValueError(f"verify(ranks={ranks}) forks, which this system cannot. Use Linux or macOS, or ranks=1.")
+    if is_trial(module):
+        return Verification.of(Outcome("nothing was checked, as a hook called it while it was running already"))
     subject = trial_subject.given(module, dataloaders, datamodule, stage, on_cpu=ranks > 1)
     return Verification.of(check(subject, Options(), int(samples or sys.maxsize), int(ranks), fixes=False))
 

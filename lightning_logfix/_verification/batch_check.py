@@ -2,9 +2,10 @@
 
 import glob
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.report_text import some
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.verified import BatchDependentValue
 from lightning_logfix._model.findings import Finding
@@ -14,27 +15,28 @@ from lightning_logfix._verification.batching import flat, uneven
 from lightning_logfix._verification.bench import Bench
 from lightning_logfix._verification.causes import Cause
 from lightning_logfix._verification.growth import Growth, describe
+from lightning_logfix._verification.probes import Probes
 from lightning_logfix._verification.recorder import Measurement
 from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
 
-_TWICE = 32  # samples for the test with each one twice
-
 
 class BatchCheck:
     """Each run serves all keys. Three are always made, and a few more if a value moves."""
 
-    def __init__(self, bench: Bench, growth: Growth, users: Measurement, fixes: bool) -> None:
+    def __init__(self, bench: Bench, growth: Growth, fixes: bool) -> None:
+        users = growth.users
         self._bench, self._plan, self._one, self._users = bench, growth.plan, growth.one, users
         self._uneven_plan = {index: uneven(batches) for index, batches in growth.plan.items()}
         self._uneven = bench.run("uneven batches", self._uneven_plan)
-        self._control = bench.run("your batches with another seed", growth.plan, seed=1)
+        self._control = bench.run("your batches with another seed", growth.plan, seed=1, as_given=True)
         self._runs = [users] if self._uneven.error else [users, self._uneven]
         self._repeats = [(users, self._control)]
         self._audits = [finding for run in self._runs for finding in run.findings]
-        self._extra: dict[str, Measurement] = {}
+        self._mended: list[Measurement] = []  # with the overrides that were found
         self.rounding = Rounding([*growth.smaller, growth.one, *self._runs], bench.subject.precision)
+        self.probes = Probes(bench, growth.plan, growth.one, self.rounding)
         self.advice = Advice(list(users.keys.values()), fixes, bench.subject.module, bench.overrides)
 
     def judge(self) -> dict[str, Judgement]:
@@ -62,15 +64,20 @@ class BatchCheck:
             return Judgement(key, "unchecked", f"as one batch it is {correct}", logged)
         if key.id not in self._control.values or self.rounding.differ(key.id, self._control.values[key.id], logged):
             return self._random(key)
-        return None if self._error(key, self._runs) > self.rounding.allowed(key.id, correct) else self._stable(key)
+        if self.probes.has_leftovers(key, logged):
+            held = some([f"`{name}`" for name in self._bench.leftovers.names()])
+            return Judgement(key, "unchecked", f"it includes earlier evaluations, through {held}", logged)
+        return None if self._error(key, self._runs) > self.rounding.finest(key.id, correct) else self._stable(key)
 
-    def _stable(self, key: Key) -> Judgement:
+    def _stable(self, key: Key, note: str = "", is_certain: bool = True) -> Judgement:
         logged = self._users.values[key.id]
         if key.loader is None and self._bench.obstacles:  # it may cover that dataloader too
             return Judgement(key, "unchecked", next(iter(self._bench.obstacles.values())))
         if self._uneven.error:
             return Judgement(key, "unchecked", f"uneven batches fail: {describe(self._uneven.error)}", logged)
-        return Judgement(key, "stable", "", logged, self._one.values[key.id], is_whole=self._is_whole(key))
+        return Judgement(
+            key, "stable", note, logged, self._one.values[key.id], settles=is_certain and self._is_whole(key)
+        )
 
     def _random(self, key: Key) -> Judgement:
         return Judgement(key, "random", "it moves from run to run", self._users.values[key.id])
@@ -82,13 +89,16 @@ class BatchCheck:
         """Returns those that work, and the names that were overridden. The runs serve as further controls too."""
         bench, correct = self._bench, self._one.values
         allowed = {key_id: self.rounding.allowed(key_id, value) for key_id, value in correct.items()}
-        found = {k.id: find_remedy(k, self._runs, correct[k.id], allowed[k.id], bench.skips_nonfinite) for k in moving}
+        found = {k.id: find_remedy(k, self._runs, correct[k.id], self.rounding, bench.skips_nonfinite) for k in moving}
         remedies = {key_id: remedy for key_id, remedy in found.items() if remedy is not None}
         by_name = {k.name: r.reduce_fx for k in moving if (r := remedies.get(k.id)) and r.batch_size is None}
         overrides = {glob.escape(name): {"reduce_fx": reduce_fx} for name, reduce_fx in by_name.items()}
         plans = zip(("your batches", "uneven batches"), (self._plan, self._uneven_plan), self._runs, strict=False)
-        again = [bench.run(f"{label} again", plan, 2 + i, overrides) for i, (label, plan, _) in enumerate(plans)]
+        again = [
+            bench.run(f"{label} again", plan, 2 + i, overrides, i == 0) for i, (label, plan, _) in enumerate(plans)
+        ]
         self._repeats += zip(self._runs, again, strict=True)
+        self._mended = again if overrides else []
         # An override goes by name, so it must suit each dataloader's key.
         checked = [*moving, *(judgement.key for judgement in judged.values() if judgement.verdict == "stable")]
         failed = {key.name for key in checked if key.name in by_name and self._error(key, again) > allowed[key.id]}
@@ -101,9 +111,20 @@ class BatchCheck:
 
     def _of_moving(self, key: Key, remedy: Remedy | None, was_overridden: bool) -> Judgement:
         logged, correct, error = self._users.values[key.id], self._one.values[key.id], self._error(key, self._runs)
-        if self._moves_by_chance(key, was_overridden, error):
+        allowed = self.rounding.allowed(key.id, correct)
+        if error <= allowed and remedy is None:
+            return self._stable(key, is_certain=False)  # half precision may hide a real difference
+        # A best-so-far is made from another key, and moves when that one is overridden.
+        follows = (
+            bool(self._mended) and not (key.per_batch or was_overridden) and self._error(key, self._mended) <= allowed
+        )
+        if self._moves_by_chance(key, was_overridden or follows, error):
             return self._random(key)
-        if self._reads_one_sample(key):
+        if follows:
+            return Judgement(key, "unstable", "is made from another unstable key", logged, correct)
+        if gap(logged, correct) <= allowed < error and self.probes.follows_the_order(key, self._uneven.values[key.id]):
+            return self._stable(key, "it relies on the order of the samples")
+        if self.probes.reads_one_sample(key):
             return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
         audits = causes.audits_view(key, self._audits, "batches")
         if error < NEGLIGIBLE and remedy is None and (audits is None or causes.is_guess(audits)):
@@ -133,49 +154,30 @@ class BatchCheck:
                 return True
             if second is self._control or not was_overridden:
                 noise = max(noise, gap(first.values[key.id], second.values[key.id]))
-        allowed = self.rounding.allowed(key.id, self._one.values[key.id])
-        return noise > allowed or error < allowed + 10 * noise
-
-    def _reads_one_sample(self, key: Key) -> bool:
-        """With batch_size=1 a step often takes `batch[0]`, or the data set gives whole batches."""
-        if all(self._bench.samples[index].batch_size > 1 for index in self._loaders(key)):
-            return False
-        first = self._run_once("one sample", lambda indices: indices[:1])
-        return key.id in first.values and not self.rounding.differ(
-            key.id, first.values[key.id], self._one.values[key.id]
+        correct = self._one.values[key.id]
+        return (
+            noise > self.rounding.allowed(key.id, correct) or error < self.rounding.finest(key.id, correct) + 10 * noise
         )
 
     def _other_cause(self, key: Key, rule: str, audits: Finding | None) -> Cause:
         is_batch_mean = key.per_batch and key.metric is None and key.reduction == "mean"
-        if audits is not None and not (is_batch_mean and causes.is_guess(audits)):
+        if audits is not None and not (is_batch_mean and causes.is_guess(audits)) and self._bears_out(audits, key):
             return causes.of_audit(audits)
-        if is_batch_mean and self._changes_with_duplicates(key):
+        if is_batch_mean and self.probes.changes_with_duplicates(key):
             return causes.of_own_batch(key, rule)
-        return causes.of_unknown(key, self.advice)
+        is_padded = any(len(self._widths(index)) > 1 for index in self.probes.loaders(key))
+        return causes.of_unknown(key, self.advice, is_padded)
 
-    def _changes_with_duplicates(self, key: Key) -> bool:
-        """A score of the data, such as F1, is the same if each sample is there twice."""
+    def _bears_out(self, audits: Finding, key: Key) -> bool:
+        """The audit's fix would give its own `correct`, which may not be the one that was measured."""
+        return audits.correct is None or not self.rounding.differ(key.id, audits.correct, self._one.values[key.id])
 
-        def some(indices: list[object]) -> list[object]:
-            return indices[:: max(1, len(indices) // _TWICE, 2 * (len(indices) >= 8))]
-
-        once = self._run_once("a few samples", some).values.get(key.id, math.nan)
-        twice = self._run_once("each of those twice", lambda indices: some(indices) * 2).values.get(key.id, math.nan)
-        # A spread with Bessel's correction changes too, but by less.
-        return gap(once, twice) > max(0.05 * abs(once), self.rounding.allowed(key.id, once)) and math.isfinite(
-            once + twice
-        )
-
-    def _run_once(self, label: str, pick: Callable[[list[object]], list[object]]) -> Measurement:
-        if label not in self._extra:
-            self._extra[label] = self._bench.run(label, {i: [pick(flat(batches))] for i, batches in self._plan.items()})
-        return self._extra[label]
-
-    def _loaders(self, key: Key) -> list[int]:
-        return list(self._plan) if key.loader is None else [key.loader]
+    def _widths(self, index: int) -> set[float]:
+        runs = zip((self._plan, self._uneven_plan), self._runs, strict=False)
+        return {n / len(batch) for plan, run in runs for batch, n in zip(plan[index], run.entries[index], strict=False)}
 
     def _counts(self, key: Key) -> tuple[int, int]:
-        loaders = self._loaders(key)
+        loaders = self.probes.loaders(key)
         return sum(len(flat(self._plan[i])) for i in loaders), sum(self._bench.samples[i].total for i in loaders)
 
     def _is_whole(self, key: Key) -> bool:

@@ -6,7 +6,15 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 Batches = list[list[object]]  # of indices into the data set
 _MOST_BATCHES = 10**7  # a sampler with more stands for an endless one
@@ -36,12 +44,6 @@ def obstacle_of(loader: Any) -> str | None:
         return "its sampler has no length"
 
 
-def state_holders(loader: object) -> list[object]:
-    """What changes when it is read: a sampler's generator moves on, and a data set may open its files."""
-    batches = getattr(loader, "batch_sampler", None)
-    return [loader, batches, getattr(batches, "sampler", None), getattr(loader, "dataset", None)]
-
-
 class Samples:
     """One DataLoader's samples, as one process would get them."""
 
@@ -61,20 +63,27 @@ class Samples:
         ):
             self.total = max(self.count, len(loader.dataset))  # the user's sampler may give one rank's share
         self.batch_size = min(self.count, len(self._batches[0])) if self._batches else 0
+        self.is_shuffled = self._is_plain and _shuffles(own.sampler)
 
-    def draw(self, count: int) -> Batches:
-        """At most this many from across the set, in the user's order and batch size. Always the same ones."""
-        if count >= self.count:
-            return self._batches
+    def draw(self, count: int, among: Batches | None = None, widest: int | None = None) -> Batches:
+        """At most this many from across the set, in the user's order and batch size. Always the same ones.
+
+        `among` is an earlier draw. Its batch number `widest` is always taken, and comes first.
+        """
+        pool = among or self._batches
+        if count >= (total := sum(map(len, pool))):
+            return pool
+        kept, rest = ([], pool) if widest is None else ([pool[widest]], pool[:widest] + pool[widest + 1 :])
         if not self._is_plain:  # its batches may belong together, as buckets of one length do
-            batches = _spread(self._batches, max(1, count * len(self._batches) // self.count))
+            batches = kept + _spread(rest, max(1, count * len(pool) // total) - len(kept))
             sizes = itertools.accumulate(map(len, batches))
             return [batch for batch, size in zip(batches, sizes, strict=True) if size <= count] or [batches[0][:count]]
         if count > self.batch_size and self.count % self.batch_size == 0:
             count -= count % self.batch_size  # the module has never seen a short batch
-        return _cut(_spread(flat(self._batches), count), itertools.repeat(self.batch_size))
+        first = flat(kept)[:count]
+        return _cut(first + _spread(flat(rest), count - len(first)), itertools.repeat(self.batch_size))
 
-    def loader(self, batches: Batches | BatchSampler) -> object:
+    def loader(self, batches: Batches | BatchSampler, batch_size: int | None = None) -> object:
         """The user's loader, of its own class and with its own `collate_fn`, on these batches."""
         loader = copy.copy(self._loader)
         sampler = batches.sampler if isinstance(batches, BatchSampler) else flat(batches[:])
@@ -84,6 +93,8 @@ class Samples:
             "drop_last": False,
             "pin_memory": False,
         }
+        if batch_size is not None and loader.batch_size is not None:
+            changes["batch_size"] = batch_size  # a step may read it
         # Workers start slowly, and hide their memory. One is kept where the data set is opened in it.
         prepares = getattr(getattr(loader.worker_init_fn, "func", loader.worker_init_fn), "__name__", None)
         workers = min(loader.num_workers, 0 if prepares in (None, "pl_worker_init_function") else 1)
@@ -100,6 +111,12 @@ def _of_all_ranks(sampler: Any, dataset: object) -> list[object]:
     return [source[i] if is_wrapper else i for i in range(len(source))]
 
 
+def _shuffles(sampler: object) -> bool:
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) or (
+        isinstance(sampler, DistributedSampler) and sampler.shuffle
+    )
+
+
 def flat(batches: Batches) -> list[object]:
     return [index for batch in batches for index in batch]
 
@@ -111,7 +128,7 @@ def _cut(indices: Sequence[object], sizes: Iterable[int]) -> Batches:
 
 def _spread(items: Sequence[Any], count: int) -> list[Any]:
     """One from each of `count` stretches. A fixed stride could meet labels that alternate."""
-    chance, edges = random.Random(0), [len(items) * i // count for i in range(count + 1)]
+    chance, edges = random.Random(0), [len(items) * i // max(count, 1) for i in range(count + 1)]
     return [items[chance.randrange(start, end)] for start, end in itertools.pairwise(edges)]
 
 
@@ -119,10 +136,14 @@ def as_one(batches: Batches) -> Batches:
     return [flat(batches)]
 
 
+def shuffled(indices: list[object]) -> list[object]:
+    random.Random(0).shuffle(other := list(indices))
+    return other
+
+
 def uneven(batches: Batches) -> Batches:
     """In another order, and in sizes that double. A batch of one is avoided, as `squeeze()` breaks on it."""
-    indices = flat(batches)
-    random.Random(0).shuffle(indices)
+    indices = shuffled(flat(batches))
     sizes: list[int] = []
     size = 2 if len(indices) > 4 else 1
     while not sizes or len(indices) - sum(sizes) > 2 * size:

@@ -23,7 +23,8 @@ from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model.options import Options
 from lightning_logfix._model.randomness import seed_all
 from lightning_logfix._verification import memory
-from lightning_logfix._verification.batching import Batches, Planned, Samples, obstacle_of, state_holders
+from lightning_logfix._verification.batching import Batches, Planned, Samples, obstacle_of
+from lightning_logfix._verification.leftovers import Leftovers
 from lightning_logfix._verification.recorder import Measurement, Recorder
 from lightning_logfix._verification.sizes import padding_values, possible_sizes
 from lightning_logfix._verification.snapshot import Snapshot
@@ -55,14 +56,14 @@ def bench_for(subject: Subject, options: Options) -> Iterator["Bench"]:
             undo.enter_context(trials.set_up())
         if subject.device.type == "cpu":
             subject.module.cpu()
-        shells = [subject.datamodule, *(part for loader in trials.loaders for part in state_holders(loader))]
-        undo.callback((ready := _snapshot([*roots, *trials.callbacks], shells, trials, before)).restore)
+        data = [subject.datamodule, *trials.loaders]
+        undo.callback((ready := _snapshot([*roots, *trials.callbacks], data, trials, before)).restore)
         progress = tqdm(desc="LogFix verify", bar_format=_PROGRESS, delay=QUIET_SECONDS, mininterval=1, leave=False)
         yield Bench(subject, trials, ready, options, folder, undo.enter_context(progress))
 
 
-def _snapshot(roots: list[object], shells: list[object], trials: Trials, earlier: Snapshot | None = None) -> Snapshot:
-    snapshot = Snapshot(roots, shells, trials.foreign)
+def _snapshot(roots: list[object], data: list[object], trials: Trials, earlier: Snapshot | None = None) -> Snapshot:
+    snapshot = Snapshot(roots, data, trials.foreign)
     if earlier is None and snapshot.size > memory.available() // 2:
         raise CannotRun(f"there is no memory for a copy of the module's {snapshot.size / 2**30:.1f} GiB")
     snapshot.copy_values(earlier)
@@ -86,6 +87,7 @@ class Bench:
         self._inference_mode = any(tensor.is_inference() for tensor in state.tensors)
         self._filled = [m for m in metric_state.parts(subject.module).values() if metric_state.updates(m)]
         self._to_empty: list[Metric] = []
+        self.leftovers = Leftovers(subject.module)
         self.seconds = 0.0  # of CPU time, in the longest run
         self.samples: dict[int, Samples] = {}
         self.obstacles: dict[int, str] = {}
@@ -100,29 +102,37 @@ class Bench:
                 self.samples[index] = samples
         self._glimpses: dict[int, _Glimpse] = {}
 
-    def draw(self, count: int) -> Plan:
-        return {index: samples.draw(count) for index, samples in self.samples.items()}
+    def run(
+        self, label: str, plan: Plan, seed: int = 0, keys: Overrides | None = None, as_given: bool = False
+    ) -> Measurement:
+        """In one process. An error of the hooks is part of the result. Seeds above 1 also beat the hooks' own.
 
-    def run(self, label: str, plan: Plan, seed: int = 0, keys: Overrides | None = None) -> Measurement:
-        """In one process. An error of the hooks is part of the result. Seeds above 1 also beat the hooks' own."""
+        `as_given` says that the batches have the user's size. Otherwise a loader's `batch_size` is that of the largest.
+        """
         self.show(label)
         device, started = self.subject.device, time.process_time()
         planned = {index: Planned(batches) for index, batches in plan.items()}
-        loaders = {index: self.samples[index].loader(batches) for index, batches in planned.items()}
+        sizes = {} if as_given else {index: max(map(len, batches)) for index, batches in plan.items()}
+        loaders = {index: self.samples[index].loader(batches, sizes.get(index)) for index, batches in planned.items()}
         counts = list(map(metric_state.updates, self._filled))
         with ExitStack() as undo:
             undo.callback(self._state.restore)
             undo.enter_context(without_other_ranks())
+            if seed > 0:
+                self._state.reseed(seed)
             if seed > 1:
                 undo.enter_context(FreshNoise(seed, device))
             result = self._evaluate(loaders, seed, keys or {}, 1, self._count_batch)
+            self.leftovers.note()
             used = [m for m, count in zip(self._filled, counts, strict=True) if metric_state.updates(m) != count]
         self.seconds = max(self.seconds, time.process_time() - started)
         self._filled = []
         if stale := [metric for metric in used if not metric_state.keeps_extremes(metric)]:
             self._to_empty += stale  # their old data is not of these samples
-            return self.run(label, plan, seed, keys)
-        if result.error is None and not all(b.was_read and result.batches[i] == len(b) for i, b in planned.items()):
+            return self.run(label, plan, seed, keys, as_given)
+        if result.error is None and not all(
+            b.was_read and len(result.entries[i]) == len(b) for i, b in planned.items()
+        ):
             result.error = CannotRun("the dataloader or the step forms the batches in its own way")
         return result
 

@@ -59,10 +59,23 @@ def of_own_batch(key: Key, rule: str = BatchDependentValue.name) -> Cause:
     return Cause("depends on its batch, as a contrastive loss does", account, fix)
 
 
-def of_unknown(key: Key, advice: Advice) -> Cause:
+def of_unknown(key: Key, advice: Advice, is_padded: bool) -> Cause:
+    """`is_padded`: the samples' shape differs from batch to batch."""
+    cause = _of_reduction(key, advice)
+    if not is_padded:
+        return cause
+    account = (
+        "The batches differ in shape. If padding changes a sample's output or counts in the score, mask it:"
+        f" nothing else mends that. Otherwise: {cause.account}"
+    )
+    return Cause(f"{cause.reason}, or padding counts", account, cause.fix)
+
+
+def _of_reduction(key: Key, advice: Advice) -> Cause:
     if key.metric is not None:
-        fix = advice.in_words(key, "give the Metric each sample's value, or a batch's mean with its size as the weight")
-        return Cause("the Metric's updates do not add up", "The Metric's result depends on how it is fed.", fix)
+        fix = advice.in_words(key, "give the Metric each sample's value, or a batch's mean with its true weight")
+        account = "The Metric's result depends on how it is fed, or a sample's output depends on its batch."
+        return Cause("the Metric's updates do not add up", account, fix)
     if not key.per_batch:
         fix = advice.in_words(key, "keep each sample's outputs and compute the value from all, or log a Metric object")
         return Cause("is made of per-batch results", f"`{key.hook}` builds it from per-batch results.", fix)

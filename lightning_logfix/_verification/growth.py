@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_logfix._verification.batching import as_one, flat
+from lightning_logfix._verification.batching import Batches, as_one, flat
 from lightning_logfix._verification.bench import Bench, Plan
 from lightning_logfix._verification.memory import MemoryWatch, is_out_of_memory
 from lightning_logfix._verification.recorder import Measurement
@@ -12,19 +12,27 @@ class Growth(NamedTuple):
     """The largest batch that ran."""
 
     plan: Plan  # its samples, in the user's batches
+    users: Measurement  # of those
     one: Measurement
     smaller: list[Measurement]
     limit: str | None  # why there are fewer samples than were asked for
 
 
 def grow(bench: Bench, wanted: int) -> Growth:
-    """Starts at the user's batch size. A small batch that fails says little: a score may need both classes."""
+    """Starts at the user's batch size. A small batch that fails says little: a score may need both classes.
+
+    Each batch includes the widest of the user's, since one long sample can make `collate_fn` pad all others.
+    """
     most = min(wanted, max(samples.count for samples in bench.samples.values()))
     first = count = min(most, *(samples.batch_size for samples in bench.samples.values()))
     watch, ceiling, limit = MemoryWatch(), most, None
+    target = {index: samples.draw(most) for index, samples in bench.samples.items()}
+    with watch.watching():
+        users = bench.run("your batches", target, as_given=True)
+    widest = {index: _widest(batches, users.entries[index]) for index, batches in target.items()}
     tried: dict[int, tuple[Plan, Measurement]] = {}
     while True:
-        plan = bench.draw(count)
+        plan = {index: bench.samples[index].draw(count, batches, widest[index]) for index, batches in target.items()}
         with watch.watching():
             size = max(len(flat(batches)) for batches in plan.values())
             run = bench.run(f"one batch of {size}", {index: as_one(batches) for index, batches in plan.items()})
@@ -41,7 +49,15 @@ def grow(bench: Bench, wanted: int) -> Growth:
         limit = "one batch of more would not fit in memory"
     if count not in worked and max(worked, default=0) > first:
         count, limit = max(worked), f"a batch of {count} fails: {describe(tried[count][1].error)}"
-    return Growth(*tried[count], [tried[smaller][1] for smaller in worked if smaller < count], limit)
+    plan, one = tried[count]
+    users = users if plan == target else bench.run("your batches", plan, as_given=True)
+    return Growth(plan, users, one, [tried[smaller][1] for smaller in worked if smaller < count], limit)
+
+
+def _widest(batches: Batches, entries: list[float]) -> int | None:
+    """The batch with the most entries for each sample, unless all have the same."""
+    widths = [count / len(batch) for batch, count in zip(batches, entries, strict=False)]
+    return widths.index(max(widths)) if len(set(widths)) > 1 else None
 
 
 def describe(error: BaseException | None) -> str:

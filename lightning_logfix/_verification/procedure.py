@@ -49,7 +49,7 @@ def _list_keys(bench: Bench, outcome: Outcome) -> None:
 def _compare(bench: Bench, outcome: Outcome, samples: int, ranks: int, fixes: bool) -> None:
     growth = grow(bench, samples)
     is_whole = _describe_samples(bench, growth, outcome, ranks)
-    users = bench.run("your batches", growth.plan)
+    users = growth.users
     if users.error is not None and is_whole and not isinstance(users.error, CannotRun):
         raise users.error
     if error := users.error or growth.one.error:
@@ -57,7 +57,7 @@ def _compare(bench: Bench, outcome: Outcome, samples: int, ranks: int, fixes: bo
         reason = str(error) if isinstance(error, CannotRun) else f"{what}: {describe(error)}"
         leave_unchecked(outcome, [*bench.subject.keys, *users.keys.values()], reason)
         return
-    batches = BatchCheck(bench, growth, users, fixes)
+    batches = BatchCheck(bench, growth, fixes)
     outcome.judged = batches.judge()
     if ranks > 1:
         RankCheck(bench, growth, batches, outcome, ranks).judge()

@@ -70,6 +70,9 @@ class RankCheck:
         self._leave_unchecked([key for key in self._open if key.id not in self._right.values], "fewer samples fail")
         self._leave_unchecked([key for key in self._open if key.id not in runs[0].values], "rank 0 does not log it")
         wrong = [key for key in self._open if not self._agree(key, runs, self._right)]
+        settings = [key for key in wrong if self._is_a_setting(key, runs[0])]
+        self._leave_unchecked(settings, "it changes with the ranks, but does not come from the samples")
+        wrong = [key for key in wrong if key not in settings]
         padded = [key for key in wrong if self._agree(key, runs, self._with_padding)]
         wrong = [key for key in wrong if key not in padded]
         working = self._try_arguments(wrong, runs[0], overrides)
@@ -80,6 +83,11 @@ class RankCheck:
             judgement = self._outcome.judged[key.id]
             if judgement.verdict == "stable" and (known := runs[0].keys[key.id]).pools and not known.sync_dist:
                 self._outcome.judged[key.id] = judgement._replace(reason="without LogFix it needs sync_dist=True")
+
+    def _is_a_setting(self, key: Key, run: Measurement) -> bool:
+        """Such as a learning rate that is scaled by the world size. A sum over the ranks is the user's own doing."""
+        is_summed = key.reduction == "sum" and run.keys[key.id].sync_dist
+        return not (key.metric or is_summed) and self._batches.probes.ignores_the_shares(key, self._ranks)
 
     def _run(self, overrides: Overrides) -> list[object]:
         self._bench.show(f"{self._ranks} ranks")
@@ -93,7 +101,7 @@ class RankCheck:
             return replace(run, calls={}, sizes=[])
         frames = [(frame, line) for frame, line in traceback.walk_tb(run.error.__traceback__) if is_users(frame)]
         place = Location(f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}") if frames else None
-        return _Stopped(describe(run.error), place, bool(frames or run.batches))
+        return _Stopped(describe(run.error), place, bool(frames or run.entries))
 
     def _agree(self, key: Key, runs: list[Measurement], reference: Measurement) -> bool:
         """On each rank that has the value, as a monitor runs on all of them."""

@@ -1,8 +1,9 @@
 """Notes what one evaluation logs."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,8 @@ class Measurement:
     calls: dict[str, list[BatchValue]] = field(default_factory=dict)
     by_rank: dict[str, list[Number]] = field(default_factory=dict)  # each rank's value of its own share
     sizes: list[dict[str, float]] = field(default_factory=list)  # for each batch, what `batch_size` could be
-    batches: Counter[int] = field(default_factory=Counter)  # by dataloader
+    # By dataloader, the number of entries in each batch's largest tensor.
+    entries: dict[int, list[float]] = field(default_factory=partial(defaultdict, list))
     dtypes: set[torch.dtype] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)  # the audit's
     error: Exception | None = None
@@ -66,8 +68,8 @@ class Recorder(Watcher):
                 if (key := call.signature.key).on_epoch and key.metric is None:
                     weight = values.size if call.signature.sizing == "implicit" else values.step_weight(call)
                     into.calls.setdefault(key.id, []).append(BatchValue(values.value(call), weight, len(into.sizes)))
-        into.sizes.append(self._measure(event.batch))
-        into.batches[self._loader] += 1
+        into.sizes.append(sizes := self._measure(event.batch))
+        into.entries[self._loader].append(max((n for name, n in sizes.items() if name.endswith(".numel()")), default=0))
 
     def on_epoch_end(self, event: events.EpochEnded) -> None:
         into = self._into

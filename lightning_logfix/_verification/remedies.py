@@ -7,7 +7,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._verification.recorder import Measurement
-from lightning_logfix._verification.rounding import gap
+from lightning_logfix._verification.rounding import Rounding, gap
 
 
 class Remedy(NamedTuple):
@@ -17,17 +17,29 @@ class Remedy(NamedTuple):
     batch_size: str | None = None  # an expression of `batch`
 
 
-def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, allowed: float, skip: bool) -> Remedy | None:
+def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding: Rounding, skip: bool) -> Remedy | None:
     """The plainest one that is right in all the runs."""
     if not all(key.id in run.calls for run in runs):
         return None
     error = max(gap(run.values[key.id], correct) for run in runs)
+    allowed, finest = rounding.allowed(key.id, correct), rounding.finest(key.id, correct)
     fitting: list[tuple[bool, int, Remedy]] = []
     for remedy in _candidates(key, runs[0], correct):
         left = max(gap(_apply(remedy, key, run, skip), correct) for run in runs)
-        if left <= min(allowed, error / 3):  # or a small error could shrink below rounding by chance
+        if left <= _room(remedy, error, allowed, finest):
             fitting.append((left > error / 100, len(fitting), remedy))
     return min(fitting)[2] if fitting else None
+
+
+def _room(remedy: Remedy, error: float, allowed: float, finest: float) -> float:
+    """How much of the error may be left. Among many candidates, some come near the right value by chance."""
+    is_additive = REDUCTIONS[remedy.reduce_fx].additive
+    if allowed == finest:
+        return min(allowed, max(allowed / 20, error / 100 * is_additive))
+    if error > allowed:
+        return min(allowed, error / 3)
+    # In half precision the error may be rounding itself.
+    return error / (3 if error > allowed / 2 else 30) if is_additive and remedy.batch_size is None else -1
 
 
 def reductions_for(correct: float) -> list[str]:

@@ -23,7 +23,7 @@ class Judgement(NamedTuple):
     correct: float | None = None
     finding: Finding | None = None
     override: dict[str, object] | None = None  # it was run, and made the value stable
-    is_whole: bool = False  # no sample was left out
+    settles: bool = False  # it holds for the whole set, so it overrules the audit
 
 
 @dataclass

@@ -30,8 +30,14 @@ class Rounding:
                     self._scales[key_id] = max(scale, self._scales.get(key_id, 0))
 
     def allowed(self, key_id: str, value: float) -> float:
-        size = abs(value) if math.isfinite(value) else 0
-        return self.relative * max(size, self._scales.get(key_id, 0) / 10)
+        return self.relative * self._size(key_id, value)
+
+    def finest(self, key_id: str, value: float) -> float:
+        """What float32 allows. In half precision, a difference between this and `allowed` may or may not be real."""
+        return _FLOAT32 * self._size(key_id, value)
+
+    def _size(self, key_id: str, value: float) -> float:
+        return max(abs(value) if math.isfinite(value) else 0, self._scales.get(key_id, 0) / 10)
 
     def differ(self, key_id: str, first: float, second: float) -> bool:
         return gap(first, second) > self.allowed(key_id, second)

@@ -3,6 +3,7 @@
 A deep copy of the module would not do: many cannot be copied, and closures and hooks would still reach the original.
 """
 
+import math
 import random
 import sys
 from argparse import Namespace
@@ -18,35 +19,43 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
-_NOT_STATE = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader)
+_CODE = (type, ModuleType, FunctionType, MethodType)
+_DATA = (Dataset, DataLoader, Sampler)
+_FEW = 100  # a container or tensor of the data with more entries holds samples, not bookkeeping
+_UNUSED_SEEDS = 987_654_321
 _RESOURCES = {"_thread", "threading", "_io", "socket", "queue", "multiprocessing", "asyncio", "concurrent"}
 
 
 class Snapshot:
-    """Covers all that `roots` hold, except objects of the `foreign` types. Of each `shell`, only its own attributes.
+    """Covers all that `roots` hold, except objects of the `foreign` types, and the bookkeeping of `data`.
 
     `copy_values` must follow, once the caller has seen that `size` bytes are to be had.
     """
 
-    def __init__(self, roots: Iterable[object], shells: Iterable[object], foreign: tuple[type, ...]) -> None:
+    def __init__(self, roots: Iterable[object], data: Iterable[object], foreign: tuple[type, ...]) -> None:
         self._foreign = foreign
         self._seen: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
         self._arrays: list[Any] = []
+        self._reseeders: list[Callable[[int], object]] = []
         self.copies: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
+        self._walk(roots, self._note, self._seen)
+        owners = [owner for owner in data if hasattr(owner, "__dict__")]
+        # What the roots hold of the data was passed over.
+        seen = {number: thing for number, thing in self._seen.items() if not isinstance(thing, _DATA)}
+        self._walk([part for owner in owners for part in self._note_attributes(owner)], self._note_data, seen)
+
+    @staticmethod
+    def _walk(roots: Iterable[object], note: Callable[[object], Iterable[object]], seen: dict[int, object]) -> None:
         waiting = list(roots)
         while waiting:
-            if id(thing := waiting.pop()) not in self._seen:
-                self._seen[id(thing)] = thing
-                waiting += [part for part in self._note(thing) if type(part) not in _PLAIN]
-        for shell in shells:
-            if hasattr(shell, "__dict__") and id(shell) not in self._seen:
-                for part in self._note_attributes(shell):
-                    self._note_generator(part)
+            if type(thing := waiting.pop()) not in _PLAIN and id(thing) not in seen:
+                seen[id(thing)] = thing
+                waiting += note(thing)
 
     @property
     def size(self) -> int:
@@ -71,6 +80,25 @@ class Snapshot:
         for array in self._arrays:
             array[...] = self.copies[id(array)]
 
+    def reseed(self, seed: int) -> None:
+        """The generators that the objects hold. `restore` would otherwise make each run draw the same numbers."""
+        for number, reseed in enumerate(self._reseeders):
+            reseed(seed * len(self._reseeders) + number + _UNUSED_SEEDS)
+
+    def _note_data(self, thing: Any) -> Iterable[object]:
+        """As `_note`, without the samples, and without the insides of a library's tables and files."""
+        if isinstance(thing, Tensor) or _package(thing) == "numpy":
+            is_large = math.prod(getattr(thing, "shape", ())) > _FEW
+            return () if is_large else self._note(thing)
+        if self._note_generator(thing) or isinstance(thing, _CODE + self._foreign):
+            return ()
+        held = entries if len(entries := self._note_entries(thing)) <= _FEW else []
+        if isinstance(thing, _DATA) or (_has_own_state(thing) and not _is_installed(thing)):
+            return [*held, *self._note_attributes(thing)]
+        for part in list(getattr(thing, "__dict__", {}).values()):  # a transform may have its own
+            self._note_generator(part)
+        return held
+
     def _note(self, thing: Any) -> Iterable[object]:
         """Returns what it holds."""
         if isinstance(thing, Tensor):
@@ -81,7 +109,7 @@ class Snapshot:
         if type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None):
             self._arrays += [thing] if thing.flags.writeable else []
             return ()
-        if self._note_generator(thing) or isinstance(thing, _NOT_STATE + self._foreign):
+        if self._note_generator(thing) or isinstance(thing, (*_CODE, Dataset, DataLoader, *self._foreign)):
             return ()
         held = self._note_entries(thing)
         return [*held, *self._note_attributes(thing)] if _has_own_state(thing) else held
@@ -101,10 +129,13 @@ class Snapshot:
         numpy = getattr(sys.modules.get("numpy"), "random", None)
         if isinstance(thing, torch.Generator) or (numpy and isinstance(thing, numpy.RandomState)):
             self._undo.append(partial(thing.set_state, thing.get_state()))
+            self._reseeders.append(thing.manual_seed if isinstance(thing, torch.Generator) else thing.seed)
         elif numpy and isinstance(thing, numpy.Generator):
             self._undo.append(partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
+            self._reseeders.append(partial(_reseed_bits, thing.bit_generator))
         elif type(thing) is random.Random:
             self._undo.append(partial(thing.setstate, thing.getstate()))
+            self._reseeders.append(thing.seed)
         else:
             return False
         return True
@@ -150,8 +181,16 @@ def _has_own_state(thing: object) -> bool:
         return True
     if _package(thing) in sys.stdlib_module_names:
         return False
-    is_installed = "-packages" in str(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
-    return not (is_installed and any(_package(part) in _RESOURCES for part in getattr(thing, "__dict__", {}).values()))
+    parts = getattr(thing, "__dict__", {}).values()
+    return not (_is_installed(thing) and any(_package(part) in _RESOURCES for part in parts))
+
+
+def _is_installed(thing: object) -> bool:
+    return "-packages" in str(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
+
+
+def _reseed_bits(bits: Any, seed: int) -> None:
+    bits.state = type(bits)(seed).state
 
 
 def _rebind(tensor: Tensor, kind: type, data: Tensor, requires_grad: bool) -> None:

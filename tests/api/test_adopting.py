@@ -65,7 +65,12 @@ def run(command, folder, wheel):
     python = shlex.quote(sys.executable)
     command = command.replace("python ", f"{python} ").replace(" pytest", f" {python} -m pytest")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    environment |= {"WHEEL": str(wheel), "PYTHONPATH": str(wheel), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {
+        "WHEEL": str(wheel),
+        "PYTHONPATH": str(wheel),
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     done = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
     return done.returncode, done.stdout + done.stderr, folder
 

@@ -264,3 +264,10 @@ def _on_two_ranks(lab):
 
 def test_two_ranks(on_ranks):
     assert on_ranks(_on_two_ranks) == [[({"v": (6, None), "w": (6, None)}, {"v": 4.5, "w": 4.5}, [])] * 2] * 2
+
+
+def test_two_lambdas_on_one_line_are_told_apart(lab):
+    step, end = lambda m, batch, _: m.outs.append(batch.mean()), lambda m: m.log("v", torch.stack(m.outs).mean())
+    module = lab.module(validation_step=step, on_validation_epoch_end=end, outs=[])
+    lab.trainer().validate(module, data(SAMPLES, 3), verbose=False)
+    assert [(finding.logged, finding.correct) for finding in lab.logfix.findings] == [(8, 5)]

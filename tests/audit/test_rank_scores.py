@@ -17,6 +17,7 @@ self.log('ranking', binary_auroc(scores, labels), sync_dist=True)
 value = binary_f1_score(scores, target=labels).item()
 self.log('counts', value, sync_dist=True)
 """
+KEPT = "self.log('v', binary_auroc(self.scores, self.labels), sync_dist=True)"
 GUESSED = """
 self.log('rmse', (scores - labels).norm() / len(scores) ** 0.5, sync_dist=True)
 self.log('mean_f1', (2 * scores * labels / (scores + labels)).mean(), sync_dist=True)
@@ -41,6 +42,8 @@ def _programs(lab):
         after = run(lab, mended(source, findings), loader, mode)
         _, guessed = run(lab, program(INIT, STEP, CAT + GUESSED), loader, mode)
         _, gathered = run(lab, program(INIT, STEP + "self.auroc.update(*batch)", CAT + GATHERED), loader, mode)
+        kept = program(INIT, "self.scores, self.labels = batch", KEPT)
+        assert [finding.rule for finding in run(lab, kept, loader, mode)[1]] == ["rank-averaged-score"]
         told = {f.key: (f.rule, f.logged, f.correct, "likely" in f.message) for f in findings}
         results.append((told, after, [(f.key, "likely" in f.message) for f in guessed], gathered))
     return results

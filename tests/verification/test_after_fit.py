@@ -118,3 +118,11 @@ def after_two_ranks(lab):
 def test_after_several_ranks_it_covers_all_samples_and_starts_no_collective(on_ranks):
     right = approx({"rmse": rms(NUMBERS), "error": rms(NUMBERS)})
     assert on_ranks(after_two_ranks) == [[right, right, {}]] * 2
+
+
+def test_half_precision_that_may_hide_an_error_withdraws_nothing(lab):
+    def step(self, batch):
+        self.log("f1", (batch.pow(3).mean() ** (1 / 3)).bfloat16())
+
+    fit(lab, evaluating(lab, step), numbers(4, [10 + i / 8 for i in range(40)]))
+    assert "likely" in found(lab)["batch-averaged-metric", "f1"].message

@@ -161,3 +161,29 @@ def test_a_compiled_module_is_not_compiled_again(lab):
     lab.trainer().validate(module, numbers(11), verbose=False)
     assert verify(module, numbers()).verdicts == {"mean": "stable", "error": "unstable"}
     assert len(graphs) == 1
+
+
+def test_a_datamodule_that_remembers_its_setup_can_be_set_up_afterwards(lab):
+    class Data(L.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.done, self.seen = set(), {"batches": [], "count": torch.zeros(())}
+
+        def setup(self, stage):
+            if stage not in self.done:
+                self.done.add(stage)
+                self.loader = numbers()
+
+        def val_dataloader(self):
+            return self.loader
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.seen["batches"].append(len(batch))
+            self.seen["count"] += 1
+            return batch
+
+    module, datamodule = evaluating(lab, mean_and_rmse), Data()
+    verify(module, datamodule=datamodule)
+    assert (datamodule.done, datamodule.seen) == (set(), {"batches": [], "count": 0})
+    lab.trainer().validate(module, datamodule=datamodule, verbose=False)
+    assert datamodule.seen["count"] == 6

@@ -87,3 +87,12 @@ def test_a_hang_is_a_finding(lab, monkeypatch, collective):
     assert only(result).rule == "rank-hang" and result.verdicts == {"mean": "unchecked"}
     assert collective != "barrier" or only(result).location.line == end.__code__.co_firstlineno + 2
     assert not multiprocessing.active_children()
+
+
+def test_a_value_that_is_made_from_the_world_size_is_no_finding(lab):
+    def step(self, batch):
+        self.log_dict({"mean": batch.mean(), "lr": 0.1 * self.trainer.world_size})
+
+    end = lambda self: self.log("who", float(self.global_rank))  # noqa: E731
+    result = verify(evaluating(lab, step, on_validation_epoch_end=end), numbers(), ranks=2)
+    assert result.verdicts == {"mean": "stable", "lr": "unchecked", "who": "unchecked"} and result.findings == []

@@ -118,3 +118,16 @@ def test_progress_shows_only_when_it_takes_long(lab, monkeypatch, capfd):
     monkeypatch.setattr(bench, "QUIET_SECONDS", 0)
     verify(evaluating(lab, mean_and_rmse), numbers())
     assert "LogFix verify" in capfd.readouterr().err
+
+
+def test_one_long_sample_that_pads_all_others_counts_in_the_budget(lab, monkeypatch):
+    monkeypatch.setattr(memory, "BUDGET", 200 * 2**20)
+    rows, padded = [torch.ones(256 if i == 333 else 1) for i in range(400)], []
+
+    def step(self, batch):
+        padded.append(batch.numel())
+        self.log("mean", torch.ones(min(batch.numel(), 100 * 256), 2**12).mean())
+
+    collate = lambda batch: torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)  # noqa: E731
+    result = verify(evaluating(lab, step), DataLoader(rows, batch_size=2, collate_fn=collate))
+    assert max(padded) <= 50 * 256 and "would not fit in memory" in str(result)

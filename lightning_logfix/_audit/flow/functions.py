@@ -5,7 +5,7 @@ import builtins
 import inspect
 from collections.abc import Iterable
 from functools import lru_cache
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from lightning_logfix._audit.flow.expressions import MISSING
 from lightning_logfix._capture.location import parsed
@@ -39,7 +39,15 @@ def definition_of(function: FunctionType) -> Definition | None:
     code = function.__code__
     tree = parsed(code.co_filename)
     found = _definitions(tree).get((code.co_firstlineno, code.co_name), []) if tree else []
+    if len(found) > 1:  # lambdas on one line
+        found = [node for node in found if _could_be(node, code)]
     return found[0] if len(found) == 1 else None
+
+
+def _could_be(definition: Definition, code: CodeType) -> bool:
+    parameters = tuple(parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args))
+    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(definition)}
+    return parameters == code.co_varnames[: code.co_argcount] and words.issuperset(code.co_names)
 
 
 @lru_cache(maxsize=8)

@@ -75,13 +75,14 @@ class RankAveragedScore(Rule):
 
 
 def _gathered(call: ast.Call, batches: Trace) -> list[int]:
-    """The positions of the arguments that come from lists which the batches have filled."""
+    """The positions of the arguments that come from attributes which the batches have filled."""
     owners = [
         made.node.func.value
         for made in batches.calls
         if isinstance(made.node.func, ast.Attribute) and made.node.func.attr in ("append", "extend")
         if any(map(ex.uses_batch, made.node.args))
     ]
+    owners += [made.target for made in batches.assignments if ex.uses_batch(made.value)]
     filled = {name for owner in owners for name in _attributes(owner, batches.module)}
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     return [i for i, argument in enumerate(given) if filled & _attributes(argument, batches.module)]

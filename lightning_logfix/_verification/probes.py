@@ -1,0 +1,74 @@
+"""Further runs that show why a value moves. Each is made once, and serves all keys."""
+
+import math
+from collections.abc import Callable
+
+from lightning_logfix._model.keys import Key
+from lightning_logfix._verification.batching import flat, shuffled
+from lightning_logfix._verification.bench import Bench, Plan
+from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.rounding import Rounding, gap
+
+_TWICE = 32  # samples for the test with each one twice
+Pick = Callable[[list[object]], list[object]]
+
+
+class Probes:
+    """`one` is the run of the plan's samples as one batch."""
+
+    def __init__(self, bench: Bench, plan: Plan, one: Measurement, rounding: Rounding) -> None:
+        self._bench, self._plan, self._one, self._rounding = bench, plan, one, rounding
+        self._runs: dict[str, Measurement] = {}
+
+    def has_leftovers(self, key: Key, logged: float) -> bool:
+        """The value is another once the lists and sums of earlier evaluations are emptied."""
+        if not self._bench.leftovers.names():
+            return False
+        if (label := "without earlier evaluations") not in self._runs:
+            with self._bench.leftovers.emptied():
+                self._runs[label] = self._bench.run(label, self._plan, as_given=True)
+        values = self._runs[label].values
+        return key.id in values and self._rounding.differ(key.id, values[key.id], logged)
+
+    def follows_the_order(self, key: Key, uneven: float) -> bool:
+        """One batch in the order of the uneven ones gives their value, as when outputs meet the data set's labels."""
+        if any(self._bench.samples[index].is_shuffled for index in self.loaders(key)):
+            return False
+        return not self._rounding.differ(key.id, self._value(key, "one batch in another order", shuffled), uneven)
+
+    def reads_one_sample(self, key: Key) -> bool:
+        """With batch_size=1 a step often takes `batch[0]`, or the data set gives whole batches."""
+        if all(self._bench.samples[index].batch_size > 1 for index in self.loaders(key)):
+            return False
+        first = self._value(key, "one sample", lambda indices: indices[:1])
+        return not self._rounding.differ(key.id, first, self._one.values[key.id])
+
+    def changes_with_duplicates(self, key: Key) -> bool:
+        """A score of the data, such as F1, is the same if each sample is there twice."""
+
+        def some(indices: list[object]) -> list[object]:
+            return indices[:: max(1, len(indices) // _TWICE, 2 * (len(indices) >= 8))]
+
+        once = self._value(key, "a few samples", some)
+        twice = self._value(key, "each of those twice", lambda indices: some(indices) * 2)
+        # A spread with Bessel's correction changes too, but by less.
+        allowed = max(0.05 * abs(once), self._rounding.allowed(key.id, once))
+        return math.isfinite(once + twice) and gap(once, twice) > allowed
+
+    def ignores_the_shares(self, key: Key, ranks: int) -> bool:
+        """In one process each rank's share gives exactly the value of all, as a learning rate does."""
+
+        def share(rank: int) -> Pick:
+            return lambda indices: indices[rank::ranks] or indices
+
+        values = (self._value(key, f"rank {rank}'s samples", share(rank)) for rank in range(ranks))
+        return all(math.isclose(value, self._one.values[key.id], rel_tol=1e-9) for value in values)
+
+    def loaders(self, key: Key) -> list[int]:
+        return list(self._plan) if key.loader is None else [key.loader]
+
+    def _value(self, key: Key, label: str, pick: Pick) -> float:
+        """Of one batch. NaN if it fails."""
+        if label not in self._runs:
+            self._runs[label] = self._bench.run(label, {i: [pick(flat(batches))] for i, batches in self._plan.items()})
+        return self._runs[label].values.get(key.id, math.nan)

@@ -1,0 +1,142 @@
+"""Right code that moves like a mistake, and mistakes that look like others."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from subjects import NUMBERS, evaluating, mean, mean_and_rmse, numbers, only, rms
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torchmetrics import MeanMetric, MinMetric
+from torchmetrics.functional import r2_score
+
+from lightning_logfix import verify
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.chance = np.random.default_rng(0)
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        return index + self.chance.normal()
+
+
+def test_generators_of_the_module_and_of_the_data_are_random_and_stay_where_they_were(lab):
+    def step(self, batch):
+        for name, draw in (("new", self.new.random), ("old", self.old.rand), ("python", self.python.random)):
+            self.log(name, float(batch.mean()) * draw())
+
+    generators = {"new": np.random.default_rng(1), "old": np.random.RandomState(1), "python": random.Random(1)}
+    module = evaluating(lab, step, **generators)
+    assert verify(module, numbers()).verdicts == dict.fromkeys(generators, "random")
+    assert module.new.random() == np.random.default_rng(1).random()
+    inner = Noisy()
+    result = verify(evaluating(lab, mean_and_rmse), DataLoader(Subset(inner, range(20)), batch_size=3))
+    assert result.verdicts == {"mean": "random", "error": "random"}
+    assert inner.chance.random() == np.random.default_rng(0).random()
+
+
+@pytest.mark.parametrize(("shuffle", "verdict"), [(False, "stable"), (True, "unstable")])
+def test_outputs_may_meet_the_data_sets_labels_unless_the_loader_shuffles(lab, shuffle, verdict):
+    def end(self):
+        self.log("error", (torch.cat(self.kept) - torch.tensor(NUMBERS)).abs().mean())
+
+    module = evaluating(lab, lambda self, batch: self.kept.append(batch + 1), on_validation_epoch_end=end, kept=[])
+    result = verify(module, DataLoader(torch.tensor(NUMBERS), batch_size=4, shuffle=shuffle))
+    assert result.verdicts == {"error": verdict} and len(result.findings) == shuffle
+
+
+def test_a_step_that_reads_the_loaders_batch_size_gets_that_of_the_run(lab):
+    def step(self, batch):
+        self.log("mean", batch.sum() / self.trainer.val_dataloaders.batch_size)
+
+    result = verify(evaluating(lab, step), numbers(3, [2, 2, 2, 12]))
+    assert (only(result).logged, only(result).correct) == approx(((2 * 3 + 4) / 4, 4.5)) and result.keys == {}
+
+
+def test_half_precision_does_not_hide_an_error_that_a_reduction_closes(lab):
+    values = [10 + i / 4 for i in range(40)]
+
+    def step(self, batch):
+        self.layer(batch[:, None].bfloat16())
+        mean_and_rmse(self, batch)
+
+    result = verify(evaluating(lab, step, layer=torch.nn.Linear(1, 1).bfloat16()), numbers(4, values))
+    assert result.verdicts == {"mean": "stable", "error": "unstable"}
+    assert only(result).correct == approx(rms(values)) and only(result).logged > 0.98 * rms(values)
+
+
+def test_outputs_that_are_never_cleared_are_not_passed_as_correct(lab):
+    def step(self, batch):
+        self.kept.append(batch)
+        self.sums["total"] += float(batch.sum())
+        self.log("mean", batch.mean())
+
+    def end(self):
+        self.log_dict({"list": torch.cat(self.kept).mean(), "sum": self.sums["total"]})
+
+    old = [torch.tensor([1000.0])]
+    module = evaluating(lab, step, on_validation_epoch_end=end, kept=old, sums={"total": 5.0})
+    result = verify(module, numbers())
+    assert result.verdicts == {"mean": "stable", "list": "unchecked", "sum": "unchecked"}
+    assert "earlier evaluations, through `self.kept`, `self.sums['total']`" in result.reasons["list"]
+    assert module.kept is old and len(old) == 1 and module.sums == {"total": 5.0}
+
+
+def test_a_best_so_far_follows_its_key_and_is_no_second_finding(lab):
+    def end(self):
+        self.best.update(self.trainer.callback_metrics["error"])
+        self.log("best", self.best.compute())
+
+    result = verify(evaluating(lab, mean_and_rmse, on_validation_epoch_end=end, best=MinMetric()), numbers())
+    assert result.verdicts == {"mean": "stable", "error": "unstable", "best": "unstable"}
+    assert only(result).key == "error"
+
+
+def test_a_score_near_its_best_batch_gets_no_maximum(lab):
+    for seed in range(6):
+        chance = torch.Generator().manual_seed(seed)
+        targets = torch.randn(48, generator=chance)
+        loader = DataLoader(TensorDataset(targets + 0.02 * torch.randn(48, generator=chance), targets), batch_size=4)
+        assert verify(evaluating(lab, lambda self, batch: self.log("fit", r2_score(*batch))), loader).keys == {}
+
+
+def test_the_sample_count_is_not_advised_for_a_loss_with_class_weights(lab):
+    chance, weights = torch.Generator().manual_seed(0), torch.tensor([1.0, 9.0])
+    scores, labels = torch.randn(30, 2, generator=chance), torch.randint(2, (30,), generator=chance)
+
+    def step(self, batch):
+        loss = F.cross_entropy(*batch, weight=weights)
+        self.meter.update(loss)
+        self.kept.append(loss)
+        self.log_dict({"loss": loss, "meter_loss": self.meter})
+        self.log("sized_loss", loss, batch_size=len(batch[1]))
+
+    def end(self):
+        self.log("list_loss", torch.stack(self.kept).mean())
+
+    module = evaluating(lab, step, on_validation_epoch_end=end, meter=MeanMetric(), kept=[])
+    findings = verify(module, DataLoader(TensorDataset(scores, labels), batch_size=8)).findings
+    assert [f.correct for f in findings] == approx([float(F.cross_entropy(scores, labels, weights))] * 4)
+    assert not any("weight=len" in f.fix or f.fix.count("batch_size=len") > (f.key == "sized_loss") for f in findings)
+
+
+def test_padding_that_counts_is_named(lab):
+    rows = [torch.full((1 + i % 5,), float(i)) for i in range(12)]
+    loader = DataLoader(rows, batch_size=3, collate_fn=lambda batch: pad_sequence(batch, batch_first=True))
+    module = evaluating(lab, lambda self, batch: self.log("score", batch.mean(1).square().mean()))
+    assert "If padding changes a sample's output" in only(verify(module, loader)).message
+
+
+def test_a_hook_may_call_verify(lab):
+    results = []
+    module = evaluating(lab, mean_and_rmse, on_validation_end=lambda self: results.append(verify(self, numbers())))
+    lab.trainer().validate(module, numbers(), verbose=False)
+    assert results[-1].verdicts == {"mean": "stable", "error": "unstable"} and results[0].verdicts == {}
+    assert lab.values("mean") == approx([mean(NUMBERS)])

@@ -12,6 +12,11 @@ LIST = PACKAGE / "_lightning" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
 OPTIONAL = {"_metric_callback"}  # W&B's, used only where it exists
+OPTIONAL |= {
+    "_enable_compute_groups",
+    "_groups",
+    "_groups_checked",
+}  # one rule reads them, and its failure is a warning
 
 
 def attributes(path):

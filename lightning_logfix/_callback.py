@@ -204,8 +204,23 @@ class LogFixFromEnvironment(LogFix):
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
-        self._in_charge = self is min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment))
+        in_charge = min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment))
+        self._in_charge = self is in_charge
         if self._in_charge:
             super().setup(trainer, pl_module, stage)
         else:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+            if trainer.is_global_zero:
+                self._warn_of_a_changed_gate(in_charge._options)
+
+    def _warn_of_a_changed_gate(self, theirs: Options) -> None:
+        """The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself."""
+        ours, words = self._options, _settings.from_variable() or {}
+        lost = [n for n in ("strict", "verify") if getattr(ours, n) and not (getattr(theirs, n) or n in words)]
+        lost += ["ignore"] * (ours.strict and not set(ours.ignore) <= set(theirs.ignore))
+        if lost:
+            warn(
+                f"The Trainer has its own LogFix, which does not take {' or '.join(map(repr, lost))} from LOGFIX's"
+                " settings. Pass it to `LogFix(...)`. 'strict' and 'verify' also apply as words of the variable.",
+                never_raise=True,
+            )

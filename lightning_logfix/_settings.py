@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_logfix._audit.rules import checked_ignores
+from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.overrides import checked_overrides
 from lightning_logfix._model.errors import nearest
 from lightning_logfix._model.options import CHOICES
@@ -18,12 +18,17 @@ else:
     import tomli as tomllib
 
 _OPTIONS = (*CHOICES, "ignore", "keys")
+_WORDS = (*map(str, CHOICES["mode"]), *_OPTIONS)
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def from_variable() -> dict[str, Any] | None:
-    """Its own words, as arguments of `LogFix`. None if it is not set."""
+    """Its own words, as arguments of `LogFix`. None if it is not set, or is off."""
     text = os.environ.get("LOGFIX", "").strip().strip("'\"")  # cmd and Docker's env files keep the quotes
+    if text.lower() in _FLAGS:
+        if _FLAGS[text.lower()]:
+            raise ValueError(f"LOGFIX={text!r}: set the variable to 'audit' or 'fix'.")
+        return None
     options: dict[str, Any] = {}
     try:
         for name, value in _words(text):
@@ -41,22 +46,37 @@ def from_variable() -> dict[str, Any] | None:
 
 def _words(text: str) -> Iterator[tuple[str, object]]:
     for item in re.split(r",(?![^\[]*\])", text):  # a glob's brackets may hold a comma
-        before, is_pair, value = item.partition("=")
-        words = list(map(_name, before.split()))
-        for word in words[: -1 if is_pair else None]:
-            if word in CHOICES["mode"]:
-                yield "mode", word
-            elif word in _OPTIONS:
-                yield word, True if _is_flag(word) else ""
-            else:
-                raise ValueError(_unknown(word, (*map(str, CHOICES["mode"]), *_OPTIONS)))
-        if is_pair:
-            yield "".join(words[-1:]), value
+        # An entry of `ignore` runs to the comma, since a key's name may have spaces.
+        words, *entry = re.split(r"\bignore\s*=", item, maxsplit=1, flags=re.IGNORECASE)
+        for word in re.sub(r"\s*=\s*", "=", words).split():
+            name, is_pair, value = word.partition("=")
+            yield (_name(name), value) if is_pair else _bare(word)
+        for value in entry:
+            if (
+                len(parts := value.split()) > 1
+                and _name(parts[-1].partition("=")[0]) in _WORDS
+                and parts[-2][-1] != ":"
+            ):
+                raise ValueError(f"{parts[-1]!r} would be part of the key's name in `ignore`. Put a comma before it.")
+            yield "ignore", value
+
+
+def _bare(word: str) -> tuple[str, object]:
+    if (name := _name(word)) in CHOICES["mode"]:
+        return "mode", name
+    if name in _OPTIONS:
+        return name, True if _is_flag(name) else ""
+    if _ignore_entry(word).partition(":")[0] in RULES:
+        raise ValueError(f"{word!r} is a rule. Write ignore={word} for each entry.")
+    raise ValueError(_unknown(name, _WORDS))
 
 
 def from_file() -> dict[str, Any]:
     """The table of the nearest pyproject.toml, from the working directory upwards."""
-    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    try:
+        files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    except FileNotFoundError:  # the working directory has been deleted
+        return {}
     if (file := next(filter(Path.is_file, files), None)) is None:
         return {}
     try:
@@ -85,7 +105,7 @@ def _unknown(word: str, known: tuple[str, ...]) -> str:
 
 def _checked(name: str, value: Any) -> Any:
     if name not in _OPTIONS:
-        raise ValueError(_unknown(name, _OPTIONS))
+        raise ValueError(f'Write mode = "{name}".' if name in CHOICES["mode"] else _unknown(name, _OPTIONS))
     if name == "ignore":
         return checked_ignores(list(map(_ignore_entry, value if isinstance(value, list) else [value])))
     if name == "keys":

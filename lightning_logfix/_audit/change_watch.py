@@ -29,12 +29,17 @@ class ChangeWatch(Watcher):
         super().__init__(context)
         self._changes = changes
         self._step: Sequence[BatchValues] = ()  # the last one with several micro-batches
+        self._longest = 0  # the most micro-batches of a step
+        self._averaged: set[Key] = set()  # known to differ, in steps of that length
         self._writes = 0
         self._written_at: dict[str, int] = {}  # each key's last write in this epoch
+        self._evaluated_at: dict[tuple[str, int], int] = {}  # each key's last batch in this evaluation, by dataloader
         self._most_repeats: dict[str, int] = {}
 
     def on_step(self, event: events.StepEnded) -> None:
         self._step = event.values
+        if len(event.values) > self._longest:
+            self._longest, self._averaged = len(event.values), set()
 
     def on_write(self, event: events.StepsWritten) -> None:
         if not (self.trainer.has_logger() and (event.values or event.on_schedule)):
@@ -47,18 +52,30 @@ class ChangeWatch(Watcher):
                 self._note_other_write(self.keys[point.key], event.on_schedule)
             if abs(point.value) > 2**24:
                 self._note_precision(self.keys[point.key], point.value, self.keys[point.key].step_dtype)
-        # A value that has been alike in this many steps is most likely a constant, and is looked at ever less often.
-        if (self._writes <= 16 or self._writes.bit_count() == 1) and all(v.unread() is None for v in self._step):
+        if all(values.unread() is None for values in self._step):
             self._note_accumulation()
+
+    def on_evaluation_write(self, event: events.EvaluationStepsWritten) -> None:
+        for point in sorted(event.values, key=lambda point: point.step):
+            place = point.key, point.loader
+            self._note_repeat(point.key, point.step - self._evaluated_at.get(place, point.step))
+            self._evaluated_at[place] = point.step
+        if event.batches is not None:
+            for (key_id, loader), step in self._evaluated_at.items():
+                self._note_repeat(key_id, event.batches.get(loader, 0) - step)
+            self._evaluated_at = {}
 
     def _note_repeats(self, points: Sequence[StepValue]) -> None:
         """Stock writes each key's last value at every write."""
         self._written_at |= dict.fromkeys((point.key for point in points), self._writes)
         if len(points) < len(self._written_at):
             for key_id, at in self._written_at.items():
-                if (count := self._writes - at + 1) > self._most_repeats.get(key_id, 1):
-                    self._most_repeats[key_id] = count
-                    self._note_written(self.keys[key_id], "repeats", f"written once, and not {count} times")
+                self._note_repeat(key_id, self._writes - at + 1)
+
+    def _note_repeat(self, key_id: str, count: int) -> None:
+        if count > self._most_repeats.get(key_id, 1):
+            self._most_repeats[key_id] = count
+            self._note_written(self.keys[key_id], "repeats", f"written once, and not {count} times")
 
     def _note_other_write(self, key: Key, on_schedule: bool) -> None:
         if self.options.step_values == "all":
@@ -74,16 +91,19 @@ class ChangeWatch(Watcher):
     def _note_accumulation(self) -> None:
         batches, self._step = list(self._step), ()
         samples = Step(0, 0, batches=batches).samples()
-        undecided = {
-            k: calls for k, calls in samples.items() if len(calls) > 1 and not self._changes.has(k, "accumulation")
-        }
+        undecided = {key: calls for key, calls in samples.items() if len(calls) > 1 and key not in self._averaged}
         fetch(batches if undecided else ())
         for key, calls in undecided.items():
-            values, weights = [b.value(call) for b, call in calls], [b.step_weight(call) for b, call in calls]
+            values = [b.value(call) for b, call in calls]
+            if key.reduction == "mean" and len(set(values)) == 1:
+                continue
+            weights = [b.step_weight(call) for b, call in calls]
             value, _ = reduce_values(key, values, weights, self.options.nonfinite == "skip")
             if differs(value, values[-1], tolerance=_ROUNDING):
                 verb = _VERBS.get(key.reduction, f"reduced with {key.reduction!r}")
-                self._changes.note(key, "accumulation", f"{verb} over {len(calls)} micro-batches")
+                count = self._longest if len(calls) == len(batches) else len(calls)  # an epoch's last step may be short
+                self._changes.note(key, "accumulation", f"{verb} over {count} micro-batches")
+                self._averaged.add(key)
 
     def _note_precision(self, key: Key, value: Number, dtype: str) -> None:
         is_count = 2**24 < abs(value) < 2**63 and value == int(value)
@@ -123,16 +143,17 @@ class ChangeWatch(Watcher):
             if key.pools and not self._changes.has(key, "ranks"):
                 ranks = [event.by_rank[rank] for rank in self.keys.members(key, len(event.by_rank))]
                 totals = [totals[key.id] for totals in ranks if key.id in totals]
-                stock = _stock_values(key, totals)
-                if len(totals) < len(ranks) or any(differs(own, number, tolerance=_ROUNDING) for own in stock):
+                # Stock waits for a rank that lacks a synced key. Of any other, the loggers get rank 0's value.
+                is_missing = len(totals) < len(ranks) if key.sync_dist else key.id not in ranks[0]
+                if is_missing or any(differs(own, number, tolerance=_ROUNDING) for own in _stock_values(key, totals)):
                     weighted = ", each by its samples" * key.sync_dist
                     self._changes.note(key, "ranks", f"merged over {len(ranks)} ranks{weighted}")
 
 
 def _stock_values(key: Key, totals: list[Total]) -> list[Number]:
-    """Each rank's own. With `sync_dist` stock divides the mean total by the mean weight, rounded down."""
+    """The first rank's own. With `sync_dist` stock divides the mean total by the mean weight, rounded down."""
     if not key.sync_dist:
-        return list(map(REDUCTIONS[key.reduction].result, totals))
+        return list(map(REDUCTIONS[key.reduction].result, totals[:1]))
     weight = sum(total.weight for total in totals)
     if key.reduction != "mean" or weight != int(weight) or weight < len(totals):
         return []

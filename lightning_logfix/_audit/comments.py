@@ -1,5 +1,6 @@
 """`# logfix: ignore[rule]` on a `self.log` call."""
 
+import ast
 import io
 import linecache
 import re
@@ -8,12 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from lightning_logfix._capture.location import logging_calls
+from lightning_logfix._capture.location import logging_calls, parsed
 from lightning_logfix._model.errors import nearest
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Location
 
-_COMMENT = re.compile(r"#\s*logfix\s*:\s*(?:ignore\s*\[([^\]]*)\])?", re.IGNORECASE)
+_COMMENT = re.compile(r"#\s*logfix[\s:-]*(?:ignore\s*\[([^\]]*)\]|(?:ignore|disable|noqa|skip)\b)", re.IGNORECASE)
 
 
 def is_silenced(finding: Finding) -> bool:
@@ -22,7 +23,11 @@ def is_silenced(finding: Finding) -> bool:
 
 def mistakes(locations: Iterable[Location], rules: Collection[str]) -> Iterator[tuple[Location, str]]:
     """The comments on these calls that silence less than they are meant to."""
-    comments = {Location(f"{at.file}:{line}"): names for at in locations for line, names in _on_call(at)}
+    comments: dict[Location, list[str]] = {}
+    for at in locations:
+        comments |= {Location(f"{at.file}:{line}"): names for line, names in _on_call(at)}
+        if linecache.getline(at.file, at.line - 1).lstrip().startswith("#") and at.line - 1 in _comments_of(at.file):
+            yield Location(f"{at.file}:{at.line - 1}"), "This comment ignores nothing here. Put it on the call's line."
     for place, names in comments.items():
         if not names:
             yield place, "This comment names no rule, and ignores nothing. Write `# logfix: ignore[rule]`."
@@ -32,12 +37,30 @@ def mistakes(locations: Iterable[Location], rules: Collection[str]) -> Iterator[
 
 
 def _on_call(location: Location) -> list[tuple[int, list[str]]]:
-    """The comments on any line of the call, each with its line."""
-    if not (comments := _comments("".join(linecache.getlines(location.file)))):
+    """The comments on any line of the call, each with its line. A key's location is only that of its first call."""
+    if not (comments := _comments_of(location.file)):
         return []
-    spans = (range(call.lineno, (call.end_lineno or call.lineno) + 1) for call in logging_calls(location.file))
-    lines = {location.line}.union(*(span for span in spans if location.line in span))
+    nodes = list(ast.walk(parsed(location.file) or ast.Pass()))
+    here = [call for call in logging_calls(location.file) if location.line in _lines(call)]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef) and location.line in _lines(node)]
+    scope = min(map(_lines, functions), key=len, default=range(0))
+    same = [call for call in logging_calls(location.file) if call.lineno in scope and _name(call) in map(_name, here)]
+    aliased = [node for node in nodes if isinstance(node, ast.Call) and node.lineno == location.line]
+    lines = {location.line}.union(*map(_lines, here + same or aliased))
     return [(line, comments[line]) for line in sorted(lines & comments.keys())]
+
+
+def _lines(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _name(call: ast.Call) -> object:
+    """The key's name if it is written out, else something that equals no other."""
+    return call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else call
+
+
+def _comments_of(file: str) -> dict[int, list[str]]:
+    return _comments("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=32)

@@ -86,14 +86,19 @@ class Report:
             return
         fresh = [finding for finding in summary.findings if _identity(finding) not in _printed]
         line = self._line(summary)
-        if known := [f"{finding.rule} for {finding.key!r}" for finding in summary.findings if finding not in fresh]:
+        known = [f"{finding.rule} for {finding.key!r}" for finding in summary.findings if finding not in fresh]
+        if same := sum(change in _printed for change in summary.changes):
+            known.append(text.count(same, "change"))
+        if known:
             line += f" As in an earlier run: {text.some(known)}."
         end = [line, *text.by_reason([change for change in summary.changes if change not in _printed])]
         _printed.update(map(_identity, fresh), summary.changes)
         if fresh:
             end += [text.where_to_read_on(fresh[0]), *([f"Saved as {text.short(self._path)}"] if self._path else [])]
         if os.environ.get("GITHUB_ACTIONS") == "true":
-            end += [text.annotation(finding, "error" if self._options.strict else "warning") for finding in fresh]
+            # pytest shows only a failed test's output, and the first run with a finding may have passed.
+            level, findings = ("error", summary.findings) if self._options.strict else ("warning", fresh)
+            end += [text.annotation(finding, level) for finding in findings]
         text.show("\n\n".join([*text.in_full(fresh), "\n".join(end)]))
 
     def _line(self, summary: Summary) -> str:

@@ -11,6 +11,7 @@ from lightning_logfix._engine.training import Training
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model import history
 from lightning_logfix._model.batches import Layout
+from lightning_logfix._model.events import EvaluationStepsWritten
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue, plain
@@ -78,10 +79,11 @@ class Evaluation(EvaluationStage):
             if alone:
                 self.nonfinite.stop_if_asked()
 
-    def _write_steps(self, points: list[StepValue]) -> None:
+    def _write_steps(self, points: list[StepValue], batches: Mapping[int, int] | None = None) -> None:
         if self._writer.sinks():
             self._advance_axis({point.loader: point.step + 1 for point in sorted(points, key=lambda p: p.step)})
             self._writer.write_evaluation_steps(points, self.epoch.first_x)
+            self.audit.emit(EvaluationStepsWritten(points, batches))
 
     def _advance_axis(self, batches: Mapping[int, int]) -> None:
         """Each dataloader's x counts its batches, whether they log or not."""
@@ -120,7 +122,7 @@ class Evaluation(EvaluationStage):
                 epoch.batch_counts[loader] = max(count, epoch.batch_counts.get(loader, 0))
             for key_id, loaders in end.loaders_of.items():
                 epoch.loaders_of[key_id] = loaders | epoch.loaders_of.get(key_id, set())
-        self._write_steps(points)
+        self._write_steps(points, epoch.batch_counts)
         if self._writer.sinks() and not self.at.sanity:
             self._advance_axis(epoch.batch_counts)
         if last := {self.keys[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}:

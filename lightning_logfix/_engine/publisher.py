@@ -1,5 +1,6 @@
 """Fix mode: merges a stage's values over the ranks, and puts them into the Trainer's dicts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
@@ -188,12 +189,23 @@ class Publisher:
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()
         stage.report_epoch(numbers)
+        for key in numbers:
+            if key.per_batch and (before := stage.epoch.restored.get(key.id)) and self._matters(key, before[1]):
+                self._writer.changes.note(key, "resume", "carried through a resume")
         if stage.epoch.withheld or stage.epoch.gone:
             for key in stage.keys:
                 if key.training and key.on_epoch and (stage.epoch.is_withheld(key) or key.root in stage.epoch.gone):
                     self._writer.changes.note(key, "resume", "withheld for the resumed epoch, of which it has a part")
         if self._exchange.size > 1 and not stage.at.sanity:
             stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers))
+
+    def _matters(self, key: Key, before: Total) -> bool:
+        """The batches after the resume would by themselves have given another value, or none."""
+        reduction, whole = REDUCTIONS[key.reduction], self._stage.total(key.id)
+        is_same = math.isclose(reduction.result(before), reduction.result(whole), rel_tol=1e-6)
+        if not reduction.additive:
+            return is_same
+        return whole.weight == before.weight or (not is_same if reduction.weighted else before.total != 0)
 
     def end_epoch(self) -> None:
         for metric in self._stage.metrics.objects():

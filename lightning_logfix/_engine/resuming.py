@@ -94,7 +94,8 @@ class Resumer:
         epoch.restored, epoch.due, epoch.finished = plan.totals, plan.due, saved.finished
         epoch.changed |= dict.fromkeys(plan.totals)
         stage.unreported |= plan.nonfinite
-        for key in map(stage.keys.__getitem__, (*plan.totals, *plan.logged, *(point.key for point in plan.open))):
+        ended = plan.totals if saved.finished else ()  # whether the others matter shows at the epoch's end
+        for key in map(stage.keys.__getitem__, (*ended, *plan.logged, *(point.key for point in plan.open))):
             if key.per_batch:
                 self._changes.note(key, "resume", "carried through a resume")
         if saved.finished and not saved.closed:  # its end runs again, maybe at another step

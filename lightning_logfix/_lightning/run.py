@@ -269,7 +269,7 @@ class Run(ABC):
         call()
         self._remember()
         self.detach()
-        if reports:
+        if reports or self.always_reports:
             self._print_report()
         if self.options.strict:
             self._raise_unless_clean()

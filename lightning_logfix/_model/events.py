@@ -77,6 +77,13 @@ class StepsWritten(NamedTuple):
     step: int = 0
 
 
+class EvaluationStepsWritten(NamedTuple):
+    """Fix mode: step values of a validation or a test have gone to the loggers."""
+
+    values: Sequence[StepValue]
+    batches: Mapping[int, int] | None  # by dataloader, with the evaluation's last write
+
+
 class CheckpointsRanked(NamedTuple):
     """Checkpoints that save by step have had their `on_train_batch_end`."""
 
@@ -171,6 +178,6 @@ class Difference(NamedTuple):
 
 
 _BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
-_EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationEnded
+_EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationStepsWritten | EvaluationEnded
 _CallbackEvent = CheckpointsRanked | CheckpointSaved | MetricsRead | MonitorsRun
 Event = _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | Difference

@@ -58,6 +58,28 @@ def test_accumulation(lab):
     assert lab.logfix.changes == []
 
 
+def test_a_term_that_starts_late_and_an_epochs_short_last_step(lab):
+    def step(self, batch, i):
+        self.log("late", batch.mean() * (i > 70))
+
+    found = differing(lab, lambda logfix: fit(lab, step, 120, accumulate_grad_batches=2, logfix=logfix))
+    assert found == {("late", "averaged over 2 micro-batches")}
+    fit(lab, logs(), 34, accumulate_grad_batches=8, log_every_n_steps=5)
+    assert reasons(lab) == {("t", "averaged over 8 micro-batches")}
+
+
+def test_a_rare_key_of_an_evaluation(lab):
+    def step(self, batch, i):
+        self.log("each", batch.mean(), on_step=True, on_epoch=False)
+        if i == 1:
+            self.log("rare", 1.0, on_step=True, on_epoch=False)
+
+    def run(logfix):
+        lab.trainer(logfix=logfix).validate(lab.module(validation_step=step), data(4), verbose=False)
+
+    assert differing(lab, run) == {("rare", "written once, and not 3 times")}
+
+
 def test_writes(lab):
     def step(self, batch, i):
         self.log("each", batch.mean())
@@ -96,6 +118,9 @@ def test_the_epoch_axis_and_the_report(lab, epoch_axis, listed):
 def test_a_resume(lab):
     def step(self, batch, i):
         many(self, batch, i)
+        self.log("constant_mean", 0.5, **EPOCH_ONLY)
+        self.log("top", batch.max(), reduce_fx="max", **EPOCH_ONLY)
+        self.log("low", batch.min(), reduce_fx="min", **EPOCH_ONLY)
         self.meter.update(batch)
         self.log("meter", self.meter, **EPOCH_ONLY)
 
@@ -107,7 +132,7 @@ def test_a_resume(lab):
             )
 
     run(True)
-    assert reasons(lab) == {("mean", "carried through a resume"), ("meter", "carried through a resume")}
+    assert reasons(lab) == {(key, "carried through a resume") for key in ("mean", "low", "meter")}
 
 
 def test_options(lab):
@@ -137,6 +162,7 @@ def on_two_ranks(lab):
     def step(self, batch, i):
         self.log("share", batch.mean(), **EPOCH_ONLY)
         self.log("same", 1.0, **EPOCH_ONLY)
+        self.log("low", batch.min(), reduce_fx="min", **EPOCH_ONLY)
         self.log("synced", batch.mean(), sync_dist=True, batch_size=2, **EPOCH_ONLY)
         self.log("uneven", batch.mean(), sync_dist=True, batch_size=1 + lab.rank, **EPOCH_ONLY)
         self.log("step_synced", batch.mean(), sync_dist=True)

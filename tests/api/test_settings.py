@@ -21,7 +21,15 @@ def run(lab, monkeypatch, variable, step=mistake, **arguments):
 
 @pytest.mark.parametrize(
     "variable",
-    ["audit,strict", " Audit , STRICT ", "strict", '"audit, strict,"', "audit strict", "mode = fix,strict=Yes"],
+    [
+        "audit,strict",
+        " Audit , STRICT ",
+        "strict",
+        '"audit, strict,"',
+        "audit strict",
+        "mode = fix,strict=Yes",
+        "fix epoch_axis = step strict",
+    ],
 )
 def test_the_gate_as_users_type_it(lab, monkeypatch, variable):
     with pytest.raises(LogFixError, match="batch-averaged-metric"):
@@ -53,6 +61,9 @@ def test_letter_case_matters_in_key_names_only(lab, monkeypatch, name, left):
         ("fix,epoch_axis", "The choices are 'auto'"),
         ("audit,fix", "both 'audit' and 'fix'"),
         ("audit,ignore=key-colision", "Did you mean 'key-collision'"),
+        ("audit,ignore=key-collision:x strict", "Put a comma before it"),
+        ("audit,ignore=key-collision,nonfinite-value", "Write ignore=nonfinite-value"),
+        ("true", "'audit' or 'fix'"),
         ("fix,keys=x", r"\[tool.logfix\]"),
     ],
 )
@@ -147,3 +158,15 @@ def test_a_bad_file_is_named_with_the_word_and_the_nearest(lab, monkeypatch, con
 def test_the_variable_always_gets_its_line(lab, monkeypatch, capsys):
     run(lab, monkeypatch, "audit", logs())
     assert capsys.readouterr().out == "\nLogFix (audit mode): 1 key checked, 0 changes, 0 findings.\n"
+
+
+def test_the_variable_can_be_switched_off(lab, monkeypatch):
+    monkeypatch.setenv("LOGFIX", "Off")
+    assert not any(isinstance(callback, LogFix) for callback in lab.trainer(logfix=False).callbacks)
+
+
+def test_a_gate_in_the_file_is_not_dropped_in_silence(lab, monkeypatch, tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.logfix]\nstrict = true\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="does not take 'strict'"):
+        assert len(run(lab, monkeypatch, "audit", logfix=True).findings) == 1

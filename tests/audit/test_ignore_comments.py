@@ -45,6 +45,27 @@ def test_a_comment_without_a_known_rule_draws_a_warning(lab):
     assert len(lab.logfix.findings) == 1
 
 
+def test_a_comment_covers_a_keys_other_call_and_an_alias_but_not_the_line_below(lab):
+    def step(self, batch, i):
+        if i == 0:
+            self.log("a_f1", batch.mean(), **EPOCH_ONLY)  # LogFix: this is prose
+        else:
+            self.log("a_f1", batch.mean(), **EPOCH_ONLY)  # logfix ignore[batch-averaged-metric]
+        put = self.log
+        put(
+            "b_f1",
+            batch.mean(),
+            **EPOCH_ONLY,
+        )  # logfix: ignore[batch-averaged-metric]
+        # logfix: ignore[batch-averaged-metric]
+        self.log("c_f1", batch.mean(), **EPOCH_ONLY)
+
+    with pytest.warns(LogFixWarning) as caught:
+        fit(lab, step, 2)
+    assert [finding.key for finding in lab.logfix.findings] == ["c_f1"]
+    assert [w.lineno - step.__code__.co_firstlineno for w in caught if "comment" in str(w.message)] == [11]
+
+
 def test_verify_follows_comments(lab):
     def step(self, batch, i):
         self.log("rmse", batch.square().mean().sqrt())  # logfix: ignore[batch-averaged-metric]

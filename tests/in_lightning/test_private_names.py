@@ -16,7 +16,7 @@ OPTIONAL |= {
     "_enable_compute_groups",
     "_groups",
     "_groups_checked",
-}  # one rule reads them, and its failure is a warning
+}  # for one rule, whose failure is a warning
 
 
 def attributes(path):

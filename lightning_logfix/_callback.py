@@ -211,11 +211,11 @@ class LogFixFromEnvironment(LogFix):
         else:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
             if trainer.is_global_zero:
-                self._warn_of_a_changed_gate(in_charge._options)
+                self._warn_of_a_changed_gate(in_charge)
 
-    def _warn_of_a_changed_gate(self, theirs: Options) -> None:
+    def _warn_of_a_changed_gate(self, callback: LogFix) -> None:
         """The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself."""
-        ours, words = self._options, _settings.from_variable() or {}
+        ours, theirs, words = self._options, callback._options, _settings.from_variable() or {}
         lost = [n for n in ("strict", "verify") if getattr(ours, n) and not (getattr(theirs, n) or n in words)]
         lost += ["ignore"] * (ours.strict and not set(ours.ignore) <= set(theirs.ignore))
         if lost:

@@ -143,7 +143,7 @@ class Advice:
         # The call is in a method that does not get the batch, so each hook that leads there notes the size.
         kept, lines = f"self.{site.unused('num_samples', attribute=True)}", {}
         for hook in hooks.callers(site, function):
-            if batch := hooks.hook_parameter(hook, "batch", site.receiver != "self"):
+            if batch := hooks.hook_parameter(hook, "batch", site.in_callback):
                 code = substituted(size, "batch", batch)
                 lines[hook.name] = placed(f"{kept} = {code}", f"before line {hooks.first_line(hook)}")
             elif hook.name.startswith("on_"):

@@ -34,10 +34,10 @@ def parameter_at(site: CallSite, function: ast.FunctionDef | None, hook: str, ro
     if function is None:
         return None
     if function.name == hook:
-        return hook_parameter(function, role, site.receiver != "self")
+        return hook_parameter(function, role, site.in_callback)
     if hook not in site.methods:
         return role if role in parameters(function) else None
-    holders = [(site.methods[hook], hook_parameter(site.methods[hook], role, site.receiver != "self"))]
+    holders = [(site.methods[hook], hook_parameter(site.methods[hook], role, site.in_callback))]
     for caller, name in holders:
         if caller is function:
             return name

@@ -39,6 +39,12 @@ class CallSite:
         return ast.unparse(self._callee.value).replace("super()", "self")
 
     @property
+    def in_callback(self) -> bool:
+        """The module is not the method's own first parameter, whatever that is called."""
+        first = [parameter.arg for parameter in self.function.args.args[:1]] if self.function and self.owner else []
+        return self.receiver not in ("self", *first)
+
+    @property
     def _callee(self) -> ast.Attribute:
         assert isinstance(self.call.func, ast.Attribute)
         return self.call.func

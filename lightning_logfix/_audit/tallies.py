@@ -3,7 +3,7 @@
 import ast
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -186,15 +186,16 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def lists_and_numbers(module: object) -> dict[Path, object]:
+def lists_and_numbers(module: object, is_number: Callable[[object], bool] | None = None) -> dict[Path, object]:
     """Those that the module holds: as attributes, in small dicts and lists, or in a plain object such as a meter."""
     own = vars(module) | (module._buffers if isinstance(module, Module) else {})
     named = ((name, value) for name, value in own.items() if name not in _OF_ANY_MODULE)
-    return {path: found for name, value in named for path, found in _inside(value, (Step(name, True),))}
+    wanted = is_number or is_scalar
+    return {path: found for name, value in named for path, found in _inside(value, (Step(name, True),), wanted)}
 
 
-def _inside(value: object, path: Path) -> Iterator[tuple[Path, object]]:
-    if type(value) is list or is_scalar(value):
+def _inside(value: object, path: Path, is_number: Callable[[object], bool]) -> Iterator[tuple[Path, object]]:
+    if type(value) is list or is_number(value):
         yield path, value
     if len(path) == 3:
         return
@@ -207,9 +208,9 @@ def _inside(value: object, path: Path) -> Iterator[tuple[Path, object]]:
     else:
         children = []
         with suppress(Exception):  # it has no attributes of its own, or is a proxy that refuses
-            children = [(Step(name, True), child) for name, child in vars(value).items() if is_scalar(child)]
+            children = [(Step(name, True), child) for name, child in vars(value).items() if is_number(child)]
     for step, child in children:
-        yield from _inside(child, (*path, step))
+        yield from _inside(child, (*path, step), is_number)
 
 
 def fields_of(entry: object) -> list[str | int | None]:

@@ -8,10 +8,11 @@ from lightning_logfix._audit.advice import Advice
 from lightning_logfix._audit.report_text import some
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.verified import BatchDependentValue
+from lightning_logfix._audit.watcher import words
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 from lightning_logfix._verification import causes
-from lightning_logfix._verification.batching import flat, uneven
+from lightning_logfix._verification.batching import as_one, flat, uneven
 from lightning_logfix._verification.bench import Bench
 from lightning_logfix._verification.causes import Cause
 from lightning_logfix._verification.growth import Growth, describe
@@ -20,6 +21,8 @@ from lightning_logfix._verification.recorder import Measurement
 from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
+
+_BEST = {"best", "min", "max", "lowest", "highest"}
 
 
 class BatchCheck:
@@ -113,17 +116,21 @@ class BatchCheck:
         logged, correct, error = self._users.values[key.id], self._one.values[key.id], self._error(key, self._runs)
         allowed = self.rounding.allowed(key.id, correct)
         if error <= allowed and remedy is None:
-            return self._stable(key, is_certain=False)  # half precision may hide a real difference
+            return self._stable(key, "within the rounding of half precision", is_certain=False)
         # A best-so-far is made from another key, and moves when that one is overridden.
         follows = (
             bool(self._mended) and not (key.per_batch or was_overridden) and self._error(key, self._mended) <= allowed
         )
         if self._moves_by_chance(key, was_overridden or follows, error):
             return self._random(key)
-        if follows:
+        if follows or self._is_best_of_another(key):
             return Judgement(key, "unstable", "is made from another unstable key", logged, correct)
         if gap(logged, correct) <= allowed < error and self.probes.follows_the_order(key, self._uneven.values[key.id]):
+            if not self._is_whole(key):  # its samples may have met the labels of others
+                return Judgement(key, "unchecked", "it relies on the order of all the samples")
             return self._stable(key, "it relies on the order of the samples")
+        if remedy is None and self._describes_the_batches(key):
+            return Judgement(key, "unchecked", "it is the size or the number of the batches", logged)
         if self.probes.reads_one_sample(key):
             return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
         audits = causes.audits_view(key, self._audits, "batches")
@@ -142,6 +149,24 @@ class BatchCheck:
         if remedy is not None and remedy.batch_size is None:
             override = {"reduce_fx": remedy.reduce_fx}
         return Judgement(key, "unstable", cause.reason, logged, correct, finding, override, self._is_whole(key))
+
+    def _is_best_of_another(self, key: Key) -> bool:
+        """In each run it has another key's value, or one old best."""
+        if key.per_batch or not _BEST.intersection(words(key.name)):
+            return False
+        runs = [self._one.values, *(run.values for run in self._runs)]
+        others = [other for other in self._users.keys.values() if not _BEST.intersection(words(other.name))]
+        misses = (
+            {run[key.id] for run in runs if self.rounding.differ(key.id, run.get(other.id, math.nan), run[key.id])}
+            for other in others
+        )
+        return any(len(old) < 2 and len(old) < len({run[key.id] for run in runs}) for old in misses)
+
+    def _describes_the_batches(self, key: Key) -> bool:
+        plans = ({i: as_one(batches) for i, batches in self._plan.items()}, self._plan, self._uneven_plan)
+        values = [run.values[key.id] for run in (self._one, *self._runs)]
+        batchings = [[plan[index] for plan in plans[: len(values)]] for index in self.probes.loaders(key)]
+        return any(values in (list(map(len, own)), [max(map(len, b)) for b in own]) for own in batchings)
 
     def _moves_by_chance(self, key: Key, was_overridden: bool, error: float) -> bool:
         """An accuracy or a time can come out the same twice, but hardly in each batch and each repeat."""

@@ -25,10 +25,9 @@ def grow(bench: Bench, wanted: int) -> Growth:
     """
     most = min(wanted, max(samples.count for samples in bench.samples.values()))
     first = count = min(most, *(samples.batch_size for samples in bench.samples.values()))
-    watch, ceiling, limit = MemoryWatch(), most, None
     target = {index: samples.draw(most) for index, samples in bench.samples.items()}
-    with watch.watching():
-        users = bench.run("your batches", target, as_given=True)
+    users = bench.run("your batches", target, as_given=True)
+    watch, ceiling, limit = MemoryWatch(), most, None
     widest = {index: _widest(batches, users.entries[index]) for index, batches in target.items()}
     tried: dict[int, tuple[Plan, Measurement]] = {}
     while True:

@@ -1,11 +1,17 @@
 """What earlier evaluations have left in the module's lists and sums, such as outputs that are never cleared."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from typing import Any
 
-from lightning_logfix._audit.tallies import Path, Step, lists_and_numbers, source_of
+import torch
+from torch import Tensor
+
+from lightning_logfix._audit.tallies import Path, Step, is_scalar, lists_and_numbers, source_of
+
+_MOST_ENTRIES = 2**20
 
 
 class Leftovers:
@@ -37,8 +43,24 @@ class Leftovers:
             yield
 
     def _sizes(self) -> dict[Path, float]:
-        found: dict[Path, Any] = lists_and_numbers(self._module)
-        return {path: len(held) if isinstance(held, list) else abs(float(held)) for path, held in found.items()}
+        found: dict[Path, Any] = lists_and_numbers(self._module, _can_add_up)
+        return {path: _size(held) for path, held in found.items()}
+
+
+def _can_add_up(value: Any) -> bool:
+    """Such as a confusion matrix."""
+    if type(value) is Tensor:
+        is_plain = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
+        return is_plain and value.dtype != torch.bool and value.numel() <= _MOST_ENTRIES
+    if type(value).__name__ == "ndarray":
+        return value.dtype.kind in "iuf" and value.size <= _MOST_ENTRIES
+    return isinstance(value, deque) or is_scalar(value)
+
+
+def _size(held: Any) -> float:
+    if isinstance(held, list | deque):
+        return len(held)
+    return float(abs(held).sum() if hasattr(held, "sum") else abs(held))
 
 
 def _entry(owner: Any, step: Step) -> Any:

@@ -38,7 +38,7 @@ def is_out_of_memory(error: object) -> bool:
 
 
 class MemoryWatch:
-    """Follows this process over runs with ever larger batches. The first has the batches that the user runs anyway."""
+    """Follows this process over runs with ever larger batches. The first has a batch that the user runs anyway."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

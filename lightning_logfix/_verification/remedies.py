@@ -7,7 +7,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._verification.recorder import Measurement
-from lightning_logfix._verification.rounding import Rounding, gap
+from lightning_logfix._verification.rounding import Rounding, gap, is_half
 
 
 class Remedy(NamedTuple):
@@ -23,23 +23,26 @@ def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding:
         return None
     error = max(gap(run.values[key.id], correct) for run in runs)
     allowed, finest = rounding.allowed(key.id, correct), rounding.finest(key.id, correct)
+    is_coarse = all(is_half(call.value) for run in runs for call in run.calls[key.id])
     fitting: list[tuple[bool, int, Remedy]] = []
     for remedy in _candidates(key, runs[0], correct):
         left = max(gap(_apply(remedy, key, run, skip), correct) for run in runs)
-        if left <= _room(remedy, error, allowed, finest):
+        if left <= _room(remedy, error, allowed, finest, is_coarse):
             fitting.append((left > error / 100, len(fitting), remedy))
     return min(fitting)[2] if fitting else None
 
 
-def _room(remedy: Remedy, error: float, allowed: float, finest: float) -> float:
-    """How much of the error may be left. Among many candidates, some come near the right value by chance."""
+def _room(remedy: Remedy, error: float, allowed: float, finest: float, is_coarse: bool) -> float:
+    """How much of the error may be left. Among many candidates, some come near the right value by chance.
+
+    `is_coarse`: the logged values themselves are rounded to half precision.
+    """
     is_additive = REDUCTIONS[remedy.reduce_fx].additive
     if allowed == finest:
         return min(allowed, max(allowed / 20, error / 100 * is_additive))
-    if error > allowed:
-        return min(allowed, error / 3)
-    # In half precision the error may be rounding itself.
-    return error / (3 if error > allowed / 2 else 30) if is_additive and remedy.batch_size is None else -1
+    if error <= allowed and not (is_additive and remedy.batch_size is None):  # the error may be rounding itself
+        return -1
+    return min(allowed / 2, error / (3 if is_coarse and error > allowed / 2 else 30))
 
 
 def reductions_for(correct: float) -> list[str]:

@@ -43,6 +43,10 @@ class Rounding:
         return gap(first, second) > self.allowed(key_id, second)
 
 
+def is_half(value: float) -> bool:
+    return any(torch.tensor(float(value), dtype=dtype, device="cpu").item() == value for dtype in _HALF)
+
+
 def gap(first: float, second: float) -> float:
     if math.isfinite(first) and math.isfinite(second):
         return abs(first - second)

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
 _DATA = (Dataset, DataLoader, Sampler)
-_FEW = 100  # a container or tensor of the data with more entries holds samples, not bookkeeping
+_FEW, _SMALL = 100, 2**22  # a container, and a tensor, of the data with more entries holds samples
 _UNUSED_SEEDS = 987_654_321
 _RESOURCES = {"_thread", "threading", "_io", "socket", "queue", "multiprocessing", "asyncio", "concurrent"}
 
@@ -45,6 +45,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._walk(roots, self._note, self._seen)
         owners = [owner for owner in data if hasattr(owner, "__dict__")]
+        self._datasets = {id(owner.dataset) for owner in owners if isinstance(owner, DataLoader)}
         # What the roots hold of the data was passed over.
         seen = {number: thing for number, thing in self._seen.items() if not isinstance(thing, _DATA)}
         self._walk([part for owner in owners for part in self._note_attributes(owner)], self._note_data, seen)
@@ -88,16 +89,29 @@ class Snapshot:
     def _note_data(self, thing: Any) -> Iterable[object]:
         """As `_note`, without the samples, and without the insides of a library's tables and files."""
         if isinstance(thing, Tensor) or _package(thing) == "numpy":
-            is_large = math.prod(getattr(thing, "shape", ())) > _FEW
+            is_large = math.prod(getattr(thing, "shape", ())) > _SMALL
             return () if is_large else self._note(thing)
         if self._note_generator(thing) or isinstance(thing, _CODE + self._foreign):
             return ()
+        if isinstance(thing, Dataset) or id(thing) in self._datasets:
+            return self._note_dataset(thing)
         held = entries if len(entries := self._note_entries(thing)) <= _FEW else []
         if isinstance(thing, _DATA) or (_has_own_state(thing) and not _is_installed(thing)):
             return [*held, *self._note_attributes(thing)]
         for part in list(getattr(thing, "__dict__", {}).values()):  # a transform may have its own
             self._note_generator(part)
         return held
+
+    def _note_dataset(self, dataset: object) -> list[object]:
+        """Its caches stay as they get. Their flags could be put back, but not the samples that belong to them."""
+        attributes = dict(getattr(dataset, "__dict__", {}))
+        self._undo.append(partial(_close_again, dataset, attributes))
+        parts = [p for a in attributes.values() for p in (a if type(a) is list and len(a) <= _FEW else [a])]
+        for part in parts:
+            for held in (part, *getattr(part, "__dict__", {}).values()):  # a transform may have one
+                if id(held) not in self._seen and self._note_generator(held):
+                    self._seen[id(held)] = held
+        return [part for part in parts if isinstance(part, Dataset)]
 
     def _note(self, thing: Any) -> Iterable[object]:
         """Returns what it holds."""
@@ -165,6 +179,19 @@ class Snapshot:
             self._undo.append(partial(setattr, thing, "training", thing.training))
             held += [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
         return held
+
+
+def _close_again(dataset: object, before: dict[str, object]) -> None:
+    """A file that it has opened at its first read must not be shared by the workers that are forked later."""
+    now = getattr(dataset, "__dict__", {})
+    changed = {name: value for name, value in now.items() if value is not before.get(name)}
+    is_data = (type(v) in (*_PLAIN, list, dict, set) or hasattr(v, "dtype") for v in changed.values())
+    if not any(is_data) and all(before.get(name) is None for name in changed):
+        for name in changed:
+            if name in before:
+                now[name] = None
+            else:
+                del now[name]
 
 
 def _tensors_in(state: object) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Right code that moves like a mistake, and mistakes that look like others."""
 
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from subjects import NUMBERS, evaluating, mean, mean_and_rmse, numbers, only, rm
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from torchmetrics import MeanMetric, MinMetric
-from torchmetrics.functional import r2_score
+from torchmetrics.functional import f1_score, r2_score
 
 from lightning_logfix import verify
 
@@ -140,3 +141,74 @@ def test_a_hook_may_call_verify(lab):
     lab.trainer().validate(module, numbers(), verbose=False)
     assert results[-1].verdicts == {"mean": "stable", "error": "unstable"} and results[0].verdicts == {}
     assert lab.values("mean") == approx([mean(NUMBERS)])
+
+
+class Cached(Dataset):
+    def __init__(self, path):
+        self.path, self.file, self.cache, self.is_loaded = path, None, {}, np.zeros(150, bool)
+
+    def __len__(self):
+        return 150
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open()
+        if not self.is_loaded[index]:
+            self.cache[index], self.is_loaded[index] = float(index), True
+        return self.cache[index]
+
+
+def test_a_data_set_keeps_its_cache_but_not_its_open_file(lab):
+    (path := lab.folder / "samples").touch()
+    result = verify(evaluating(lab, mean_and_rmse), DataLoader(dataset := Cached(path), batch_size=16))
+    assert result.verdicts == {"mean": "stable", "error": "unstable"}
+    assert dataset.file is None and dataset[7] == 7
+
+
+@pytest.mark.parametrize("sums", [np.array([90.0, 1]), torch.tensor([90, 1]), deque([90.0])], ids=type)
+def test_leftovers_of_other_kinds(lab, sums):
+    def step(self, batch):
+        if isinstance(self.sums, deque):
+            self.sums.extend(batch.tolist())
+        else:
+            self.sums[1] += len(batch)
+
+    end = lambda self: self.log("total", float(sum(self.sums)))  # noqa: E731
+    result = verify(evaluating(lab, step, on_validation_epoch_end=end, sums=sums), numbers())
+    assert "earlier evaluations" in result.reasons["total"]
+
+
+def test_the_best_of_a_key_without_an_override_is_no_second_finding(lab):
+    def step(self, batch):
+        self.meter(batch.mean())
+        self.log("loss", self.meter)
+
+    def end(self):
+        self.best(self.meter.compute())
+        self.log("loss_best", self.best.compute())
+        self.log("batches", float(self.trainer.num_val_batches[0]))
+
+    result = verify(evaluating(lab, step, on_validation_epoch_end=end, meter=MeanMetric(), best=MinMetric()), numbers())
+    assert result.verdicts == {"loss": "unstable", "loss_best": "unstable", "batches": "unchecked"}
+    assert only(result).key == "loss"
+
+
+def test_half_precision_lets_no_reduction_pass_for_an_f1(lab):
+    def step(self, batch):
+        self.layer(batch[0][:, None].bfloat16())
+        self.log("score", f1_score(*batch, "multiclass", num_classes=3, average="macro"))
+
+    for seed in range(6):
+        chance = torch.Generator().manual_seed(seed)
+        labels = torch.randint(3, (200,), generator=chance)
+        guesses = labels.where(torch.rand(200, generator=chance) < 0.7, (labels + 1) % 3)
+        module = evaluating(lab, step, layer=torch.nn.Linear(1, 1).bfloat16())
+        assert verify(module, DataLoader(TensorDataset(guesses, labels), batch_size=16)).keys == {}
+
+
+def test_a_fix_names_the_batch_whatever_the_module_is_called(lab):
+    class Module(type(lab.module())):
+        def validation_step(this, rows, i, dataloader_idx=0):
+            this.log("kept", rows[rows != 0].mean())
+
+    result = verify(Module(), numbers(3, [1, 0, 0, 5, 7, 9, 0, 2, 30]))
+    assert "batch_size=(rows != 0).sum()" in only(result).fix

@@ -1,5 +1,6 @@
 """How much host memory there is, and how much a run takes. Running out of it kills the process."""
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,6 +42,8 @@ class MemoryWatch:
     """Follows this process over runs with ever larger batches. The first has a batch that the user runs anyway."""
 
     def __init__(self) -> None:
+        with suppress(AttributeError, OSError, TypeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)  # a batch that reuses freed memory would seem to need none
         self._process = psutil.Process()
         self._start = self._peak = self._process.memory_info().rss
         self._most = available() // 2

@@ -4,6 +4,7 @@ import ast
 
 from lightning_logfix._audit.advice_values import is_rebound
 from lightning_logfix._audit.source import CallSite, parameters, placed
+from lightning_logfix._model.keys import Key
 
 STEPS = ("training_step", "validation_step", "test_step")
 # The condition under which the Trainer is in a stage, with the module's name left open.
@@ -19,6 +20,10 @@ def stage_of(hook: str) -> str | None:
     words = {"training": "train", "train": "train", "validation": "val", "test": "test"}
     first = hook.removeprefix("on_").partition("_")[0]
     return words.get(first) if hook in STEPS or hook.startswith("on_") else None
+
+
+def stage_of_key(key: Key) -> str | None:
+    return "train" if key.training else stage_of(key.hook)
 
 
 def hook_parameter(function: ast.FunctionDef, role: str, in_callback: bool = False) -> str | None:

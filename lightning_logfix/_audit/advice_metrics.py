@@ -72,7 +72,7 @@ class MetricAdvice:
         site, key = self._site, self._key
         if site is None:
             return None
-        stage = "train" if key.training else hooks.stage_of(key.hook)
+        stage = hooks.stage_of_key(key)
         later = [m for name, m in site.methods.items() if name.endswith("_end") and hooks.stage_of(name) == stage]
         here = self._statements(site.function, ".reset", site.call.lineno)
         resets = here or [found for method in later * key.per_batch for found in self._statements(method, ".reset")]
@@ -91,7 +91,7 @@ class MetricAdvice:
             return None
         found = self._statements(site.function, old)
         if not found:
-            stage = "train" if self._key.training else hooks.stage_of(self._key.hook)
+            stage = hooks.stage_of_key(self._key)
             methods = (m for name, m in site.methods.items() if hooks.stage_of(name) in (stage, None))
             found = [entry for method in methods for entry in self._statements(method, old)]
         for statement, call in found:

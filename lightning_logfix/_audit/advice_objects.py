@@ -140,7 +140,7 @@ class ObjectLogging:
         if made.statement is None or (made.function is not site.function and not holder.code[5:].isidentifier()):
             return None
         if made.function is not site.function:  # a step that other stages may use too
-            stage = "train" if key.training else hooks.stage_of(key.hook) or "val"
+            stage = hooks.stage_of_key(key) or "val"
             update = f"if {hooks.IN_STAGE[stage].format('self')}:\n    {update}"
         earlier = [placed(line, f"before line {made.statement.lineno}") for line in (*holder.before, update)]
         return self._logging(holder._replace(made_in=holder.made_in + earlier), [], whole)

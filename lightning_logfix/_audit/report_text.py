@@ -85,9 +85,12 @@ def _block(finding: Finding) -> str:
 def _numbers(finding: Finding) -> str:
     pairs = [(label, n) for label, n in (("logged", finding.logged), ("correct", finding.correct)) if n is not None]
     digits = next((d for d in range(4, 18) if len({f"{n:.{d}g}" for _, n in pairs}) == len(pairs)), 4)
-    return ", ".join(
-        f"{label} {n:.0f}" if n.is_integer() and abs(n) < 1e16 else f"{label} {n:.{digits}g}" for label, n in pairs
-    )
+    return ", ".join(f"{label} {rounded(n, digits)}" for label, n in pairs)
+
+
+def rounded(number: float, digits: int) -> str:
+    """A count keeps all its digits."""
+    return f"{number:.0f}" if number.is_integer() and abs(number) < 1e16 else f"{number:.{digits}g}"
 
 
 def short(path: str) -> str:

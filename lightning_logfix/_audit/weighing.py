@@ -1,12 +1,13 @@
 """Counts the samples or tokens of each batch, and takes the mean of per-batch values with and without those weights."""
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_logfix._audit.batch_parts import batch_parts
 from lightning_logfix._audit.facts import TrainerFacts
 from lightning_logfix._audit.flow import expressions as ex
 from lightning_logfix._audit.flow.meaning import Tokens
@@ -16,6 +17,7 @@ from lightning_logfix._reduce.device import Device
 
 Scalar = Tensor | Number
 _FOLD_BATCHES = 256
+_WRITABLE = (str, int)  # the names in a batch whose repr is Python
 
 
 class Counter(NamedTuple):
@@ -55,27 +57,13 @@ def has_equal_batches(loader: object) -> bool:
     return plan is not None and (plan[1] % plan[0] == 0 or plan[1] < plan[0])
 
 
-def _contents(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
-    yield path, batch
-    if isinstance(batch, Mapping):
-        children = {f"{path}[{name!r}]": child for name, child in batch.items() if type(name) in (str, int)}
-    elif isinstance(batch, list | tuple):
-        children = {f"{path}[{i}]": child for i, child in enumerate(batch[:8])}
-    else:
-        names = getattr(type(batch), "__dataclass_fields__", ())
-        children = {f"{path}.{name}": getattr(batch, name, None) for name in names}
-    if depth < 3:
-        for child_path, child in children.items():
-            yield from _contents(child, child_path, depth + 1)
-
-
 def has_sequences(batch: object) -> bool:
-    return any(isinstance(part, Tensor) and part.ndim == 2 for _, part in _contents(batch))
+    return any(isinstance(part, Tensor) and part.ndim == 2 for _, part in batch_parts(batch, _WRITABLE))
 
 
 def sample_counter(batch: object, loader: object) -> Counter | None:
     """From a dataloader's first batch. None unless the dataloader, or all of the batch, bears the count out."""
-    contents = list(_contents(batch))
+    contents = list(batch_parts(batch, _WRITABLE))
     graphs = [f"{path}.num_graphs" for path, part in contents if hasattr(type(part), "num_graphs")]
     tensors = {path: part for path, part in contents if isinstance(part, Tensor) and part.ndim}
     sources = graphs + [f"len({path})" for path in sorted(tensors, key=lambda path: tensors[path].ndim > 1)]
@@ -97,7 +85,7 @@ def token_counter(tokens: Tokens | None, batch: object) -> Counter | None:
     if tokens is None:
         return None
     paths = {ex.batch_path(part) for part in ex.parts(tokens.number)}
-    tensors = [part for path, part in _contents(batch) if path in paths and isinstance(part, Tensor)]
+    tensors = [part for path, part in batch_parts(batch, _WRITABLE) if path in paths and isinstance(part, Tensor)]
     if not any(part.ndim == 2 and part.shape[1] > 1 for part in tensors):
         return None
     if not tokens.is_selection and any(part.is_floating_point() for part in tensors):  # soft labels, or features

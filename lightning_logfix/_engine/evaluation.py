@@ -127,10 +127,10 @@ class Evaluation(EvaluationStage):
             self._advance_axis(epoch.batch_counts)
         if last := {self.keys[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}:
             self.publisher.entries.set_steps(list(last), self.device.upload([float(value) for value in last.values()]))
-        self._control.set_evaluation_results([self._results(loader) for loader in sorted({0, *epoch.batch_counts})])
+        self._control.set_evaluation_results([self._row_of(loader) for loader in sorted({0, *epoch.batch_counts})])
         self.nonfinite.stop_if_asked()
 
-    def _results(self, loader: int | None) -> Row:
+    def _row_of(self, loader: int | None) -> Row:
         """One dataloader's values, or with None those of the epoch-level hooks, which Lightning adds to each."""
         numbers = {} if self.at.sanity else self.epoch.numbers()
         return {key.epoch_tag: plain(n) for key, n in numbers.items() if key.logger and loader in self._loaders(key)}
@@ -159,7 +159,7 @@ class Evaluation(EvaluationStage):
                 self._writer.changes.note(key, "padding", "padded samples count once (drop_padding=True)")
 
     def hook_results(self) -> Row:
-        return self._results(None) if self.phase is Phase.VALUES_FINAL else {}
+        return self._row_of(None) if self.phase is Phase.VALUES_FINAL else {}
 
     def write_epoch(self) -> None:
         super().write_epoch()

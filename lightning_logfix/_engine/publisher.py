@@ -42,7 +42,7 @@ class Publisher:
         self._stage = stage
         self._exchange = outputs.exchange
         self._writer = outputs.writer
-        self._results = MetricResults(
+        self._metric_results = MetricResults(
             stage.metrics, stage.keys, stage.device, outputs.exchange, outputs.control.metrics
         )
         self.entries = TrainerMetrics(outputs.dicts)
@@ -100,7 +100,7 @@ class Publisher:
         stage.fetch_totals()
         keys = [key for key in map(stage.keys.__getitem__, stage.epoch.changed) if not key.per_batch]
         values = self._with_tensors({key: REDUCTIONS[key.reduction].result(stage.total(key.id)) for key in keys})
-        values.update(self._results.compute_locally(lambda key: key.hook.endswith("epoch_end")))
+        values.update(self._metric_results.compute_locally(lambda key: key.hook.endswith("epoch_end")))
         stage.epoch.values.update(values)
         self.entries.set_epoch(values)
 
@@ -142,7 +142,7 @@ class Publisher:
         keys = map(stage.keys.__getitem__, dict.fromkeys(i for values in (own, *sent) for i in values.totals))
         by_rank = list(epoch.rank_totals.values())
         numbers = {key: n for key in keys if (n := merged_number(key, stage.keys, by_rank)) is not None}
-        results, spoiled = self._results.compute([values.metrics for values in sent], final)
+        results, spoiled = self._metric_results.compute([values.metrics for values in sent], final)
         if spoiled and not stage.at.sanity:
             stage.nonfinite.add_result(spoiled[0], stage.at.epoch)
         epoch.values |= self._with_tensors(numbers) | results
@@ -167,8 +167,9 @@ class Publisher:
             raise LogFixError(next(iter(keys.conflicts.values())))
         for values in sent:
             stage.report_nonfinite(values.nonfinite)
-        merged = merged_steps(keys, [values.steps for values in sent], stage.options.step_values, stage.skip)
-        self._note_weighting(merged, [values.steps for values in sent])
+        by_rank = [values.steps for values in sent]
+        merged = merged_steps(keys, by_rank, stage.options.step_values, stage.skip)
+        self._note_weighting(merged, by_rank)
         return [point for point in points if not keys[point.key].shares_steps] + merged, sent
 
     def _note_weighting(self, merged: list[StepValue], by_rank: list[list[StepValue]]) -> None:

@@ -74,7 +74,7 @@ class StepsWritten(NamedTuple):
     at: LoopPosition
     values: Sequence[StepValue]
     on_schedule: bool  # due by `log_every_n_steps`, and not the last write of a run
-    step: int = 0
+    step: int
 
 
 class EvaluationStepsWritten(NamedTuple):
@@ -158,6 +158,10 @@ class RankTotals(NamedTuple):
     at: LoopPosition
     by_rank: Sequence[Mapping[str, Total]]  # by key id
     published: Mapping[Key, Number]
+
+    def of(self, key: Key) -> list[Total]:
+        """The totals of the ranks that have the key."""
+        return [totals[key.id] for totals in self.by_rank if key.id in totals]
 
 
 class EvaluationEnded(NamedTuple):

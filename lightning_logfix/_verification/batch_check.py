@@ -96,10 +96,9 @@ class BatchCheck:
         remedies = {key_id: remedy for key_id, remedy in found.items() if remedy is not None}
         by_name = {k.name: r.reduce_fx for k in moving if (r := remedies.get(k.id)) and r.batch_size is None}
         overrides = {glob.escape(name): {"reduce_fx": reduce_fx} for name, reduce_fx in by_name.items()}
-        plans = zip(("your batches", "uneven batches"), (self._plan, self._uneven_plan), self._runs, strict=False)
-        again = [
-            bench.run(f"{label} again", plan, 2 + i, overrides, i == 0) for i, (label, plan, _) in enumerate(plans)
-        ]
+        again = [bench.run("your batches again", self._plan, 2, overrides, as_given=True)]
+        if not self._uneven.error:
+            again.append(bench.run("uneven batches again", self._uneven_plan, 3, overrides))
         self._repeats += zip(self._runs, again, strict=True)
         self._mended = again if overrides else []
         # An override goes by name, so it must suit each dataloader's key.
@@ -136,6 +135,10 @@ class BatchCheck:
         audits = causes.audits_view(key, self._audits, "batches")
         if error < NEGLIGIBLE and remedy is None and (audits is None or causes.is_guess(audits)):
             return self._stable(key)
+        return self._unstable(key, remedy, audits)
+
+    def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
+        logged, correct = self._users.values[key.id], self._one.values[key.id]
         rule = BatchDependentValue.name if audits is None else audits.rule
         cause = causes.of_remedy(key, remedy, self.advice) if remedy else self._other_cause(key, rule, audits)
         values = [
@@ -199,7 +202,7 @@ class BatchCheck:
 
     def _widths(self, index: int) -> set[float]:
         runs = zip((self._plan, self._uneven_plan), self._runs, strict=False)
-        return {n / len(batch) for plan, run in runs for batch, n in zip(plan[index], run.entries[index], strict=False)}
+        return {width for plan, run in runs for width in run.widths(index, plan[index])}
 
     def _counts(self, key: Key) -> tuple[int, int]:
         loaders = self.probes.loaders(key)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from lightning_logfix._audit.advice import Advice, Code
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._audit.rules.verified import BatchDependentValue
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 from lightning_logfix._verification.remedies import Remedy
@@ -50,7 +49,7 @@ def of_audit(finding: Finding) -> Cause:
     return Cause(finding.rule, "" if is_guess(finding) else finding.message, finding.fix)
 
 
-def of_own_batch(key: Key, rule: str = BatchDependentValue.name) -> Cause:
+def of_own_batch(key: Key, rule: str) -> Cause:
     account = (
         "It also changes when each sample is there twice, so it truly depends on its batch, as a contrastive loss"
         " does. No reduction mends that, and no batch size is the right one."

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from lightning_logfix._verification.batching import Batches, as_one, flat
-from lightning_logfix._verification.bench import Bench, Plan
+from lightning_logfix._verification.batching import as_one, flat
+from lightning_logfix._verification.bench import Bench, CannotRun, Plan
 from lightning_logfix._verification.memory import MemoryWatch, is_out_of_memory
 from lightning_logfix._verification.recorder import Measurement
 
@@ -28,7 +28,7 @@ def grow(bench: Bench, wanted: int) -> Growth:
     target = {index: samples.draw(most) for index, samples in bench.samples.items()}
     users = bench.run("your batches", target, as_given=True)
     watch, ceiling, limit = MemoryWatch(), most, None
-    widest = {index: _widest(batches, users.entries[index]) for index, batches in target.items()}
+    widest = {index: _widest(users.widths(index, batches)) for index, batches in target.items()}
     tried: dict[int, tuple[Plan, Measurement]] = {}
     while True:
         plan = {index: bench.samples[index].draw(count, batches, widest[index]) for index, batches in target.items()}
@@ -53,9 +53,8 @@ def grow(bench: Bench, wanted: int) -> Growth:
     return Growth(plan, users, one, [tried[smaller][1] for smaller in worked if smaller < count], limit)
 
 
-def _widest(batches: Batches, entries: list[float]) -> int | None:
+def _widest(widths: list[float]) -> int | None:
     """The batch with the most entries for each sample, unless all have the same."""
-    widths = [count / len(batch) for batch, count in zip(batches, entries, strict=False)]
     return widths.index(max(widths)) if len(set(widths)) > 1 else None
 
 
@@ -63,4 +62,4 @@ def describe(error: BaseException | None) -> str:
     """In one short line."""
     text = next(iter(str(error).strip().splitlines()), "")
     text = text if len(text) <= 160 else f"{text[:157]}..."
-    return text if type(error).__name__ == "CannotRun" else f"{type(error).__name__}: {text}".rstrip(": ")
+    return text if isinstance(error, CannotRun) else f"{type(error).__name__}: {text}".rstrip(": ")

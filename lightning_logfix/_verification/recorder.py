@@ -16,6 +16,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._verification.batching import Batches
 
 
 class BatchValue(NamedTuple):
@@ -40,6 +41,10 @@ class Measurement:
     dtypes: set[torch.dtype] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)  # the audit's
     error: Exception | None = None
+
+    def widths(self, loader: int, batches: Batches) -> list[float]:
+        """Each batch's entries for one sample. They differ where `collate_fn` pads."""
+        return [count / len(batch) for batch, count in zip(batches, self.entries[loader], strict=False)]
 
 
 class Recorder(Watcher):
@@ -80,5 +85,4 @@ class Recorder(Watcher):
 
     def on_ranks(self, event: events.RankTotals) -> None:
         for key in event.published:
-            totals = [totals[key.id] for totals in event.by_rank if key.id in totals]
-            self._into.by_rank[key.id] = list(map(REDUCTIONS[key.reduction].result, totals))
+            self._into.by_rank[key.id] = list(map(REDUCTIONS[key.reduction].result, event.of(key)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_logfix._audit.comments import is_silenced
-from lightning_logfix._audit.report_text import in_full
+from lightning_logfix._audit.report_text import in_full, rounded
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 
@@ -63,9 +63,7 @@ class Outcome:
 
 def shown(number: float | None) -> str:
     """Five digits show any difference that is more than rounding."""
-    if number is None:
-        return ""
-    return f"{number:.0f}" if number.is_integer() and abs(number) < 1e16 else f"{number:.5g}"
+    return "" if number is None else rounded(number, 5)
 
 
 @dataclass(frozen=True, repr=False)

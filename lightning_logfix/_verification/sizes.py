@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from lightning_logfix._audit.rules.batch_size import batch_parts
+from lightning_logfix._audit.batch_parts import batch_parts
 from lightning_logfix._metrics.state import modules
 
 _USUAL_PADDING = (-100, 0, -1, 1, 255)

@@ -1,11 +1,11 @@
 """The rule about Lightning's guess of the batch size."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from lightning_logfix._audit.batch_parts import attribute_or_none, batch_parts
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.watcher import Findings, differs, words
 from lightning_logfix._model import events
@@ -15,30 +15,6 @@ from lightning_logfix._reduce.totals import Totals
 
 _TARGETS = {"y", "label", "labels", "target", "targets"}
 _BY_LOADER = "the number of samples in the batch"
-
-
-def _attribute(thing: object, name: str) -> object:
-    """None if it has none. A `__getattr__` that reads from a dict says so with a KeyError."""
-    try:
-        return getattr(thing, name)
-    except Exception:
-        return None
-
-
-def batch_parts(batch: object, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """The batch and what is in it, each with the expression that reaches it."""
-    yield path, batch
-    if isinstance(batch, Mapping):
-        children = [(f"{path}[{name!r}]", child) for name, child in batch.items()]
-    elif isinstance(batch, list | tuple):
-        children = [(f"{path}[{i}]", child) for i, child in enumerate(batch[:8])]
-    elif is_dataclass(batch):
-        children = [(f"{path}.{field.name}", _attribute(batch, field.name)) for field in fields(batch)]
-    else:
-        return
-    if depth < 3:
-        for child_path, child in children:
-            yield from batch_parts(child, child_path, depth + 1)
 
 
 def leading_size(batch: object) -> int:
@@ -57,12 +33,16 @@ def _counts(batch: object) -> dict[str, tuple[int, bool]]:
                 counts[f"len({path}) - 1"] = len(part) - 1, True
             elif part.ndim and part is not first:
                 counts[f"len({path})"] = len(part), part.ndim == 1 and len(part) == second_axis
-        elif isinstance(graphs := _attribute(part, "num_graphs"), int):
+        elif isinstance(graphs := attribute_or_none(part, "num_graphs"), int):
             counts[f"{path}.num_graphs"] = graphs, True
         elif isinstance(part, int) and path.endswith("['num_graphs']"):
             counts[path] = part, True
-        elif isinstance(part, list | tuple) and part and len({(type(p), _attribute(p, "ndim")) for p in part}) == 1:
-            counts[f"len({path})"] = len(part), _attribute(part[0], "ndim") == 3
+        elif (
+            isinstance(part, list | tuple)
+            and part
+            and len({(type(p), attribute_or_none(p, "ndim")) for p in part}) == 1
+        ):
+            counts[f"len({path})"] = len(part), attribute_or_none(part[0], "ndim") == 3
     if second_axis is not None:
         counts[f"{next(path for path, part in parts if part is first)}.size(1)"] = second_axis, False
     return counts
@@ -143,7 +123,7 @@ class _Guesses:
 
     def __init__(self, loader: Any, changes: Totals) -> None:
         self.changes = changes
-        nominal = _attribute(loader, "batch_size")
+        nominal = attribute_or_none(loader, "batch_size")
         # With batch_size=1 the data set often yields whole batches.
         self._nominal = nominal if isinstance(nominal, int) and nominal > 1 else None
         try:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.rules.gradient_source import gradient_power, value_argument
-from lightning_logfix._audit.source import CallSite, call_site, is_installed
+from lightning_logfix._audit.source import CallSite, call_site, expression, is_installed
 from lightning_logfix._audit.watcher import Findings, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key, Location
@@ -172,7 +172,7 @@ class ScaledGradient(Rule):
             unscaled = f"({given}) / {scale}"
         else:
             unscaled = f"({given}) / ({scale} if ({ast.unparse(site.call.args[0])}) in {names!r} else 1)"
-        node = ast.parse(unscaled, mode="eval").body
+        node = expression(unscaled)
         site.call.args = [node if argument is value else argument for argument in site.call.args]
         for keyword in site.call.keywords:
             keyword.value = node if keyword.value is value else keyword.value

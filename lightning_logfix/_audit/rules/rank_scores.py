@@ -6,6 +6,7 @@ from lightning_logfix._audit.flow import edits, meaning
 from lightning_logfix._audit.flow import expressions as ex
 from lightning_logfix._audit.flow.trace import Logged, Trace
 from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.source import expression
 from lightning_logfix._audit.watcher import Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -37,7 +38,7 @@ class RankAveragedScore(Rule):
         for key in event.published:
             is_averaged = key.sync_dist and key.reduction == "mean" and not (key.metric or key.rank_zero_only)
             if is_averaged and key.hook.endswith("epoch_end") and self.is_open(key):
-                own = [REDUCTIONS["mean"].result(totals[key.id]) for totals in event.by_rank if key.id in totals]
+                own = list(map(REDUCTIONS["mean"].result, event.of(key)))
                 if len(own) > 1:
                     yield from self._judge(event, key, any(differs(own[0], other) for other in own), own[0])
 
@@ -69,7 +70,7 @@ class RankAveragedScore(Rule):
     def _share_their_samples(self, event: events.RankTotals) -> bool:
         """All ranks have the same mean over their batches, down to the last digit."""
         keys = [key for key in event.published if key.per_batch and key.reduction == "mean"]
-        shares = [{totals[key.id] for totals in event.by_rank if key.id in totals} for key in keys]
+        shares = [set(event.of(key)) for key in keys]
         means = [share for share in shares if any(total.total % 1 for total in share)]
         return bool(means) and all(len(share) == 1 for share in means)
 
@@ -103,7 +104,7 @@ def _gathering_fix(key: Key, logged: Logged, call: ast.Call, hook: Trace, batche
         return None
     own = ", ".join(f"torch.as_tensor({ast.unparse(given[i])}).cpu()" for i in positions)
     for index, position in enumerate(positions):
-        given[position] = ast.parse(f"torch.cat([share[{index}] for share in shares])", mode="eval").body
+        given[position] = expression(f"torch.cat([share[{index}] for share in shares])")
     keywords = [ast.keyword(k.arg, given[i]) for i, k in enumerate(written.keywords, len(written.args))]
     statements = [
         "shares = [None] * torch.distributed.get_world_size()",

@@ -16,7 +16,7 @@ _ABOUT_A_RANK |= {"mem", "memory", "vram", "ram", "gb", "mb", "gib", "mib", "gpu
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:
     reduction = REDUCTIONS[key.reduction]
-    return reduction.result(reduction.merge(totals[key.id] for totals in event.by_rank if key.id in totals))
+    return reduction.result(reduction.merge(event.of(key)))
 
 
 class UnsyncedSum(Rule):
@@ -36,7 +36,7 @@ class UnsyncedSum(Rule):
             unsynced = key.reduction == "sum" and not (key.sync_dist or key.rank_zero_only or key.metric)
             if not unsynced or key.training != event.at.training or not self.is_open(key):
                 continue
-            shares = [totals[key.id].total for totals in event.by_rank if key.id in totals]
+            shares = [share.total for share in event.of(key)]
             if len(shares) > 1 or not key.on_epoch:
                 # Equal values from an epoch-level hook may be a total that the user has gathered.
                 sure = key.per_batch or len(set(shares)) > 1
@@ -144,7 +144,7 @@ class RankLocalValue(Rule):
         for key in event.published:
             if key.pools or key.metric or key.rank_zero_only or key.reduction == "sum":
                 continue
-            own = [REDUCTIONS[key.reduction].result(totals[key.id]) for totals in event.by_rank if key.id in totals]
+            own = list(map(REDUCTIONS[key.reduction].result, event.of(key)))
             watching, about_the_rank = self.monitors_of(key), _ABOUT_A_RANK.intersection(words(key.name))
             if any(differs(own[0], other) for other in own) and (watching or not (key.per_batch or about_the_rank)):
                 message = f"{key.tag!r} differs from rank to rank, and the loggers get rank 0's value."

@@ -62,7 +62,7 @@ def cache_for(copy, options, release):
     """By content, so that a folder that has changed is not taken for its former self."""
     settings = release, version("torch"), version("torchmetrics"), options.namespace, options.ranks, options.mode
     digest = hashlib.sha256(repr((*settings, options.patience, sys.version)).encode())
-    for path in (*sorted((copy / PACKAGE).rglob("*.py")), HERE / "generator.py", HERE / "side.py", HERE / "warm.py"):
+    for path in (*sorted((copy / PACKAGE).rglob("*.py")), *sorted(set(HERE.glob("*.py")) - {HERE / "compare.py"})):
         digest.update(path.read_bytes())
     home = Path(tempfile.gettempdir()) / f"logfix-differential-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)

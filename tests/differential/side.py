@@ -57,16 +57,18 @@ def run_part(part, ranks, folder, task):
 
 def run_program(program, task):
     """With `task["cuts"]`, only the resume runs, from the files that the other side left there."""
+    from differential.running import from_start, resumed
+
     seen = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         if task["cuts"]:
             shutil.copytree(task["cuts"] / f"{program.seed}.cut", folder, dirs_exist_ok=True)
         else:
-            seen["run"] = run_part(program.run, program.ranks, folder, task)
+            seen["run"] = run_part(partial(from_start, program), program.ranks, folder, task)
         if program.cut and seen.get("run") != "hangs":
             shutil.copytree(folder, task["out"] / f"{program.seed}.cut", dirs_exist_ok=True)
-            seen["resume"] = run_part(program.resume, program.cut.ranks, folder, task)
+            seen["resume"] = run_part(partial(resumed, program), program.cut.ranks, folder, task)
     return seen
 
 

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from differential import generator  # noqa: F401
+from differential import generator, running  # noqa: F401
 
 import lightning_logfix
 from lightning_logfix._regression.lab import Lab, data

@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 from differential.generator import generate
+from differential.running import from_start
 from sync.in_turn import in_turn
 
 from lightning_logfix._regression.isolate import Failure
@@ -35,7 +36,7 @@ def program_for(seed, ranks):
 
 
 def run(program, lab):
-    seen = program.run(lab)
+    seen = from_start(program, lab)
     if seen["error"]:
         raise RuntimeError(f"{seen['error']}: {seen['error text']}")
     return seen

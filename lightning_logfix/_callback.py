@@ -43,8 +43,11 @@ class LogFix(Callback):
 
     Args:
         mode: "fix" replaces stock's numbers. "audit" changes nothing, and also reports what "fix" would change.
-        epoch_axis: The x axis of epoch values. "auto" is the epoch in TensorBoard, MLflow and W&B, "epoch" is
-            the epoch in every logger, and "step" is the global step, as in stock.
+        x_axis: The x of every curve of a fit: the global "step", the training "samples" of all ranks so far, or the
+            value of the logged key with this name.
+        epoch_axis: The x axis of epoch values. "epoch" is the epoch in every logger, and "step" is `x_axis`. "auto"
+            is the epoch in TensorBoard, MLflow and W&B, unless you have set `x_axis`.
+        loader_names: With a dict of dataloaders, end keys in its names: "acc/ood" for "acc/dataloader_idx_1".
         step_values: What a write holds: each key's "latest" step, the "mean" of the steps since the last write,
             or "all" of them.
         nonfinite: NaN and inf: "keep" them in reductions, "skip" them, or "raise" at the next write.
@@ -70,11 +73,24 @@ class LogFix(Callback):
         ignore: Sequence[str] | None = None,
         strict: bool = False,
         verify: bool = False,
+        x_axis: str = "step",
+        loader_names: bool = False,
     ) -> None:
         super().__init__()
         overrides, ignores = checked_overrides(keys), checked_ignores(ignore)
         self._options = Options(
-            mode, epoch_axis, step_values, nonfinite, sync, drop_padding, strict, overrides, ignores, verify
+            mode=mode,
+            epoch_axis=epoch_axis,
+            step_values=step_values,
+            nonfinite=nonfinite,
+            sync=sync,
+            drop_padding=drop_padding,
+            strict=strict,
+            keys=overrides,
+            ignore=ignores,
+            verify=verify,
+            x_axis=x_axis,
+            loader_names=loader_names,
         )
         self._state = CallbackState()
         self._runs: list[Run] = []

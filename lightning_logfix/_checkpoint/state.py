@@ -70,3 +70,4 @@ class SavedState:
     axes: Axes
     history: History
     progress: Progress | None
+    logs: dict[str, int] = field(default_factory=dict)  # by log file, how many rows it had

@@ -52,7 +52,8 @@ class HistoryText:
 
 def encode(state: SavedState, history: dict[str, str]) -> dict[str, object]:
     axes = {name: copy(value) for name, value in vars(state.axes).items()}
-    return {"axes": axes, "history": history, "progress": state.progress and _plain(state.progress)}
+    progress = state.progress and _plain(state.progress)
+    return {"axes": axes, "history": history, "progress": progress, "logs": dict(state.logs)}
 
 
 def _plain(progress: Progress) -> dict[str, object]:
@@ -79,7 +80,8 @@ def _plain(progress: Progress) -> dict[str, object]:
 
 def decode(stored: dict[str, Any]) -> SavedState:
     history = {name: _points(text) for name, text in stored["history"].items()}
-    return SavedState(Axes(**stored["axes"]), history, stored["progress"] and _progress(stored["progress"]))
+    progress = stored["progress"] and _progress(stored["progress"])
+    return SavedState(Axes(**stored["axes"]), history, progress, dict(stored.get("logs", {})))
 
 
 def _progress(stored: dict[str, Any]) -> Progress:

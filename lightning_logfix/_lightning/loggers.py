@@ -45,6 +45,7 @@ class LoggerSink:
     serves: ClassVar[str]
     plots_epochs = False
     epoch_is_column = False
+    hides_repeats = False
 
     def __init__(self, logger: Any) -> None:
         self.logger = logger
@@ -86,7 +87,7 @@ class TensorBoardSink(LoggerSink):
     """Also shows the report, in the Text tab."""
 
     serves = "TensorBoardLogger"
-    plots_epochs = True
+    plots_epochs = hides_repeats = True
 
     def folder(self) -> str:
         return str(self.logger.log_dir)

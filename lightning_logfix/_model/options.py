@@ -11,6 +11,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "drop_padding": (False, True),
     "strict": (False, True),
     "verify": (False, True),
+    "loader_names": (False, True),
 }
 
 
@@ -28,12 +29,16 @@ class Options:
     keys: dict[str, dict[str, object]] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
     verify: bool = False
+    x_axis: str = "step"
+    loader_names: bool = False
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
             value = getattr(self, option)
             if not isinstance(value, type(choices[0])) or value not in choices:
                 raise ValueError(f"LogFix({option}={value!r}): choose one of {', '.join(map(repr, choices))}.")
+        if not isinstance(self.x_axis, str) or not self.x_axis.strip():
+            raise ValueError(f"LogFix(x_axis={self.x_axis!r}): pass 'step', 'samples' or the name of a logged key.")
 
     @property
     def fixes(self) -> bool:

@@ -21,6 +21,7 @@ class RowSink(Protocol):
 
     plots_epochs: bool  # epoch values go on the epoch axis by default
     epoch_is_column: bool  # `epoch` belongs to each row; elsewhere it is a curve, which must not go back
+    hides_repeats: bool  # a point hides the earlier ones of its curve whose x is not lower
 
     def write(self, row: Row, x: int, occasion: Occasion) -> None: ...
 

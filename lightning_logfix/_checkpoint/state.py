@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.counters import RankCounters
 from lightning_logfix._model.history import History
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, StepValue, Total
@@ -61,6 +62,8 @@ class Progress:
     evaluation_metrics: list[str] = field(default_factory=list)  # to reset before a cut validation runs again
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
     published: Published = field(default_factory=Published)
+    counters: list[RankCounters] = field(default_factory=list)
+    guessed: list[str] = field(default_factory=list)  # counters of which the other ranks' last steps are not known
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from lightning_logfix._checkpoint.state import Progress, Published, RankSteps, RankSums, SavedState
 from lightning_logfix._model.axes import Axes
+from lightning_logfix._model.counters import Counter
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.history import History, HistoryPoint
 from lightning_logfix._model.keys import Key, Location
@@ -75,6 +76,7 @@ def _plain(progress: Progress) -> dict[str, object]:
         ],
         "nonfinite": {key_id: list(count) for key_id, count in progress.nonfinite.items()},
         "published": dict(vars(progress.published)),
+        "counters": [{name: asdict(counter) for name, counter in part.items()} for part in progress.counters],
     }
 
 
@@ -98,5 +100,9 @@ def _progress(stored: dict[str, Any]) -> Progress:
         "keys": [Key(**{**key, "location": key["location"] and Location(key["location"])}) for key in stored["keys"]],
         "nonfinite": counts(stored["nonfinite"]),
         "published": Published(**stored["published"]),
+        "counters": [
+            {name: Counter(**{**c, "places": list(map(tuple, c["places"]))}) for name, c in part.items()}
+            for part in stored.get("counters", ())
+        ],
     }
     return Progress(**{**stored, **typed})

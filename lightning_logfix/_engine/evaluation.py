@@ -1,6 +1,6 @@
 """Fix mode's evaluation stage: when step values, results and the row go out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_logfix._engine.evaluation_stage import EvaluationStage
@@ -10,7 +10,7 @@ from lightning_logfix._engine.state import Phase, Rollback
 from lightning_logfix._engine.training import Training
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model import history
-from lightning_logfix._model.batches import Layout
+from lightning_logfix._model.batches import BatchValues, Layout
 from lightning_logfix._model.events import EvaluationStepsWritten
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic
@@ -34,8 +34,9 @@ class Evaluation(EvaluationStage):
     def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
         super().__init__(inputs, training)
         self._exchange, self._writer, _, self._control = outputs
-        self._take_colliding_steps, self._restored = training.take_colliding_steps, training.resumer.restored
-        self.publisher = Publisher(self, outputs)
+        self._take_colliding_steps, self._write_training_steps = training.take_colliding_steps, training.write_points
+        self._restored, self._counters = training.resumer.restored, training.counters
+        self.publisher = Publisher(self, outputs, self._counters)
         self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
         self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
         self._noted_layout: Layout | None = None
@@ -63,6 +64,12 @@ class Evaluation(EvaluationStage):
                         self.epoch.note_loader(call.signature.key)
         super().commit_batch()
 
+    def add_values(self, values: Sequence[BatchValues]) -> None:
+        super().add_values(values)
+        if not self.at.sanity:
+            place = self.epoch.loader or 0, self.epoch.batch_idx
+            self._counters.own.add_calls(values, place, occasion=self.at.global_step)
+
     def end_step(self) -> None:
         if (step := self.steps.seal()) is not None and step.batches:
             self._write_step(step)
@@ -81,6 +88,7 @@ class Evaluation(EvaluationStage):
 
     def _write_steps(self, points: list[StepValue], batches: Mapping[int, int] | None = None) -> None:
         if self._writer.sinks():
+            points = self._counters.in_steps(points)
             self._advance_axis({point.loader: point.step + 1 for point in sorted(points, key=lambda p: p.step)})
             self._writer.write_evaluation_steps(points, self.epoch.first_x)
             self.audit.emit(EvaluationStepsWritten(points, batches))
@@ -117,6 +125,7 @@ class Evaluation(EvaluationStage):
         own = _LoadersEnd(dict(epoch.batch_counts), dict(epoch.loaders_of))
         points, ends = self.publisher.finalize(Topic.EVALUATION_BATCHES, self.unwritten.take(), own)
         self.move_to(Phase.END_HOOKS)
+        points = self._counters.in_steps(points)
         for end in ends:
             for loader, count in end.batch_counts.items():
                 epoch.batch_counts[loader] = max(count, epoch.batch_counts.get(loader, 0))
@@ -142,7 +151,7 @@ class Evaluation(EvaluationStage):
 
     def end_epoch_hooks(self) -> None:
         colliding = self._take_colliding_steps() if self.at.fitting and not self.at.sanity else []
-        self._writer.write_training_steps(self.publisher.finalize(Topic.EVALUATION_HOOKS, colliding, None)[0])
+        self._write_training_steps(self.publisher.finalize(Topic.EVALUATION_HOOKS, colliding, None)[0])
         if not self.at.sanity:
             history.record(self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated())
             self._restored.expire("evaluation")
@@ -182,6 +191,8 @@ class Evaluation(EvaluationStage):
 
     def end_epoch(self) -> None:
         self.publisher.end_epoch()
+        self._counters.own.fetch()
+        self._counters.own.forget_steps(False, None)
         before, self._before_sanity_check = self._before_sanity_check, {}
         for metric in self.metrics.objects():
             if id(metric) in before:

@@ -47,12 +47,16 @@ class FixingEngine(Engine[Training, Evaluation]):
         if training.resumer.pending is not None:
             return training.resumer.pending
         own = self._own_progress(moment)
+        with training.capture.lock, contained("put its counters into the checkpoint"):
+            counters, guessed = training.counters.without_exchange(training.publisher.synced.rank_totals())
+            own = replace(own, counters=counters, guessed=guessed) if any(counters) else own
         if exchange.size == 1:
             return own
         if own.closed and not any(key.training and key.shares_steps for key in training.keys.agreed.values()):
             return own  # the others have nothing to add
         unknown = [key for key in own.keys if key.id not in training.keys.agreed]
-        part, parts = replace(own, keys=unknown, sums=[] if own.closed else own.sums, published=Published()), None
+        sums, counters = [] if own.closed else own.sums, own.counters[exchange.rank : exchange.rank + 1]
+        part, parts = replace(own, keys=unknown, sums=sums, published=Published(), counters=counters), None
         if others == "known":
             parts = exchange.collect(part)
         elif others == "likely":

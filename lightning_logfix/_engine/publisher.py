@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
+from lightning_logfix._engine.counting import Counters
 from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.stage import Stage, Wanted
 from lightning_logfix._metrics.logged import Status
 from lightning_logfix._metrics.results import MetricResults
+from lightning_logfix._model.counters import RankCounters
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.events import RankTotals
 from lightning_logfix._model.keys import Key
@@ -33,13 +35,14 @@ class RankValues(Generic[Body]):
     withheld: set[str] = field(default_factory=set)
     steps: list[StepValue] = field(default_factory=list)
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
+    counters: RankCounters = field(default_factory=dict)
 
 
 class Publisher:
     """`refresh` never starts a collective. `merge_steps` and `finalize` always do, on several ranks."""
 
-    def __init__(self, stage: Stage, outputs: Outputs) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, outputs: Outputs, counters: Counters) -> None:
+        self._stage, self._counters = stage, counters
         self._exchange = outputs.exchange
         self._writer = outputs.writer
         self._metric_results = MetricResults(
@@ -71,8 +74,10 @@ class Publisher:
             if selection:
                 keys, values = to_tensors(selection, stage.device, stage.skip)
                 self.entries.set_steps(keys, values[0], selection)
+                if counted := [key for key in keys if key.reduction == "cumsum"]:
+                    self.entries.set_steps(counted, self._counters.tensor(counted, stage.epoch.open))
         if bar and self._shown_on_bar < steps.serial:
-            self._show_on_bar(to_step_values([self._bar_steps()], stage.skip))
+            self._show_own_steps_on_bar()
             self._shown_on_bar = steps.serial
         self.entries.show()
 
@@ -84,6 +89,13 @@ class Publisher:
         if bar and not latest.on_bar and any(key.prog_bar for key in latest.keys):
             latest.on_bar = True
             self._show_on_bar(self.synced.points([latest]))
+
+    def _show_own_steps_on_bar(self) -> None:
+        stage, selection = self._stage, self._bar_steps()
+        self._show_on_bar(to_step_values([selection], stage.skip))
+        if counted := [key for key in selection if key.reduction == "cumsum"]:
+            for key, total in zip(counted, self._counters.tensor(counted, stage.epoch.open).tolist(), strict=True):
+                self.entries.set_bar(key.step_tag, total)
 
     def _show_on_bar(self, points: list[StepValue]) -> None:
         for point in points:
@@ -105,6 +117,7 @@ class Publisher:
         self.entries.set_epoch(values)
 
     def _with_tensors(self, numbers: Mapping[Key, Number]) -> dict[Key, EpochValue]:
+        numbers = self._counters.in_epoch(numbers)
         tensors = self._stage.device.scalars(list(numbers.values()), [key.epoch_dtype for key in numbers])
         return dict(zip(numbers, map(EpochValue, numbers.values(), tensors), strict=True))
 
@@ -161,7 +174,8 @@ class Publisher:
             return list(points), [own]
         synced = [point for point in points if keys[point.key].shares_steps]
         own = replace(own, interval=stage.loop.log_every_n_steps(), steps=synced, nonfinite=stage.take_nonfinite())
-        sent = self._exchange.send(topic, own)
+        sent = self._exchange.send(topic, replace(own, counters=self._counters.own.fetch()))
+        self._counters.hear([values.counters for values in sent])
         self.interval = sent[0].interval
         if keys.conflicts:
             raise LogFixError(next(iter(keys.conflicts.values())))
@@ -191,7 +205,12 @@ class Publisher:
         stage, numbers = self._stage, self._stage.epoch.numbers()
         stage.report_epoch(numbers)
         for key in numbers:
-            if key.per_batch and (before := stage.epoch.restored.get(key.id)) and self._matters(key, before[1]):
+            if (
+                key.reduction != "cumsum"
+                and key.per_batch
+                and (before := stage.epoch.restored.get(key.id))
+                and self._matters(key, before[1])
+            ):
                 self._writer.changes.note(key, "resume", "carried through a resume")
         if stage.epoch.withheld or stage.epoch.gone:
             for key in stage.keys:

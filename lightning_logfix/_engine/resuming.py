@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
+from lightning_logfix._engine.counting import Counters, shown_name
 from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.restored import RestoredValues
 from lightning_logfix._engine.state import EpochState, Rollback
@@ -17,8 +18,10 @@ from lightning_logfix._reduce.steps import Step
 class Resumer:
     """`write_epoch(epoch, step)` publishes and writes an epoch whose end Lightning skips."""
 
-    def __init__(self, stage: TrainingStage, outputs: Outputs, write_epoch: Callable[[int, int], None]) -> None:
-        self._stage = stage
+    def __init__(
+        self, stage: TrainingStage, outputs: Outputs, counters: Counters, write_epoch: Callable[[int, int], None]
+    ) -> None:
+        self._stage, self._counters = stage, counters
         self._exchange, writer, dicts, self._control = outputs
         self._changes = writer.changes
         self.restored = RestoredValues(dicts, stage.keys)
@@ -30,6 +33,7 @@ class Resumer:
     def load(self, saved: Progress | None) -> None:
         self._next_step = None
         self.pending = self._before_first_batch = saved
+        self._counters.load(saved.counters if saved else ())
         if saved is not None:
             for key in saved.keys:
                 self._stage.keys.remember(key)
@@ -41,6 +45,11 @@ class Resumer:
             return
         self.restored.put_back(saved, stage.device)
         stage.nonfinite.restore({stage.keys[key_id]: count for key_id, count in saved.nonfinite.items()})
+        if saved.guessed and self._exchange.rank == 0:
+            warn(
+                f"The checkpoint was saved without the other ranks. For {', '.join(map(shown_name, saved.guessed))},"
+                " LogFix takes each of them to have added as much as rank 0 since they last exchanged values."
+            )
         if saved.validating:
             self._control.repeat_validation()
             for path, metric in self._control.metrics().items():

@@ -186,5 +186,7 @@ def joined(own: Progress, parts: list[Progress]) -> Progress:
         keys=list({key.id: key for part in (*parts, own) for key in part.keys}.values()),
         withheld=own.withheld if own.closed else sorted({mark for part in parts for mark in part.withheld}),
         steps=[part.steps[0] for part in parts],
+        counters=[next(iter(part.counters), {}) for part in parts],
+        guessed=[],
         sums=own.sums if own.closed else [part.sums[0] for part in parts],
     )

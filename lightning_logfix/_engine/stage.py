@@ -139,8 +139,7 @@ class Stage(ABC):
             epoch.cadence.note(values.layout, values.order)
             self.steps.add(values)
         else:
-            self._totals.add([values])
-            self._bad.add([values])
+            self.add_values([values])
             epoch.hooks_logged = True
 
     @changes_everything
@@ -182,8 +181,12 @@ class Stage(ABC):
             self.audit.emit(events.BatchEnded(self.training, epoch.batch_idx, epoch.open, capture.batch, capture.size))
         if values := epoch.open:
             epoch.open = []
-            self._totals.add(values)
-            self._bad.add(values)
+            self.add_values(values)
+
+    def add_values(self, values: Sequence[BatchValues]) -> None:
+        """Those of a whole batch, or of an epoch-level hook."""
+        self._totals.add(values)
+        self._bad.add(values)
 
     def fetch_totals(self, also: Sequence[BatchValues] = ()) -> None:
         """Bring the totals to the host. `also` rides along in the one transfer."""

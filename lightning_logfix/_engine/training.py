@@ -1,7 +1,10 @@
 """Fix mode's training stage: when step values and the epoch's row go out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from lightning_logfix._engine.counting import Counters
 from lightning_logfix._engine.one_move import changes_everything, changes_step_values
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
@@ -12,11 +15,13 @@ from lightning_logfix._engine.stage import Wanted
 from lightning_logfix._engine.state import IN_BATCH, Phase
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._model import history
+from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.events import ValidationStarted
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue
+from lightning_logfix._reduce.counters import OwnCounters
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,10 @@ class Training(TrainingStage):
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
         super().__init__(inputs)
         self._exchange, self._writer, _, self._control = outputs
-        self.publisher = Publisher(self, outputs)
-        self.resumer = Resumer(self, outputs, self._write_skipped_epoch)
+        own = OwnCounters(self.device, self.skip, self.options.is_x_axis)
+        self.counters = Counters(own, self.keys, self._exchange.size)
+        self.publisher = Publisher(self, outputs, self.counters)
+        self.resumer = Resumer(self, outputs, self.counters, self._write_skipped_epoch)
         self.stopped: StoppedEpoch | None = None
         self._written_step = -1
 
@@ -51,11 +58,22 @@ class Training(TrainingStage):
         if self.epoch.usage.metrics:
             self.epoch.usage.start_batch()
 
+    def add_values(self, values: Sequence[BatchValues]) -> None:
+        super().add_values(values)
+        if self.phase in IN_BATCH:
+            self.counters.own.add_calls(values, (0, self.step))
+        else:
+            self.counters.own.add_calls(values, (0, self.next_step or self.at.step), occasion=self.at.epoch)
+
     def share_step(self) -> None:
         """The step's one collective, which lets each rank read the synced values later without another."""
         if not self.loop.accumulating():
             self.collect()
-            self.publisher.synced.share(self.steps)
+            self._share()
+
+    def _share(self) -> None:
+        totals = partial(self.counters.tensor, open_batch=self.epoch.open, alone=True)
+        self.publisher.synced.share(self.steps, totals, self.step, self.at.epoch)
 
     def exchanges_after_batch(self) -> bool:
         """On several ranks, at this step's end or at the epoch's. The same on all of them."""
@@ -87,15 +105,28 @@ class Training(TrainingStage):
         points = self._take_steps(own, together)
         if together:
             points = self.publisher.merge_steps(points)
-        self._writer.write_training_steps(points)
-        self.report_write(points)
+        else:
+            self._guess_counters()
+        self.report_write(self.write_points(points))
+        if together:
+            self.counters.own.forget_steps(True, (0, self.step))
         if together and self.phase < Phase.END_HOOKS:
             self._share_new_keys()
         self.nonfinite.stop_if_asked()
 
+    def write_points(self, points: Sequence[StepValue]) -> list[StepValue]:
+        """Returns them as they were written."""
+        written = self.counters.in_steps(points)
+        self._writer.write_training_steps(written)
+        return written
+
+    def _guess_counters(self) -> None:
+        """For a write without the other ranks."""
+        self.counters.hear(self.counters.without_exchange(self.publisher.synced.rank_totals())[0])
+
     def _share_new_keys(self) -> None:
         if self.publisher.synced.adopt_agreed_keys():
-            self.publisher.synced.share(self.steps)
+            self._share()
 
     @changes_step_values
     def take_colliding_steps(self) -> list[StepValue]:
@@ -123,9 +154,9 @@ class Training(TrainingStage):
             self.epoch.usage.watch(self._control.metrics())
 
     def end_batches(self) -> None:
-        points = self._finalize_batches()
-        self._writer.write_training_steps(points)
-        self.report_write(points)
+        self.report_write(self.write_points(self._finalize_batches()))
+        if self.wanted_steps() is None:
+            self.counters.own.forget_steps(True, None)
         self.nonfinite.stop_if_asked()
 
     @changes_everything
@@ -173,7 +204,7 @@ class Training(TrainingStage):
 
     def end_module_hooks(self) -> None:
         points, _ = self.publisher.finalize(Topic.TRAINING_HOOKS, self.take_colliding_steps(), None)
-        self._writer.write_training_steps(points)
+        self.write_points(points)
         history.record(self.history, self.epoch.numbers(), *self.row_position())
         self._expire_restored("training hooks")
         if not self._control.validates():
@@ -217,13 +248,19 @@ class Training(TrainingStage):
     def rescue(self) -> None:
         """After an exception: write what is whole and unwritten, without the other ranks."""
         in_batch, step = self.phase in IN_BATCH, self.steps.open
+        with self.counters.tentative():  # the failed batch's values are written, but a resume may run it again
+            self.counters.own.add_calls(self.epoch.open, (0, self.step))
+            self._guess_counters()
+            self._rescue_all_steps(in_batch)
+        if in_batch or self.loop.accumulating():
+            self.steps.open = step  # a checkpoint needs its micro-batches
+        self._write_row()
+
+    def _rescue_all_steps(self, in_batch: bool) -> None:
         if in_batch and self.loop.accumulating():
             self._rescue_steps()  # the open step lacks micro-batches, so it must not displace the last whole one
         self.seal_step()
         self._rescue_steps()
-        if in_batch or self.loop.accumulating():
-            self.steps.open = step  # a checkpoint needs its micro-batches
-        self._write_row()
 
     def _rescue_steps(self) -> None:
         self.unwritten.read(self.wanted_steps())
@@ -231,4 +268,4 @@ class Training(TrainingStage):
         synced = self.publisher.synced
         shared = [point for point in synced.points(synced.rounds) if point.step > self._written_step]
         self._written_step = max((point.step for point in shared), default=self._written_step)
-        self._writer.write_training_steps(local + self.unwritten.condensed(shared))
+        self.write_points(local + self.unwritten.condensed(shared))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from lightning_logfix._model.keys import Key
+
 CHOICES: dict[str, tuple[object, ...]] = {
     "mode": ("fix", "audit"),
     "epoch_axis": ("auto", "epoch", "step"),
@@ -43,3 +45,11 @@ class Options:
     @property
     def fixes(self) -> bool:
         return self.mode == "fix"
+
+    @property
+    def epoch_values_axis(self) -> str:
+        """`epoch_axis`, with "auto" giving way to an `x_axis` of the user's choice."""
+        return "step" if self.epoch_axis == "auto" and self.x_axis != "step" else self.epoch_axis
+
+    def is_x_axis(self, key: Key) -> bool:
+        return key.training and self.x_axis in key.tags and self.x_axis not in ("step", "samples")

@@ -213,10 +213,12 @@ REDUCTIONS: dict[str, Reduction] = {
     "last": Last(),
     "rms": RootMeanSquare(),
     "geomean": GeometricMean(),
+    "cumsum": Sum(),  # of one step or epoch; `_engine/counting.py` puts the total of the fit in its place
 }
 _FUNCTIONS: dict[str, tuple[Callable[..., object], ...]] = {
     "mean": (torch.mean,),
     "sum": (torch.sum, sum),
+    "cumsum": (torch.cumsum,),
     "min": (torch.min, min),
     "max": (torch.max, max),
 }

@@ -1,5 +1,6 @@
 """Step values with `sync_dist=True`: one collective a step, whatever the number of keys."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -47,16 +48,20 @@ class SyncedSteps:
             self.keys = [key for key in self._known.agreed.values() if key.training and key.shares_steps]
         return len(self.keys) > known
 
-    def share(self, steps: Steps) -> None:
+    def share(self, steps: Steps, totals: Callable[[list[Key]], Tensor], step: int, epoch: int) -> None:
+        """`totals` gives this rank's part of `cumsum` keys, which counts even if this step has not added to it."""
         device = self._device
         columns = {key.id: column for column, key in enumerate(self.keys)}
         local = device.zeros(4, len(columns))
-        if selection := newest(steps.recent, lambda key: key.id in columns):
+        if selection := newest(steps.recent, lambda key: key.id in columns and key.reduction != "cumsum"):
             keys, values = to_tensors(selection, device, self._skip)
-            facts = [(rank_scale(calls), step.x + 1, step.epoch) for step, calls in map(selection.__getitem__, keys)]
+            facts = [(rank_scale(calls), at.x + 1, at.epoch) for at, calls in map(selection.__getitem__, keys)]
             rows = torch.cat((values[:1], device.upload(facts).T))
             rows[1] *= values[1]
             local[:, device.index([columns[key.id] for key in keys])] = rows
+        if counted := [key for key in self.keys if key.reduction == "cumsum"]:
+            rows = torch.cat((totals(counted)[None], device.upload([(1, step + 1, epoch)] * len(counted)).T))
+            local[:, device.index([columns[key.id] for key in counted])] = rows
         if not self._keep_all:
             self.rounds.clear()
         self.rounds.append(Round(self.keys, self._exchange.gather(local), steps.serial))
@@ -69,7 +74,19 @@ class SyncedSteps:
         if not self.rounds:
             return selection
         ids, serial = {key.id for key in self.rounds[-1].keys}, self.rounds[-1].serial
-        return {k: found for k, found in selection.items() if k.id not in ids or found[1][-1][0].serial > serial}
+        return {
+            key: (step, samples)
+            for key, (step, samples) in selection.items()
+            if key.id not in ids or (samples[-1][0].serial > serial and key.reduction != "cumsum")
+        }
+
+    def rank_totals(self) -> Iterator[tuple[Key, int, list[float]]]:
+        """Each `cumsum` key and step that was gathered, with each rank's total."""
+        for each in list(self.rounds):
+            for column, key in enumerate(each.keys):
+                if key.reduction == "cumsum":
+                    *totals, step = self._device.read([each.gathered[:, 0, column], each.gathered[0, 2, column]])
+                    yield key, int(step) - 1, totals
 
     def tensors(self) -> tuple[list[Key], Tensor]:
         """The newest round's merged values, with no host read."""

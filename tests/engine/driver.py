@@ -44,7 +44,7 @@ TRAINING_END = ("training_end",)
 class Sink:
     """A logger that keeps its rows. `saved` is how many of them a kill would leave."""
 
-    epoch_is_column = True
+    epoch_is_column, hides_repeats = True, False
 
     def __init__(self, plots_epochs):
         self.plots_epochs, self.rows, self.rows_by_epoch, self.saved = plots_epochs, [], [], 0

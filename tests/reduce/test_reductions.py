@@ -17,6 +17,7 @@ from lightning_logfix._reduce.totals import Totals
 FORMULAS = {
     "mean": lambda x, w: np.average(x, weights=w),
     "sum": lambda x, w: np.sum(x),
+    "cumsum": lambda x, w: np.sum(x),
     "min": lambda x, w: np.min(x),
     "max": lambda x, w: np.max(x),
     "last": lambda x, w: x[-1],

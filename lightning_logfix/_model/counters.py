@@ -1,0 +1,50 @@
+"""Numbers that run through a whole fit: `cumsum` totals, the samples seen, and the key that is the x axis."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
+
+SAMPLES = "train/samples"
+Place = tuple[int, int]  # a dataloader and a step, as in `StepValue`
+
+
+def counter_name(key: Key) -> str:
+    """Without the hook, so that a total survives a resume with code that logs it elsewhere."""
+    return f"{'train' if key.training else 'eval'}:{key.tag}"
+
+
+@dataclass
+class Counter:
+    """One rank's value of one such number, after each step that may still be written."""
+
+    merge: str | None  # the reduction over ranks, if it is synced
+    group: list[int] | None = None
+    start: Number | None = None  # the value before `places`
+    places: list[Place] = field(default_factory=list)
+    values: list[Number] = field(default_factory=list)
+    # The last validation or epoch whose hooks added to it, and how much. A resume may run those again.
+    occasion: int | None = None
+    added: Number = 0
+
+    def at(self, place: Place | None = None) -> Number | None:
+        """The value after that step, or the newest."""
+        count = len(self.places) if place is None else bisect_right(self.places, place)
+        return self.values[count - 1] if count else self.start
+
+    def set(self, place: Place, value: Number) -> None:
+        if self.places and place <= self.places[-1]:
+            self.values[-1] = value
+        else:
+            self.places.append(place)
+            self.values.append(value)
+
+    def since(self, place: Place | None = (-1, -1)) -> "Counter":
+        """A copy without the steps up to that one, or with None without any."""
+        count = len(self.places) if place is None else bisect_right(self.places, place)
+        kept = self.places[count:], self.values[count:]
+        return Counter(self.merge, self.group, self.at(place), *kept, self.occasion, self.added)
+
+
+RankCounters = dict[str, Counter]  # by name

@@ -1,0 +1,64 @@
+"""The arithmetic of counters over several ranks."""
+
+from collections.abc import Sequence
+
+from lightning_logfix._model.counters import Counter, Place, RankCounters
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.reductions import REDUCTIONS
+
+
+def members(by_rank: Sequence[RankCounters], rank: int, name: str) -> list[Counter]:
+    """The counters that make up this rank's value."""
+    found = {at: counters[name] for at, counters in enumerate(by_rank) if name in counters}
+    first = found.get(rank) or next((c for c in found.values() if c.merge and rank in (c.group or [rank])), None)
+    if first is None or first.merge is None:
+        return [] if first is None else [first]
+    return [counter for at, counter in found.items() if first.group is None or at == rank or at in first.group]
+
+
+def merged(counters: Sequence[Counter], place: Place | None = None) -> Number | None:
+    """Their joint value after that step, or the newest."""
+    values = [value for counter in counters if (value := counter.at(place)) is not None]
+    if len(values) < 2:
+        return next(iter(values), None)
+    reduction, ones = REDUCTIONS[counters[0].merge or "last"], [1] * len(values)
+    return reduction.result(reduction.add(values, ones, ones, skip=False))
+
+
+def taken_over(saved: Sequence[RankCounters]) -> RankCounters:
+    """For the rank that goes on for all of these, after a resume with fewer ranks."""
+    counters = {name: counter for name, counter in next(iter(saved), {}).items() if counter.merge is None}
+    for name in dict.fromkeys(name for part in saved for name, counter in part.items() if counter.merge):
+        parts = [part[name] for part in saved if name in part]
+        occasion = max((part.occasion for part in parts if part.occasion is not None), default=None)
+        added = sum(part.added for part in parts if part.occasion == occasion)
+        joint = counters[name] = Counter(
+            parts[0].merge, parts[0].group, merged(parts, (-1, -1)), [], [], occasion, added
+        )
+        for place in sorted({place for part in parts for place in part.places}):
+            joint.set(place, merged(parts, place) or 0)
+    return counters
+
+
+def carried_forward(
+    by_rank: Sequence[RankCounters], rank: int, own: RankCounters
+) -> tuple[list[RankCounters], list[str]]:
+    """When the others cannot be asked: each has advanced as this rank has since `by_rank`.
+
+    Also returns the names for which that is a guess.
+    """
+    result = [{name: counter.since() for name, counter in counters.items()} for counters in by_rank]
+    guessed = []
+    for name, counter in own.items():
+        told = by_rank[rank].get(name, Counter(None))
+        if counter.merge is None or len(by_rank) == 1 or counter.at() == told.at():
+            continue
+        guessed.append(name)
+        steps = [step for step in zip(counter.places, counter.values, strict=True) if [step[0]] >= told.places[-1:]]
+        for counters in result:
+            other = counters.setdefault(name, Counter(counter.merge, counter.group))
+            lead = (other.at() or 0) - (told.at() or 0)
+            for place, value in steps:
+                other.set(place, value + lead)
+    result[rank] = own
+    return result, guessed

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._lightning import namespace
+from lightning_logfix._progress.resuming import Resuming
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import RichProgressBar as _RichBase
@@ -29,8 +30,22 @@ class _Throttle:
         return True
 
 
-class TQDMBar(_TQDMBase):
-    """A `TQDMProgressBar` whose finished epochs show that epoch's values.
+class _Small(float):
+    """A value that three decimals would hide. It is still a number, for a subclass that overrides `get_metrics`."""
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(".3g" if spec in ("", ".3f") else spec)
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self if digits == 3 else super().__round__(digits)  # Lightning 2.0 rounds, and has no `metrics_format`
+
+
+def _readable(value: object) -> object:
+    return _Small(value) if isinstance(value, float) and 0 < abs(value) < 1e-3 else value
+
+
+class TQDMBar(Resuming, _TQDMBase):
+    """A `TQDMProgressBar` whose finished epochs show that epoch's values, and which goes on after a resume.
 
     Args:
         refresh_rate: Draw at most every this many batches; 0 turns the bar off.
@@ -71,9 +86,17 @@ class TQDMBar(_TQDMBase):
             self._line_is_kept = True
             self.train_progress_bar.close()
 
+    def _count_from(self, done: int) -> None:
+        bar = self.train_progress_bar
+        bar.reset()
+        bar.n = bar.initial = done  # tqdm leaves `initial` out of the rate
+        bar.refresh()
 
-class RichBar(_RichBase):
-    """A `RichProgressBar` whose finished epochs show that epoch's values.
+
+class RichBar(Resuming, _RichBase):
+    """A `RichProgressBar` whose finished epochs show that epoch's values, and which goes on after a resume.
+
+    A value below 0.001 is shown with three significant digits, unless the theme has another `metrics_format`.
 
     Args:
         min_interval: Seconds between reads of the metrics. The other arguments are `RichProgressBar`'s.
@@ -98,7 +121,15 @@ class RichBar(_RichBase):
             return {name: value for name, value in shown.items() if name not in trainer.progress_bar_metrics}
         if not self._in_batch_end or self._throttle.passes():
             self._last_metrics = super().get_metrics(trainer, pl_module)
-        return dict(self._last_metrics)
+        return {name: _readable(value) for name, value in self._last_metrics.items()}
+
+    def _count_from(self, done: int) -> None:
+        if self.progress is None or self.train_progress_bar_id is None:
+            return
+        # Before Lightning 2.6 `refresh_rate` is a number of batches, and each draw adds that many.
+        if hasattr(self, "_should_update") and done != self.train_progress_bar.total:
+            done -= done % int(self.refresh_rate)
+        self.progress.reset(self.train_progress_bar_id, completed=done)
 
 
 @cache

@@ -23,7 +23,7 @@ from lightning_logfix._model.keys import Key
 __all__ = ["Advice", "Change", "Code", "contained_advice", "has_code"]
 P = ParamSpec("P")
 R = TypeVar("R")
-_LOGFIX_REDUCTIONS = ("rms", "geomean", "last")
+_LOGFIX_REDUCTIONS = ("rms", "geomean", "last", "cumsum")
 
 
 def contained_advice(write: Callable[P, R]) -> Callable[P, R | str]:

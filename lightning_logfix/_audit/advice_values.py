@@ -25,14 +25,15 @@ def made_by(site: CallSite, name: str) -> Made | None:
     """Looks through local variables, dict entries, conversions such as `.item()`, and what a method returns."""
     entry = site.entry(name)
     start = entry[1] if entry else site.argument("dictionary")
-    made = _follow(site, Made(start, site.function, None)) if start else None
+    made = follow(site, Made(start, site.function, None)) if start else None
     if made and (isinstance(made.value, ast.Name | ast.Dict | ast.DictComp) or _is_dict_call(made.value)):
         found = _entry(made.function, name) if entry is None or site.in_loop else None
-        return found and _follow(site, found._replace(picked=True))
+        return found and follow(site, found._replace(picked=True))
     return made
 
 
-def _follow(site: CallSite, made: Made) -> Made:
+def follow(site: CallSite, made: Made) -> Made:
+    """As `made_by`, from any expression."""
     for _ in range(16):
         if (earlier := _step_back(site, made)) is None:
             break
@@ -53,7 +54,7 @@ def _step_back(site: CallSite, made: Made) -> Made | None:
         case ast.Name(variable):
             return _assigned(site, made, variable)
         case ast.Subscript(ast.Name(), ast.Constant(str(label))):
-            holder = _follow(site, made._replace(value=made.value.value))
+            holder = follow(site, made._replace(value=made.value.value))
             is_dict = isinstance(holder.value, ast.Dict) or _is_dict_call(holder.value)
             found = _entry(holder.function, label) if is_dict else None
             return found and found._replace(scale=made.scale, picked=made.picked)

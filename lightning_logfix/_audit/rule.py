@@ -1,14 +1,17 @@
 """The base of all rules."""
 
 import inspect
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from torchmetrics import Metric
 
 from lightning_logfix._audit.advice import Advice
+from lightning_logfix._audit.advice_counters import as_cumsum
 from lightning_logfix._audit.advice_metrics import MetricAdvice
 from lightning_logfix._audit.metric_watch import MetricWatch
 from lightning_logfix._audit.watcher import Context, Watcher
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 
@@ -40,6 +43,14 @@ class Rule(Watcher):
     ) -> Finding:
         numbers = (None if number is None else float(number) for number in (logged, correct))
         return Finding(self.name, key.tag, message, fix, key.location, *numbers)
+
+    def for_counters(self, key: Key, finding: Finding, total: float | None = None) -> Finding:
+        """If the key is a counter kept by hand, the fix is "cumsum" and the right number its `total` over all ranks."""
+        if self.is_open(key):
+            with contained("work out a fix"):
+                if fix := as_cumsum(self.advice, key, synced=not key.rank_zero_only or bool(self.monitors_of(key))):
+                    return replace(finding, fix=fix, correct=None if total is None else float(total))
+        return finding
 
     def advice_on(self, key: Key, metric: Metric) -> MetricAdvice:
         watch = self.metrics

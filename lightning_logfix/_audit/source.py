@@ -160,7 +160,7 @@ def substituted(node: ast.AST, old: str, new: str) -> str:
 
     class Substitution(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
-            matches = isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and ast.unparse(node) == old
+            matches = isinstance(node, ast.expr) and ast.unparse(node) == old
             return expression(new) if matches else self.generic_visit(node)
 
     return ast.unparse(Substitution().visit(copy.deepcopy(node)))

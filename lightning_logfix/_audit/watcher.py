@@ -15,6 +15,8 @@ from lightning_logfix._model.options import Options
 
 Findings = Iterator[Finding]
 FIX_MODE = "Trainer(callbacks=[LogFix()])  # or LOGFIX=fix"
+ABOUT_A_RANK = {"time", "duration", "elapsed", "sec", "secs", "seconds", "ms", "minutes", "throughput", "speed"}
+ABOUT_A_RANK |= {"mem", "memory", "vram", "ram", "gb", "mb", "gib", "mib", "gpu", "cpu", "rank", "local", "seed"}
 
 
 class Context(NamedTuple):

@@ -177,7 +177,7 @@ class _MeanOfMeans(Rule, ABC):
 
 def _with_the_plain_mean(means: Means, event: events.EpochEnded) -> list[Key]:
     """The keys of epoch-end hooks under which this rank has logged it."""
-    keys = [key for key in event.totals if key.hook.endswith("epoch_end")]
+    keys = [key for key in event.totals if key.hook.endswith("epoch_end") and key.reduction != "cumsum"]
     return [key for key in keys if means.is_plain(REDUCTIONS[key.reduction].result(event.totals[key]))]
 
 

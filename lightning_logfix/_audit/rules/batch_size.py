@@ -111,7 +111,8 @@ class BatchSizeGuess(Rule):
                         fix = self.advice.in_words(key, f"log {key.name!r} with a `batch_size` that is {_BY_LOADER}")
                     else:
                         fix = self.advice.with_batch_size(key, guesses.reader or "", whole_call=True)
-                    yield self.finding(key, message, fix, event.published.get(key), self.if_alone(right))
+                    finding = self.finding(key, message, fix, event.published.get(key), self.if_alone(right))
+                    yield self.for_counters(key, finding)
 
 
 def _weighted_by_guess(signature: CallSignature) -> Reduction | None:

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.rules.values import named_like
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
+from lightning_logfix._audit.watcher import ABOUT_A_RANK, FIX_MODE, Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
-_ABOUT_A_RANK = {"time", "duration", "elapsed", "sec", "secs", "seconds", "ms", "minutes", "throughput", "speed"}
-_ABOUT_A_RANK |= {"mem", "memory", "vram", "ram", "gb", "mb", "gib", "mib", "gpu", "cpu", "rank", "local", "seed"}
+_SUMS = ("sum", "cumsum")
 
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:
@@ -20,7 +19,7 @@ def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:
 
 
 class UnsyncedSum(Rule):
-    """A sum is logged on several ranks without `sync_dist`.
+    """A sum or a `cumsum` is logged on several ranks without `sync_dist`.
 
     The loggers get rank 0's share. LogFix does not add the shares unasked, because the value may be a
     total already. If one rank's share is what you want, say so with `rank_zero_only=True`.
@@ -33,7 +32,7 @@ class UnsyncedSum(Rule):
 
     def on_totals(self, event: events.RankTotals) -> Findings:
         for key in self.keys.local.values():
-            unsynced = key.reduction == "sum" and not (key.sync_dist or key.rank_zero_only or key.metric)
+            unsynced = key.reduction in _SUMS and not (key.sync_dist or key.rank_zero_only or key.metric)
             if not unsynced or key.training != event.at.training or not self.is_open(key):
                 continue
             shares = [share.total for share in event.of(key)]
@@ -41,9 +40,12 @@ class UnsyncedSum(Rule):
                 # Equal values from an epoch-level hook may be a total that the user has gathered.
                 sure = key.per_batch or len(set(shares)) > 1
                 correct = _over_all_ranks(event, key) if shares and sure else None
+                if key.reduction == "cumsum" and event.published.get(key) not in shares:
+                    correct = None  # the shares are this epoch's, and the total has earlier ones
                 message = f"{key.tag!r} is {'likely ' * (not sure)}one rank's share of a sum over all ranks."
                 fix = self.advice.with_arguments(key, sync_dist=True)
-                yield self.finding(key, message, fix, event.published.get(key), correct)
+                finding = self.finding(key, message, fix, event.published.get(key), correct)
+                yield self.for_counters(key, finding, None if key.per_batch else correct)
 
 
 class RankZeroMonitor(Rule):
@@ -65,7 +67,7 @@ class RankZeroMonitor(Rule):
                 message = f"{monitor.label} runs on every rank, but {key.tag!r} is logged for rank 0 only."
                 # Stock would wait for the ranks that do not make the call.
                 fix = self.advice.in_fix_mode(self.advice.with_arguments(key, rank_zero_only=False, sync_dist=True))
-                yield self.finding(key, message, fix)
+                yield self.for_counters(key, self.finding(key, message, fix))
 
 
 class PaddedSamples(Rule):
@@ -142,10 +144,10 @@ class RankLocalValue(Rule):
     def on_totals(self, event: events.RankTotals) -> Findings:
         self._by_rank = event.by_rank
         for key in event.published:
-            if key.pools or key.metric or key.rank_zero_only or key.reduction == "sum":
+            if key.pools or key.metric or key.rank_zero_only or key.reduction in _SUMS:
                 continue
             own = list(map(REDUCTIONS[key.reduction].result, event.of(key)))
-            watching, about_the_rank = self.monitors_of(key), _ABOUT_A_RANK.intersection(words(key.name))
+            watching, about_the_rank = self.monitors_of(key), ABOUT_A_RANK.intersection(words(key.name))
             if any(differs(own[0], other) for other in own) and (watching or not (key.per_batch or about_the_rank)):
                 message = f"{key.tag!r} differs from rank to rank, and the loggers get rank 0's value."
                 if watching:
@@ -153,7 +155,8 @@ class RankLocalValue(Rule):
                 # The mean of the ranks' scores, or of their means, need not be that of all the data.
                 correct = _over_all_ranks(event, key) if key.per_batch or key.reduction in ("min", "max") else None
                 if self.is_open(key):
-                    yield self.finding(key, message, self._fix(key), own[0], correct)
+                    finding = self.finding(key, message, self._fix(key), own[0], correct)
+                    yield self.for_counters(key, finding, sum(own) if not key.per_batch else None)
 
     def _fix(self, key: Key) -> str:
         if not key.per_batch and key.reduction == "mean" and named_like(key.name):
@@ -169,7 +172,7 @@ class RankLocalValue(Rule):
         ranks = self.trainer.world_size
         if ranks > 1 and key.pools and not (event.per_step or event.rounded or key.sync_dist):
             message = f"{key.tag!r} covers one rank's data, not that of all {ranks}."
-            yield self.finding(key, message, self._fix(key), stock, right)
+            yield self.for_counters(key, self.finding(key, message, self._fix(key), stock, right))
 
 
 class MixedKeys(Rule):
@@ -208,4 +211,4 @@ class WrongRankMean(StockFault):
         _, key, stock, right, *_ = event
         if key.sync_dist and not event.rounded:
             message = f"{key.tag!r} is not what one process would get from the same samples."
-            yield self.finding(key, message, FIX_MODE, stock, right)
+            yield self.for_counters(key, self.finding(key, message, FIX_MODE, stock, right))

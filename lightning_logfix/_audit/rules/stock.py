@@ -94,9 +94,9 @@ class LostPrecision(StockFault):
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
         if event.rounded:
-            yield self.finding(
-                key, f"{key.tag!r} is rounded, because stock keeps it in float32.", FIX_MODE, stock, right
-            )
+            message = f"{key.tag!r} is rounded, because stock keeps it in float32."
+            total = self.if_alone(right) if event.per_step or not key.per_batch else None
+            yield self.for_counters(key, self.finding(key, message, FIX_MODE, stock, right), total)
 
 
 class DroppedValues(StockFault):

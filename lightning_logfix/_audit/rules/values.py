@@ -291,7 +291,7 @@ class LastMicroBatch(Rule):
         _, key, stock, right, *_ = event
         if event.per_step and not event.rounded and event.at.accumulate_grad_batches > 1:
             message = f"The step value of {key.tag!r} is its last micro-batch's, not the whole step's."
-            yield self.finding(key, message, FIX_MODE, stock, right)
+            yield self.for_counters(key, self.finding(key, message, FIX_MODE, stock, right))
 
 
 class AveragedRunningTotal(Rule):
@@ -300,12 +300,13 @@ class AveragedRunningTotal(Rule):
     With gradient accumulation LogFix averages floating tensors, unless it can see that they are state:
     a buffer, one tensor that is logged again, or a Metric's `compute()`. A copy of those looks like any
     other tensor. This rule finds one that only ever rises, has no gradient, and is not named a loss.
+    The fix is `reduce_fx="cumsum"` if the source shows a counter that is only added to, and else `"last"`.
     """
 
     name = "averaged-running-total"
     modes = ("fix",)
-    bad = 'self.log("tokens_seen", self.tokens.float())'
-    good = 'self.log("tokens_seen", self.tokens.float(), reduce_fx="last")'
+    bad = 'self.tokens += mask.sum()\nself.log("tokens_seen", self.tokens.float())'
+    good = 'self.log("tokens_seen", mask.sum(), reduce_fx="cumsum", sync_dist=True)'
 
     def start(self) -> None:
         self._rising = RisingValues()
@@ -335,4 +336,5 @@ class AveragedRunningTotal(Rule):
                     fix = advice_plain.as_number(self.advice, key)
                 else:
                     fix = self.advice.with_arguments(key, reduce_fx="last")
-                yield self.finding(key, message, fix, sum(values) / len(values), values[-1])
+                finding = self.finding(key, message, fix, sum(values) / len(values), values[-1])
+                yield self.for_counters(key, finding, self.if_alone(values[-1]))

@@ -13,7 +13,7 @@ from lightning_logfix import _settings
 from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.overrides import checked_overrides
 from lightning_logfix._checkpoint import codec
-from lightning_logfix._lightning import namespace, spawn
+from lightning_logfix._lightning import log_folders, namespace, spawn
 from lightning_logfix._lightning.audit_run import AuditRun
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.check import check
@@ -123,6 +123,13 @@ class LogFix(Callback):
     def state_key(self) -> str:
         return _STATE_KEY
 
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        # Lightning binds `log` as a run starts. No hook comes before it has had CSVLogger erase its file.
+        trainer = getattr(getattr(value, "__self__", None), "_trainer", None) if name == "log" else None
+        if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
+            log_folders.before_setup(trainer)
+
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         for earlier in [run_of(trainer), *reversed(self._runs)]:
             if isinstance(earlier, Run) and not earlier.is_running():
@@ -148,7 +155,7 @@ class LogFix(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. No collective runs, so any rank may ask."""
-        saved = self._runs[-1].saved_state() if self._runs else self._state.saved(self._state.progress)
+        saved = self._runs[-1].checkpoint_state() if self._runs else self._state.saved(self._state.progress)
         return self._state.encoder.encode(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -164,7 +171,8 @@ class LogFix(Callback):
         if self._runs:
             self._runs[-1].load(saved)
         else:
-            self._state = CallbackState(saved.axes, saved.history, progress=saved.progress, loaded_by_hand=True)
+            self._state = CallbackState(progress=saved.progress, loaded_by_hand=True)
+            self._state.load(saved)
 
     def _end_run(self, run: Run) -> None:
         self._runs.remove(run)
@@ -193,6 +201,11 @@ class LogFix(Callback):
         self._register(copied_from=self._token)
 
 
+def _in_charge(trainer: Any) -> LogFix | None:
+    present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
+    return min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment), default=None)
+
+
 def _verify(run: Run) -> Revision:
     from lightning_logfix._verification.after_fit import verify_fit  # few runs need it
 
@@ -219,8 +232,7 @@ class LogFixFromEnvironment(LogFix):
         return _STATE_KEY if self._in_charge else f"{_STATE_KEY}[{self._token}]"
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
-        present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
-        in_charge = min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment))
+        in_charge = _in_charge(trainer) or self
         self._in_charge = self is in_charge
         if self._in_charge:
             super().setup(trainer, pl_module, stage)

@@ -67,10 +67,18 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Logs:
+    """What the loggers' folders held."""
+
+    marks: list[list[int]] = field(default_factory=list)  # the checkpoint's place in each CSV file
+    users_hp_metric: bool | None = None  # whether the user logs `hp_metric`, if that is known
+
+
+@dataclass(frozen=True)
 class SavedState:
     """All of `checkpoint["callbacks"]["LogFix"]`. Before any fit, and in audit mode, there is no progress."""
 
     axes: Axes
     history: History
     progress: Progress | None
-    logs: dict[str, int] = field(default_factory=dict)  # by log file, how many rows it had
+    logs: Logs = field(default_factory=Logs)

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import asdict, fields
 from typing import Any
 
-from lightning_logfix._checkpoint.state import Progress, Published, RankSteps, RankSums, SavedState
+from lightning_logfix._checkpoint.state import Logs, Progress, Published, RankSteps, RankSums, SavedState
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.counters import Counter
 from lightning_logfix._model.errors import contained
@@ -54,7 +54,7 @@ class HistoryText:
 def encode(state: SavedState, history: dict[str, str]) -> dict[str, object]:
     axes = {name: copy(value) for name, value in vars(state.axes).items()}
     progress = state.progress and _plain(state.progress)
-    return {"axes": axes, "history": history, "progress": progress, "logs": dict(state.logs)}
+    return {"axes": axes, "history": history, "progress": progress, "logs": dict(vars(state.logs))}
 
 
 def _plain(progress: Progress) -> dict[str, object]:
@@ -83,7 +83,7 @@ def _plain(progress: Progress) -> dict[str, object]:
 def decode(stored: dict[str, Any]) -> SavedState:
     history = {name: _points(text) for name, text in stored["history"].items()}
     progress = stored["progress"] and _progress(stored["progress"])
-    return SavedState(Axes(**stored["axes"]), history, progress, dict(stored.get("logs", {})))
+    return SavedState(Axes(**stored["axes"]), history, progress, Logs(**stored.get("logs", {})))
 
 
 def _progress(stored: dict[str, Any]) -> Progress:

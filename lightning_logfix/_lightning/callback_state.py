@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.codec import Encoder
-from lightning_logfix._checkpoint.state import Progress, SavedState
+from lightning_logfix._checkpoint.state import Logs, Progress, SavedState
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.changes import Changes
 from lightning_logfix._model.findings import Finding
@@ -29,6 +29,7 @@ class CallbackState:
     unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
     encoder: Encoder = field(default_factory=Encoder)
     changes: Changes = field(default_factory=dict)
+    logs: Logs = field(default_factory=Logs)  # of the checkpoint that was resumed, or of the last fit's end
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
         """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""
@@ -41,13 +42,14 @@ class CallbackState:
         )
 
     def saved(self, progress: Progress | None) -> SavedState:
-        return SavedState(self.axes, self.history, progress)
+        return SavedState(self.axes, self.history, progress, self.logs)
 
     def load(self, saved: SavedState) -> None:
         """In place, because a run's parts hold the axes and the history."""
         self.axes.load(saved.axes)
         self.history.clear()
         self.history.update(saved.history)
+        self.logs = saved.logs
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "trainer": None, "unreset": [], "encoder": Encoder()}

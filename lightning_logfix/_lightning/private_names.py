@@ -12,7 +12,7 @@ from lightning_logfix._lightning.namespace import Namespace
 _EPOCH_LOOP = "fit_loop.epoch_loop"
 _EVALUATION_LOOPS = (f"{_EPOCH_LOOP}.val_loop", "validate_loop", "test_loop")
 _IN_TRAINER = {
-    "": ("_evaluation_loop",),
+    "": ("_evaluation_loop", "_run", "_callback_connector._attach_model_logging_functions"),
     "fit_loop": ("_can_stop_early", "_combined_loader", "_data_fetcher"),
     _EPOCH_LOOP: (
         "_batches_that_stepped",
@@ -55,8 +55,8 @@ _IN_CALLBACKS_AND_LOGGERS = {
         "_defer_save_until_validation",
     ),
     "EarlyStopping": ("_check_on_train_epoch_end",),
-    "CSVLogger": ("_prefix",),
-    "TensorBoardLogger": ("_prefix",),
+    "CSVLogger": ("_prefix", "_experiment", "_fs", "_version"),
+    "TensorBoardLogger": ("_prefix", "_default_hp_metric", "_fs"),
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
 _IN_METRIC = ("_computed", "_defaults", "_forward_cache", "_reductions", "_to_sync", "_update_count")

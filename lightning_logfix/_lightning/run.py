@@ -21,7 +21,8 @@ from lightning_logfix._engine.parts import Inputs
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._lightning import monitors, patches, profiler
 from lightning_logfix._lightning.callback_state import CallbackState
-from lightning_logfix._lightning.interruptions import current_frames, module_of
+from lightning_logfix._lightning.interruptions import current_frames, module_of, present_moment
+from lightning_logfix._lightning.log_folders import LogFolders
 from lightning_logfix._lightning.loggers import Loggers
 from lightning_logfix._lightning.metric_reads import MetricReads
 from lightning_logfix._lightning.patches import Call
@@ -53,6 +54,7 @@ class Run(ABC):
         self.view, self.options, self.state, self._callback = view, options, state, callback
         self.keys = KeyTable(view.rank)
         self.loggers = Loggers(view)
+        self._folders = LogFolders(view, state, self.keys)
         self._was_loaded = view.fitting and state.loaded_by_hand
         if view.fitting:
             state.has_fitted, state.loaded_by_hand = True, False
@@ -104,6 +106,8 @@ class Run(ABC):
     def attach(self, on_end: Call) -> None:
         self._undo = patches.attach(self.view.trainer, self.view.namespace, self)
         self._undo.callback(on_end)
+        if self.options.fixes and self.view.rank == 0 and not self.is_trial:
+            self._folders.attach(self._undo)
 
     def detach(self) -> None:
         self._caller = None
@@ -123,6 +127,7 @@ class Run(ABC):
 
     def after_save(self, path: object) -> None:
         view = self.view
+        self._folders.show_best()
         if "misnamed-checkpoint" in self._checks and view.rank == 0:
             with self.auditor.checking("misnamed-checkpoint"):
                 if namings := monitors.file_namings(view.trainer, view.namespace):
@@ -137,6 +142,11 @@ class Run(ABC):
 
     def before_evaluation(self) -> None:
         self.follow(self.prepare_evaluation)
+
+    def checkpoint_state(self) -> SavedState:
+        """With its place in the logs. A handler or a thread may have come in the middle of a logger's save."""
+        may_save = self._thread == threading.get_ident() and not present_moment().abrupt
+        return replace(self.saved_state(), logs=self._folders.for_checkpoint(may_save))
 
     @abstractmethod
     def saved_state(self) -> SavedState:
@@ -188,6 +198,7 @@ class Run(ABC):
         tuner = f"{self.view.namespace.name}.tuner."
         modules = map(module_of, current_frames())
         if self.is_trial or not any(name.startswith(tuner) for name in modules):
+            self._folders.start_loop()
             return go() if training else self._run_evaluation(go)
         trial = type(self)(self.view, self._callback, replace(self.options, nonfinite="keep"), CallbackState(), ())
         trial.is_trial = True
@@ -244,6 +255,7 @@ class Run(ABC):
         self.follow(self.engine.training.end_module_hooks)
         self.auditor.emit(MonitorsRun(self.engine.training.at, "epoch"))
         call()
+        self._folders.show_best()
 
     def _around_train_end(self, call: Call) -> None:
         self.follow(self.engine.training.end_training)
@@ -262,6 +274,7 @@ class Run(ABC):
         view, reports = self.view, not (self.view.predicting or self.view.trainer.barebones)
         if reports:
             self._finish()
+            self._folders.finish()
             self._warn_of_comments()
             self._save_report()
         with contained("show the profiler's report"):

@@ -1,0 +1,109 @@
+"""Fix mode: what a run does for the loggers' folders as a whole, beyond writing rows."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_logfix._checkpoint.state import Logs
+from lightning_logfix._lightning import csv_writer, hp_metric, namespace
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.csv_rewind import CsvRewind, Mark
+from lightning_logfix._lightning.interruptions import current_frames, module_of
+from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import contained
+from lightning_logfix._model.key_table import KeyTable
+
+_KEEP_ROWS = "keep the earlier rows of the CSV file"
+_SHOW_BEST = "show the best score in TensorBoard's HParams tab"
+
+
+def before_setup(trainer: Any) -> None:
+    """`Callback.log` has been set. If Lightning did that, a run is starting and has not yet touched its loggers."""
+    if all(frame.f_code.co_name != "_attach_model_logging_functions" for frame in current_frames()):
+        return
+    # A spawned worker does not know its global rank yet.
+    if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0 and _continues_logs(trainer):
+        for logger in _loggers(trainer, "CSVLogger"):
+            with contained(_KEEP_ROWS):
+                csv_writer.keep_rows(logger, appends=namespace.of(trainer).release >= (2, 1))
+
+
+def _continues_logs(trainer: Any) -> bool:
+    """Any run but a fresh fit. The Trainer sets its `ckpt_path` only after `setup`."""
+    frames = (f for f in current_frames() if f.f_code.co_name == "_run" and module_of(f).endswith(".trainer.trainer"))
+    arguments = next((frame.f_locals for frame in frames), None)
+    return arguments is not None and (trainer.state.fn != "fit" or bool(arguments.get("ckpt_path")))
+
+
+def _loggers(trainer: Any, name: str) -> list[Any]:
+    classes = tuple(getattr(space.root.loggers, name) for space in namespace.installed().values())
+    return list({id(logger): logger for logger in trainer.loggers if isinstance(logger, classes)}.values())
+
+
+class LogFolders:
+    """Keeps CSV files whole, and TensorBoard's `hp_metric` true. It does nothing unless it is attached."""
+
+    def __init__(self, view: TrainerView, state: CallbackState, keys: KeyTable) -> None:
+        self._view, self._state, self._keys = view, state, keys
+        self._files: list[CsvRewind] = []
+        self._tabs: list[hp_metric.HpMetric] = []
+        self._owes_rewind = False
+        # From a checkpoint that does not tell whether the user logs `hp_metric`. It would hide their curve.
+        self._withheld_score: float | None = None
+
+    def attach(self, undo: ExitStack) -> None:
+        view, continues = self._view, _continues_logs(self._view.trainer)
+        if view.fitting and continues:
+            self._owes_rewind, self._state.logs = True, Logs()  # until the checkpoint's are loaded
+        for logger in _loggers(view.trainer, "TensorBoardLogger"):
+            with contained(_SHOW_BEST):
+                self._tabs.append(hp_metric.HpMetric(logger, undo))
+        for logger in filter(csv_writer.has_stock_writer, _loggers(view.trainer, "CSVLogger")):
+            with contained(_KEEP_ROWS):
+                writer = csv_writer.CsvWriter(logger)
+                if view.fitting:
+                    self._files.append(CsvRewind(writer, view, continues, undo))
+                else:
+                    undo.callback(contained(_KEEP_ROWS)(writer.files.keep_spare))
+        if view.fitting:
+            undo.callback(self._close)
+
+    def start_loop(self) -> None:
+        """By the first of them, Lightning has restored all of a checkpoint."""
+        if self._owes_rewind:
+            self._owes_rewind, saved = False, self._state.logs
+            for file in self._files:
+                with contained("cut the CSV file at the checkpoint"):
+                    file.rewind([Mark(*mark) for mark in saved.marks])
+            if self._tabs and saved.users_hp_metric is None:
+                with contained(_SHOW_BEST):
+                    self._withheld_score = hp_metric.best_score(self._view)
+            self.show_best()
+
+    def show_best(self) -> None:
+        if self._tabs and self._view.fitting and not self._owes_rewind and not self._users_hp_metric():
+            with contained(_SHOW_BEST):
+                if (score := hp_metric.best_score(self._view)) is not None and score != self._withheld_score:
+                    for tab in self._tabs:
+                        tab.show(score)
+
+    def for_checkpoint(self, may_save: bool) -> Logs:
+        if self._view.fitting and not self._owes_rewind and (self._files or self._tabs):
+            with contained("mark the checkpoint's place in the CSV file"):
+                return Logs([list(file.mark(may_save)) for file in self._files], self._users_hp_metric())
+            return Logs()
+        return self._state.logs
+
+    def finish(self) -> None:
+        """The run has ended well, so all of the user's keys are known."""
+        self._withheld_score = None
+        self.show_best()
+
+    def _users_hp_metric(self) -> bool:
+        logged = any(key.logger and hp_metric.TAG in (key.step_tag, key.epoch_tag) for key in self._keys)
+        return logged or bool(self._state.logs.users_hp_metric) or any(tab.is_users for tab in self._tabs)
+
+    def _close(self) -> None:
+        self._state.logs = self.for_checkpoint(may_save=True)
+        for file in self._files:
+            with contained(_KEEP_ROWS):
+                file.close()

@@ -1,0 +1,310 @@
+"""A CSV file is whole after a resume: it equals the file of the run that was never cut."""
+
+import copy
+import os
+import pickle
+import shutil
+import signal
+import warnings
+from functools import partial
+from pathlib import Path
+
+import fsspec
+import pandas
+import pytest
+import torch
+from support import RELEASE, L, callback, csv_rows
+
+from lightning_logfix import _factory
+from lightning_logfix._regression.lab import data
+
+
+class Model(L.LightningModule):
+    """Epoch `e` has the step values 10 e + (0, 1, 2), their mean 10 e + 1, and the validation value 100 + e."""
+
+    def __init__(self, name="t", shift=0):
+        super().__init__()
+        self.name, self.shift, self.layer = name, shift, torch.nn.Linear(1, 1)
+
+    def training_step(self, batch, i):
+        self.log(self.name, 10.0 * self.current_epoch + i + self.shift, on_step=True, on_epoch=True)
+        return self.layer.weight.sum() + self.layer.bias.sum()
+
+    def validation_step(self, batch, i):
+        self.log("v", 100.0 + self.current_epoch + self.shift)
+
+    def test_step(self, batch, i):
+        self.log("score", 7.0)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def new_logger(lab, **arguments):
+    return lab.loggers.CSVLogger(lab.folder, name="csv", version=0, **arguments)
+
+
+def run(lab, epochs, *callbacks, resume=None, model=None, logger=None, **arguments):
+    """Each epoch's checkpoint is `<its last step + 1>.ckpt`, unless `callbacks` has another."""
+    logger = logger or new_logger(lab)
+    saves = any(isinstance(found, lab.callbacks.Checkpoint) for found in callbacks)
+    callbacks += () if saves else (lab.checkpoint(save_last=True),)
+    trainer = lab.trainer(*callbacks, logger=logger, max_epochs=epochs, **arguments)
+    path = str(lab.folder / f"{resume}.ckpt") if isinstance(resume, int) else resume
+    trainer.fit(model or Model(), data(3), data(1), ckpt_path=path)
+    return trainer
+
+
+def table(lab, name="metrics.csv"):
+    return pandas.read_csv(lab.folder / "csv" / "version_0" / name)
+
+
+def column(lab, key="t_epoch", name="metrics.csv"):
+    return table(lab, name)[key].dropna().tolist()
+
+
+def rows(lab):
+    return csv_rows(new_logger(lab))
+
+
+def set_aside(lab):
+    return sorted(path.name for path in (lab.folder / "csv" / "version_0").glob("metrics.abandoned-*"))
+
+
+def expected(epochs):
+    found = []
+    for e in range(epochs):
+        found += [{"epoch": e, "step": 3 * e + i, "t_step": 10 * e + i} for i in range(3)]
+        found += [{"epoch": e, "step": 3 * e + 2, **value} for value in ({"v": 100 + e}, {"t_epoch": 10 * e + 1})]
+    return found
+
+
+@pytest.mark.parametrize("resume", [9, "last"])
+def test_a_new_logger_goes_on_with_the_file_and_does_not_warn(lab, resume):
+    run(lab, 3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*will be deleted")
+        run(lab, 5, resume=resume)
+    assert rows(lab) == expected(5)
+    assert table(lab)["epoch"].unique().tolist() == [0, 1, 2, 3, 4]
+    assert set_aside(lab) == []
+
+
+@pytest.mark.parametrize("saves", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {}])
+@pytest.mark.parametrize("interval", [1, 2])
+def test_each_checkpoint_resumes_to_the_uncut_file(lab, saves, interval):
+    run(lab, 2, lab.checkpoint(**saves), log_every_n_steps=interval)
+    uncut, steps = rows(lab), sorted(int(path.stem) for path in lab.folder.glob("*.ckpt"))
+    assert steps and (interval > 1 or uncut == expected(2))
+    # Before 2.5, Lightning adds a validation when it resumes after an epoch's first batch.
+    for step in (step for step in steps if RELEASE >= (2, 5) or step % 3 != 1):
+        run(lab, 2, lab.checkpoint(save_top_k=0), resume=step, log_every_n_steps=interval)
+        assert rows(lab) == uncut, step
+
+
+def test_rewinds_set_rows_aside_and_can_be_taken_back(lab):
+    run(lab, 3)
+    shutil.copy(lab.folder / "9.ckpt", lab.folder / "99.ckpt")
+    run(lab, 3, resume=3, model=Model(shift=0.5))
+    run(lab, 2, resume=3, model=Model(shift=0.25))
+    assert column(lab) == [1, 11.25]
+    assert [column(lab, name=name) for name in set_aside(lab)] == [[11, 21], [11.5, 21.5]]
+    run(lab, 4, resume=99)
+    assert rows(lab) == expected(4)
+    assert column(lab, name=set_aside(lab)[2]) == [11.25]
+
+
+def test_a_repeated_validation_with_another_result_replaces_the_old_one(lab):
+    run(lab, 1, lab.checkpoint(every_n_train_steps=3))
+    run(lab, 2, resume=3, model=Model(shift=0.5))
+    assert column(lab, "v") == [100.5 if RELEASE < (2, 5) else 100, 101.5]  # later releases do not repeat it
+    assert len(column(lab)) == 2
+
+
+def test_new_columns_join_the_old_ones(lab):
+    run(lab, 1)
+    run(lab, 2, resume=3, model=Model("a"))
+    assert (column(lab), column(lab, "a_epoch"), column(lab, "v")) == ([1], [11], [100, 101])
+
+
+def test_the_same_trainer_and_logger_rewind(lab):
+    trainer = run(lab, 3)
+    trainer.fit(Model(), data(3), data(1), ckpt_path=lab.folder / "3.ckpt")
+    assert rows(lab) == expected(3)
+    assert column(lab, name="metrics.abandoned-1.csv") == [11, 21]
+
+
+def test_a_checkpoint_saved_after_the_fit(lab):
+    run(lab, 2).save_checkpoint(lab.folder / "0.ckpt")
+    run(lab, 3, resume=0)
+    assert rows(lab) == expected(3)
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_a_logger_that_was_used_before_logfix_existed(lab, monkeypatch, links):
+    if not links:
+        monkeypatch.setattr(os, "link", lambda *_: os.stat(lab.folder / "not supported"))
+    run(lab, 2)
+    logger = new_logger(lab)
+    logger.log_hyperparams({"lr": 0.1})
+    logger.log_metrics({"parameters": 2}, step=0)
+    run(lab, 3, resume=3, logger=logger)
+    assert [row for row in rows(lab) if "epoch" in row] == expected(3)
+    assert column(lab, "parameters") == [2]
+
+
+@pytest.mark.parametrize("saves", [{"every_n_train_steps": 5}, {"every_n_epochs": 1}])
+def test_a_checkpoint_without_a_mark(lab, saves):
+    run(lab, 3, lab.checkpoint(**saves), logfix=False)
+    run(lab, 4, resume=5 if "every_n_train_steps" in saves else 6)
+    again = [11] * (RELEASE < (2, 5) and "every_n_train_steps" in saves)  # Lightning runs that batch twice
+    assert column(lab, "t_step") == sorted([10 * e + i for e in range(4) for i in range(3)] + again)
+    assert column(lab, "v") == [100, 101, 102, 103]
+    assert column(lab, name="metrics.abandoned-1.csv")[-1] == 21
+
+
+def test_the_step_column_may_be_anything(lab):
+    class Tokens(Model):
+        def training_step(self, batch, i):
+            self.log("step", 1000.0 * (3 * self.current_epoch + i + 1), reduce_fx="max", on_epoch=False)
+            return super().training_step(batch, i)
+
+    run(lab, 2, lab.checkpoint(every_n_train_steps=5, filename="5"), model=Tokens())
+    uncut = rows(lab)
+    run(lab, 2, resume=5, model=Tokens())
+    assert rows(lab) == uncut
+
+
+def test_an_evaluation_adds_to_the_file(lab):
+    run(lab, 2)
+    lab.trainer(logger=new_logger(lab)).test(Model(), data(1), verbose=False)
+    assert rows(lab)[:-1] == expected(2)
+    assert rows(lab)[-1]["score"] == 7
+
+
+@pytest.mark.parametrize("resume", [None, 3])
+def test_an_evaluation_ahead_of_the_fit(lab, resume):
+    run(lab, 2)
+    logger = new_logger(lab)
+    lab.trainer(logger=logger).test(Model(), data(1), verbose=False)
+    run(lab, 3, resume=resume, logger=logger)
+    assert [row for row in rows(lab) if "score" not in row] == expected(3)
+    assert column(lab, "score") == [7]
+
+
+@pytest.mark.skipif(RELEASE == (2, 1), reason="stock adds to the old file, under a wrong header")
+def test_a_fresh_fit_starts_over_as_in_stock(lab):
+    run(lab, 3, model=Model(shift=0.5))
+    with pytest.warns(UserWarning, match="will be deleted"):
+        run(lab, 1, lab.checkpoint(filename="0"))
+    assert rows(lab) == expected(1)
+    run(lab, 2, resume=0)
+    assert rows(lab) == expected(2)
+
+
+@pytest.mark.skipif(RELEASE == (2, 1), reason="stock adds to the old file, under a wrong header")
+def test_audit_mode_leaves_the_folder_to_stock(lab):
+    run(lab, 1, logfix={"mode": "audit"})
+    run(lab, 2, resume=3, logfix={"mode": "audit"})
+    assert column(lab) == [11]
+    assert not list((lab.folder / "csv").rglob(".*"))
+
+
+def test_the_variable_turns_it_on(lab, monkeypatch):
+
+    monkeypatch.setenv("LOGFIX", "fix")
+    run(lab, 1, *_factory.callbacks(), logfix=False)
+    run(lab, 2, *_factory.callbacks(), resume=3, logfix=False)
+    assert rows(lab) == expected(2)
+
+
+def test_a_subclass_with_a_prefix_on_another_file_system(lab):
+    folder = f"memory://{lab.folder.name}"
+    make = partial(type("Own", (lab.loggers.CSVLogger,), {}), folder, name="csv", version=0, prefix="p")
+    run(lab, 2, logger=make())
+    logger = make()
+    logger.log_hyperparams({"lr": 0.1})
+    run(lab, 3, resume=3, logger=logger)
+    for name, values in {"metrics": [1, 11, 21], "metrics.abandoned-1": [11]}.items():
+        assert pandas.read_csv(f"{folder}/csv/version_0/{name}.csv")["p-t_epoch"].dropna().tolist() == values
+    fsspec.filesystem("memory").rm(folder, recursive=True)
+
+
+def test_a_copy_of_the_logger_is_stock_and_nothing_stays_on_it(lab):
+    logger, copies = new_logger(lab), []
+    copier = callback(
+        on_train_end=lambda *_: copies.extend([copy.deepcopy(logger), pickle.loads(pickle.dumps(logger))])
+    )
+    run(lab, 1, copier, logger=logger)
+    assert [made.experiment.save.__self__ is made.experiment for made in copies] == [True, True]
+    assert not {"save", "log_metrics"} & vars(logger.experiment).keys()
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_a_rewind_that_is_cut_short_loses_nothing(lab, monkeypatch, moves):
+    run(lab, 2, model=Model(shift=0.5))
+    system, move, done = type(fsspec.filesystem("file")), type(fsspec.filesystem("file")).mv, []
+
+    def dying(self, source, target, **arguments):
+        if done or "abandoned" in target:
+            done.append(target)
+        if len(done) > moves:
+            raise SystemExit
+        move(self, source, target, **arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(system, "mv", dying)
+        run(lab, 2, resume=3)
+    logger = new_logger(lab)
+    logger.log_hyperparams({})
+    run(lab, 2, resume=3, logger=logger)
+    assert column(lab) == [1.5, 11]
+    assert column(lab, name="metrics.abandoned-1.csv") == [11.5]
+
+
+def test_half_a_line_is_left_out(lab):
+    run(lab, 1)
+    with open(Path(new_logger(lab).log_dir) / "metrics.csv", "a") as file:
+        file.write("1,3,")
+    run(lab, 2, resume=3)
+    assert rows(lab) == expected(2)
+
+
+def killed(lab):
+    def kill(self, trainer, *_):
+        if trainer.global_step == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    run(lab, 3, callback(on_train_batch_start=kill), lab.checkpoint(every_n_train_steps=5))
+
+
+def test_a_real_kill(lab, on_ranks):
+    on_ranks(killed, ranks=1, may_fail=True, folder=lab.folder)
+    logger = new_logger(lab)
+    logger.log_hyperparams({})
+    run(lab, 3, resume=5, logger=logger)
+    assert rows(lab) == expected(3)
+    assert column(lab, "t_step", "metrics.abandoned-1.csv") == [12]
+
+
+def rewound(lab):
+    run(lab, 2)
+    run(lab, 3, resume=3)
+
+
+def test_on_two_ranks(lab, on_ranks):
+    on_ranks(rewound, folder=lab.folder)
+    assert rows(lab) == expected(3)
+    assert set_aside(lab) == ["metrics.abandoned-1.csv"]
+
+
+def rewound_by_workers(lab):
+    workers = {"strategy": "ddp_fork", "devices": 2, "use_distributed_sampler": False}
+    run(lab, 2, **workers)
+    run(lab, 3, resume=3, **workers).test(Model(), data(1), verbose=False)
+
+
+def test_in_launched_workers(lab, on_ranks):
+    on_ranks(rewound_by_workers, ranks=1, folder=lab.folder)
+    assert rows(lab)[:-1] == expected(3)
+    assert column(lab, "score") == [7]

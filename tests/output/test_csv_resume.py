@@ -157,8 +157,7 @@ def test_a_logger_that_was_used_before_logfix_existed(lab, monkeypatch, links):
 def test_a_checkpoint_without_a_mark(lab, saves):
     run(lab, 3, lab.checkpoint(**saves), logfix=False)
     run(lab, 4, resume=5 if "every_n_train_steps" in saves else 6)
-    again = [11] * (RELEASE < (2, 5) and "every_n_train_steps" in saves)  # Lightning runs that batch twice
-    assert column(lab, "t_step") == sorted([10 * e + i for e in range(4) for i in range(3)] + again)
+    assert column(lab, "t_step") == [10 * e + i for e in range(4) for i in range(3)]
     assert column(lab, "v") == [100, 101, 102, 103]
     assert column(lab, name="metrics.abandoned-1.csv")[-1] == 21
 

@@ -128,6 +128,11 @@ class ChangeWatch(Watcher):
                     self.keys[key.root], "refused", "split into one key for each entry, which stock refuses"
                 )
         for key in self.keys.local.values():
+            if key.loader_name is not None and key.root == key.id:
+                self._changes.note(key, "name", "named after its dataloader (loader_names=True)")
+            if key.owner and key.root == key.id and not self._changes.has(key, "refused"):
+                reason = f"logged by the nested module `{key.owner}`, which stock refuses or drops"
+                self._changes.note(key, "refused", reason)
             if key.reduction not in _STOCK_REDUCTIONS and not self._changes.has(key, "override"):
                 self._changes.note(key, "refused", f"reduced with {key.reduction!r}, which stock refuses")
             if (

@@ -1,6 +1,7 @@
 """The path that every `self.log` call takes: one dict lookup and one copy."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Protocol
@@ -15,9 +16,11 @@ from lightning_logfix._capture.buffer import MAX_CACHED, CallBuffer
 from lightning_logfix._capture.convert import BadArgument, plain_size, plain_value
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dynamo import set_grad_enabled
+from lightning_logfix._capture.entries import OWNER, has_entries, split
 from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, signature_of
 from lightning_logfix._capture.running_state import StateWatch
 from lightning_logfix._model.batches import BatchValues, CallSignature
+from lightning_logfix._model.errors import warn
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
@@ -55,6 +58,9 @@ class Capture:
 
     def __init__(self, module: LoggingModule, resolver: Resolver, device: Device) -> None:
         self._module = module
+        self.outer: Any = module.module
+        self.nested = resolver.nested
+        self._left_out: set[tuple[str, str]] = set()  # by nested module and name
         self._resolver = resolver
         self.buffer = CallBuffer(device)
         self.traced: Traced | None = None  # calls that compiled code has left
@@ -74,10 +80,38 @@ class Capture:
         self._sites = self._scopes.setdefault((training, loader), _Sites())
         self._fast, self._latest = self._sites.fast, self._sites.latest
 
+    def name_loaders(self, names: dict[int, str]) -> None:
+        """For the evaluation that follows."""
+        if names != self._resolver.loader_names:
+            self._resolver.loader_names = names
+            self._scopes = {scope: sites for scope, sites in self._scopes.items() if scope[1] is None}
+
+    def recheck_calls(self) -> None:
+        """Each call site takes the slow path once more."""
+        for sites in self._scopes.values():
+            for known in (sites.fast, sites.latest, sites.blocks):
+                known.clear()
+
+    @dynamo.eager
+    def log_nested(self, owner: str, call: RawCall, value: object, batch_size: object) -> None:
+        """A call by the module at this path."""
+        for part, entry in split((*call, owner), value):
+            self._leniently(self.log, part, entry, batch_size)
+
+    def _leniently(self, log: Callable[..., None], call: RawCall, *values: object) -> None:
+        """Stock drops most calls of nested modules unseen, so none may end a run."""
+        try:
+            log(call, *values)
+        except Exception as error:
+            if (site := (call[OWNER], repr(call[1]))) not in self._left_out:
+                self._left_out.add(site)
+                warn(f"LogFix leaves out a value of the nested module `{site[0]}`. {error}", never_raise=True)
+
     @dynamo.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
         if self._on_cuda and cuda_graphs.is_recording():
-            self._recorded[self._training].record(call, value, batch_size)
+            for part, entry in split(call, value):
+                self._recorded[self._training].record(part, entry, batch_size)
             return
         lock = self.lock
         lock.acquire()  # `with` costs twice as much
@@ -178,16 +212,24 @@ class Capture:
             self._resolver.has_frames = False
             try:
                 for call, value, batch_size, extra in calls:
-                    if type(value) is not Tensor and isinstance(value, Metric):
-                        self._log_slowly(call, value, batch_size, extra)
-                    else:
-                        self._log_copy(call, value, batch_size, extra)
+                    self._log_copy(call, value, batch_size, extra)
             finally:
                 self._resolver.has_frames = True
 
-    def _log_copy(self, call: RawCall, value: object, batch_size: object, original: object) -> None:
+    def _log_copy(self, call: RawCall, value: object, batch_size: object, extra: object) -> None:
+        """Compiled code gives the nested module in place of its path, and could not tell whether it is held."""
+        at = OWNER
+        if len(call) == at or (isinstance(call[at], str) and not call[at]):
+            self._log_late(call, value, batch_size, extra)
+        elif owner := call[at] if isinstance(call[at], str) else self.nested.path_of(call[at]):
+            self._leniently(self._log_late, (*call[:at], owner, *call[at + 1 :]), value, batch_size, extra)
+
+    def _log_late(self, call: RawCall, value: object, batch_size: object, extra: object) -> None:
+        if type(value) is not Tensor and isinstance(value, Metric):
+            self._log_slowly(call, value, batch_size, ... if self._resolver.has_frames else extra)
+            return
         try:
-            self._original = original
+            self._original = extra
             self.log(call, value, batch_size)
         finally:
             self._original = None
@@ -221,6 +263,10 @@ class Capture:
         try:
             if not isinstance(call.name, str):
                 raise BadArgument(TypeError, "the name must be a string.")
+            if has_entries(value):
+                for part, entry in split(raw, value):
+                    self.log(part, entry, batch_size)
+                return
             overrides = resolver.overrides.of(call.name)
             traced = not resolver.has_frames
             plain = value if isinstance(value, Metric) else plain_value(call.name, value, self._on_cpu, traced)
@@ -228,6 +274,8 @@ class Capture:
             size = plain_size(overrides.get("batch_size", batch_size), self._on_cpu)
         except BadArgument as problem:
             raise resolver.refusal(problem.kind, call, str(problem)) from None
+        if key.is_muted:
+            return
         if size is None and self._training and self._module.steps_over_iterator:
             reason = "a `training_step` that takes `dataloader_iter` hides the batch. Pass batch_size=."
             raise resolver.misuse(call, reason)

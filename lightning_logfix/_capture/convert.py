@@ -24,9 +24,8 @@ def plain_value(name: str, value: object, on_cpu: bool, traced: bool) -> Tensor 
     # A NumPy number comes out of a compiled graph as an array without dimensions.
     if isinstance(value, numbers.Number) or (traced and getattr(value, "shape", None) == ()):
         return _plain_number(value)
-    fix = "Use `self.log_dict` for a flat dict" if isinstance(value, dict) else "Convert it with `float(value)`"
-    problem = f"`{type(value).__name__}` values cannot be logged. {fix}, or log a number, a tensor or a Metric."
-    raise BadArgument(ValueError, problem)
+    fix = "Convert it with `float(value)`, or log a number, a tensor, a Metric or a dict of these."
+    raise BadArgument(ValueError, f"`{type(value).__name__}` values cannot be logged. {fix}")
 
 
 def plain_size(size: object, on_cpu: bool) -> Tensor | Number | None:

@@ -5,7 +5,7 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
@@ -55,14 +55,34 @@ def search(module: object, hook: str, *needles: str) -> Location | None:
     return Location(f"{code.co_filename}:{next(hits, first)}")
 
 
+def written_names(module: object, hooks: Iterable[str]) -> list[tuple[str, Location]]:
+    """The names that the source of these hooks spells out in `self.log` and `self.log_dict`, with their lines."""
+    found: list[tuple[str, Location]] = []
+    if not str(getattr(type(module), "log", len).__module__).startswith(_LIBRARIES):  # an override may rename them
+        return found
+    for hook in (inspect.unwrap(getattr(type(module), name, len)) for name in hooks):
+        if isinstance(hook, FunctionType) and not str(hook.__module__).startswith(_LIBRARIES):
+            for call, place in _calls_in(type(module), hook).items():
+                if ast.unparse(call.func) in ("self.log", "self.log_dict"):
+                    first = _first_argument(call)
+                    names = first.keys if isinstance(first, ast.Dict) else [first]
+                    found += [(parts[0], place) for parts in map(written_parts, names) if len(parts) == 1]
+    return found
+
+
 def _logging_line(owner: type, hook: FunctionType, name: str) -> Location | None:
+    places = _calls_in(owner, hook)
+    best = likeliest(list(places), name)
+    return places[best[0]] if len(best) == 1 or (best and fit(best[0], name) == _EXACT) else None
+
+
+def _calls_in(owner: type, hook: FunctionType) -> dict[ast.Call, Location]:
     places: dict[ast.Call, Location] = {}
     for function in _used_by(owner, hook):
         file = function.__code__.co_filename
         lines = {line for code in _with_inner(function.__code__) for *_, line in code.co_lines()}
         places |= {call: Location(f"{file}:{call.lineno}") for call in logging_calls(file) if call.lineno in lines}
-    best = likeliest(list(places), name)
-    return places[best[0]] if len(best) == 1 or (best and fit(best[0], name) == _EXACT) else None
+    return places
 
 
 def _used_by(owner: type, hook: FunctionType) -> list[FunctionType]:
@@ -125,8 +145,12 @@ def likeliest(calls: list[ast.Call], name: str) -> list[ast.Call]:
     return [call for call, own in zip(calls, fits, strict=True) if own == best > 0]
 
 
+def _first_argument(call: ast.Call) -> ast.expr | None:
+    return next(iter([*call.args, *(k.value for k in call.keywords if k.arg in ("name", "dictionary"))]), None)
+
+
 def fit(call: ast.Call, name: str) -> int:
-    first = next(iter([*call.args, *(k.value for k in call.keywords if k.arg in ("name", "dictionary"))]), None)
+    first = _first_argument(call)
     if isinstance(first, ast.Dict):
         return max((name_fit(entry, name) for entry in first.keys), default=0)
     return name_fit(first.key if isinstance(first, ast.DictComp) else first, name)

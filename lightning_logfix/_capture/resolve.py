@@ -1,7 +1,9 @@
 """Checks a `self.log` call and resolves it to a `Key`. Runs once per call site."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,12 +12,13 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture import location
 from lightning_logfix._capture.convert import not_scalar
+from lightning_logfix._capture.nested import NestedModules
 from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
 from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key, Location, is_batch_hook
+from lightning_logfix._model.keys import AXIS, Key, Location, is_batch_hook
 from lightning_logfix._model.options import Options
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
 
@@ -35,8 +38,10 @@ class LoggingModule(Protocol):
         """`training_step` takes `dataloader_iter`."""
 
     def has_logger(self) -> bool: ...
+    def hooks(self) -> list[str]: ...
     def logging_levels(self, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]: ...
     def batch_size(self, batch: object) -> int: ...
+    def submodules(self) -> Mapping[str, object]: ...
     def metrics(self) -> dict[str, Metric]: ...
     def holders(self) -> list[Holder]: ...
     def step_value(self, metric: Metric) -> object: ...
@@ -59,6 +64,8 @@ class Arguments(NamedTuple):
     add_dataloader_idx: bool
     metric_attribute: str | None
     rank_zero_only: bool
+    owner: str = ""  # the path of the nested module that made the call
+    whole: str | None = None  # for an entry of a dict, the name that the dict was logged under
 
 
 class Resolver:
@@ -78,6 +85,8 @@ class Resolver:
         self._keys = keys
         self._warn = warn
         self._attributes: dict[int, str] = {}
+        self.nested = NestedModules(module.module, module.submodules)
+        self.loader_names: dict[int, str] = {}
         self.overrides = Overrides(options.keys)
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
 
@@ -98,11 +107,12 @@ class Resolver:
             )
         sync_dist = bool(call.sync_dist) and module.world_size > 1
         unasked = self._pools_unasked and is_batch_hook(call.hook) and REDUCTIONS[reduction].pools_unasked
+        loader = loader if call.add_dataloader_idx else None
         key = Key(
             name=str.__str__(call.name),
             hook=call.hook,
             training=training,
-            loader=loader if call.add_dataloader_idx else None,
+            loader=loader,
             reduction=reduction,
             on_step=bool(on_step),
             on_epoch=bool(on_epoch),
@@ -112,15 +122,22 @@ class Resolver:
             rank_zero_only=bool(call.rank_zero_only),
             pools=bool(on_epoch) and metric is None and not call.rank_zero_only and (sync_dist or unasked),
             group=module.group_ranks(call.sync_dist_group),
-            metric=None if metric is None else call.metric_attribute or self._attribute(call, metric),
+            metric=None if metric is None else self._attribute(call, metric),
             location=self.locate(call),
+            loader_name=None if loader is None else self.loader_names.get(loader),
+            owner=call.owner,
         )
         known = self._keys.local.get(key.id)
         if known is None:
+            if key.owner and (winner := self._winner_over(key)) is not None:
+                self._keys.shadow(key, winner)
+                return key
             if call.logger and not module.has_logger():
                 self._warn(f"`self.log({key.name!r}, ..., logger=True)` was called, but the Trainer has no logger.")
             self._keys.add(key)
             self._note_overrides(key, written, overrides)
+            if call.whole is not None and not key.owner:
+                self._changes.note(key, "refused", f"an entry of the dict {call.whole!r}, which stock refuses")
             return key
         if changed := [
             f"{name}: {getattr(known, name)!r}, then {getattr(key, name)!r}"
@@ -129,7 +146,24 @@ class Resolver:
         ]:
             problem = f"it was called twice with different arguments ({'; '.join(changed)})."
             raise self.misuse(call, f"{problem} Use the same ones, or two names.")
+        known.move_to(loader)
         return known
+
+    def _winner_over(self, key: Key) -> Key | None:
+        """What keeps a nested module from having this name. A logger forgets nothing, so the source is asked too."""
+        if key.root in self._keys.shadowed:
+            return key
+        if (rival := self._keys.rival_of(key, self._keys)) is not None:
+            return rival
+        for name, place in ((AXIS, None), ("epoch", None), *self._written_names):
+            # The call's own line may be in a class that both modules have, and need not run for the outer one.
+            if name in (key.name, key.step_tag, key.epoch_tag) and (place is None or place != key.location):
+                return replace(key, owner="", location=place)
+        return None
+
+    @cached_property
+    def _written_names(self) -> list[tuple[str, Location]]:
+        return location.written_names(self._module.module, self._module.hooks())
 
     def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> None:
         """Those that change what the call means."""
@@ -149,14 +183,14 @@ class Resolver:
     def adopt(self, children: list[Key]) -> None:
         """Enter the keys of an expanded Metric result."""
         for key in children:
-            if key.id not in self._keys.local:
+            if key.id not in self._keys.local and key.root not in self._keys.shadowed:
                 self._keys.add(key)
 
     def _levels(self, call: Arguments) -> tuple[bool, bool]:
         if self._module.predicting:
             raise self.misuse(call, "`predict` hooks cannot log. Return the value, or write to `self.logger` directly.")
         if call.hook is None:
-            raise self.misuse(call, "it is not managed by the `Trainer` control flow. Log from the top module's hooks.")
+            raise self.misuse(call, "it is not managed by the `Trainer` control flow. Log from within a hook.")
         try:
             on_step, on_epoch = self._module.logging_levels(call.hook, call.on_step, call.on_epoch)
         except (self._module.misconfiguration, RuntimeError) as error:
@@ -166,6 +200,8 @@ class Resolver:
         return on_step, on_epoch
 
     def _attribute(self, call: Arguments, metric: Metric) -> str:
+        if call.metric_attribute:
+            return f"{call.owner}.{call.metric_attribute}" if call.owner else call.metric_attribute
         if id(metric) not in self._attributes:
             self._attributes = {id(found): name for name, found in self._module.metrics().items()}
         if id(metric) not in self._attributes:
@@ -177,9 +213,11 @@ class Resolver:
         return self._attributes[id(metric)]
 
     def locate(self, call: Arguments) -> Location | None:
-        if not self.has_frames:
-            return location.search(self._module.module, call.hook or "", f'"{call.name}"', f"'{call.name}'", ".log")
-        return location.caller(self._module.module)
+        module = self.nested.at(call.owner) if call.owner else self._module.module
+        if self.has_frames:
+            return location.caller(module or self._module.module)
+        name, hook = call.whole or call.name, "forward" if call.owner else call.hook or ""
+        return location.search(module, hook, f'"{name}"', f"'{name}'", ".log")
 
     def misuse(self, call: Arguments, problem: str) -> Exception:
         return self.refusal(self._module.misconfiguration, call, problem)

@@ -13,7 +13,7 @@ from lightning_logfix._capture.resolve import Resolver, check_loss
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fixing import FixingEngine
 from lightning_logfix._engine.parts import Outputs
-from lightning_logfix._lightning import join
+from lightning_logfix._lightning import join, loader_names
 from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
@@ -24,9 +24,11 @@ from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._lightning.withdrawal import withdraw_values
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.errors import warn
-from lightning_logfix._model.events import PaddingFound
+from lightning_logfix._model.events import KeyShadowed, PaddingFound
+from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
@@ -48,6 +50,7 @@ class FixRun(Run):
         writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_axis, self.changes)
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
         self.auditor.add(ChangeWatch(self.auditor.context, self.changes))
+        self.keys.on_shadowed = self._note_shadowed
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
         self._padding = PaddingDropper(view)
         self.around["on_before_backward"] = self._around_backward
@@ -103,6 +106,8 @@ class FixRun(Run):
     def end_epoch_hooks(self) -> None:
         self._order.release_bar()
         self.engine.active.end_epoch_hooks()
+        if self.options.loader_names and not self.engine.active.training:  # the ranks now know each other's keys
+            loader_names.refuse_numbered(self.view.monitors(), self.keys)
 
     def write_epoch(self) -> None:
         if self.engine.active.training:
@@ -117,6 +122,8 @@ class FixRun(Run):
 
     def prepare_evaluation(self) -> None:
         self._control.count_validation_from_zero()
+        if self.options.loader_names:
+            self.capture.name_loaders(self.view.loader_names())
         if self.options.drop_padding:
             paddings = find_paddings(self.view)
             found, self.engine.evaluation.padded_batches = self._padding.drop(paddings)
@@ -125,6 +132,12 @@ class FixRun(Run):
         else:
             with self.auditor.checking("padding"):
                 self.auditor.emit(PaddingFound(find_paddings(self.view), whole_batches=False))
+
+    def _note_shadowed(self, key: Key, winner: Key, was_logged: bool) -> None:
+        if was_logged:
+            self.capture.recheck_calls()
+            withdraw_values(key, self.engine, self.view.dicts())
+        self.auditor.emit(KeyShadowed(key, winner, was_logged))
 
     def _run_evaluation(self, go: Callable[[], object]) -> object:
         try:

@@ -171,6 +171,8 @@ def attach(trainer: Any, namespace: Namespace, run: PatchedRun) -> ExitStack:
         trainer._logger_connector, connector, logfix_run=run, logfix_capture=None if trainer.barebones else run.capture
     )
     if replaces:
+        routing.running.append(run.capture)
+        undo.callback(routing.running.remove, run.capture)
         epoch_loop = trainer.fit_loop.epoch_loop
         for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             disguise(loop._results, routing.results_class, logfix_capture=run.capture)

@@ -10,11 +10,13 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_logfix._capture.capture import TracedCall
+from lightning_logfix._capture.capture import Capture, TracedCall
 from lightning_logfix._capture.cuda_graphs import RawCall
-from lightning_logfix._capture.dynamo import is_first_in_graph, is_tracing, never_compiled, with_changing_ints
+from lightning_logfix._capture.dynamo import eager, is_first_in_graph, is_tracing, never_compiled, with_changing_ints
+from lightning_logfix._capture.entries import split
 
 Function = Callable[..., object]
+running: list[Capture] = []  # of the runs in fix mode, the innermost last. A nested module has no other way to them.
 _RESULTS_DEFAULTS = {
     "prog_bar": False,
     "logger": True,
@@ -49,9 +51,12 @@ def routed_log(stock: Function) -> Function:
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        trainer = self._trainer
+        trainer, hook, owner = self._trainer, self._current_fx_name, None
         capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        if capture is None or not capture.replaces_stock:
+        if (hook is None or trainer is None) and (holder := _holder_of(self)) is not None:
+            capture, owner = holder
+            hook = capture.outer._current_fx_name
+        elif capture is None or not capture.replaces_stock:
             # fmt: off
             stock(
                 self, name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
@@ -62,22 +67,48 @@ def routed_log(stock: Function) -> Function:
                 return
         # fmt: off
         call = (
-            self._current_fx_name, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+            hook, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
             sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
         )
         # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
-            entry = _traced_entry(call, value, batch_size, capture.watches_state)
+            parts = split(call if owner is None else (*call, owner), value)
+            entries = [_traced_entry(part, entry, batch_size, capture.watches_state) for part, entry in parts]
             # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
             if is_first_in_graph():
-                capture.traced = [entry], capture.traced
+                capture.traced = entries, capture.traced
             else:
-                capture.traced[0].append(entry)
-        else:
+                capture.traced[0].extend(entries)
+        elif owner is None:
             capture.log(call, value, batch_size)
+        else:
+            capture.log_nested(owner, call, value, batch_size)
 
     return log
+
+
+@never_compiled
+def _holder_of(module: Any) -> tuple[Any, object] | None:
+    """For a module that no Trainer is calling: the capture of the run whose module holds it, and its path there.
+
+    Compiled code gets the module for a path, and the innermost run. One graph then serves all modules of a class.
+    """
+    if module.fabric is None:
+        for capture in running[::-1]:
+            trainer = capture.outer._trainer
+            if capture.outer is module:
+                break
+            if trainer is not None and getattr(trainer._logger_connector, "logfix_capture", None) is capture:
+                owner = module if is_tracing() else _path_in(capture, module)
+                if owner is not None:
+                    return capture, owner
+    return None
+
+
+@eager
+def _path_in(capture: Capture, module: object) -> str | None:
+    return capture.nested.path_of(module)
 
 
 def routed_log_dict(stock: Function, log: Function) -> Function:
@@ -97,24 +128,27 @@ def routed_log_dict(stock: Function, log: Function) -> Function:
         batch_size: object = None,
         rank_zero_only: bool = False,
     ) -> None:
-        trainer = self._trainer
-        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        if capture is None or not capture.replaces_stock:
+        trainer, hook = self._trainer, self._current_fx_name
+        capture: Any = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        is_own = (hook is not None and trainer is not None) or _holder_of(self) is None
+        if is_own and (capture is None or not capture.replaces_stock):
             # fmt: off
             stock(
                 self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
                 sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
             )
             # fmt: on
-        elif not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log:
+        elif (
+            is_own and not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log
+        ):
             # fmt: off
             options = (
                 prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
                 add_dataloader_idx, None, rank_zero_only,
             )
             # fmt: on
-            capture.log_dict(self._current_fx_name, options, dictionary, batch_size)
-        else:  # an override of `log` must see every entry
+            capture.log_dict(hook, options, dictionary, batch_size)
+        else:  # an override of `log` must see every entry, and so must the routing of a nested module
             # Copying a collection's states would break up its compute groups.
             uncopied = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
             for name, value in dictionary.items(**uncopied):

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
+from lightning_logfix._capture.nested import plain_path
 from lightning_logfix._capture.running_state import Holder
-from lightning_logfix._lightning import monitors
+from lightning_logfix._lightning import loader_names, monitors
 from lightning_logfix._lightning.destinations import destinations
 from lightning_logfix._lightning.loss_scaling import LossScaling
 from lightning_logfix._lightning.namespace import Namespace
@@ -117,6 +118,11 @@ class TrainerView:
     def overrides(self, hook: str) -> bool:
         return self.namespace.module("utilities.model_helpers").is_overridden(hook, self.module)
 
+    def hooks(self) -> list[str]:
+        """The module's methods that a Trainer calls, and from which it may log."""
+        names = dir(self.namespace.root.LightningModule)
+        return [name for name in names if name.startswith("on_") or name.endswith(("_step", "backward"))]
+
     def empty_batch_hooks(self, callback: object) -> set[str]:
         """The per-batch hooks that a callback inherits unchanged from Lightning."""
         hooks = (name for name in vars(self.namespace.root.Callback) if name.startswith("on_") and is_batch_hook(name))
@@ -126,6 +132,11 @@ class TrainerView:
     def dataloaders(self, training: bool) -> list[object]:
         combined = (self.fit_loop if training else self.trainer._evaluation_loop)._combined_loader
         return [] if combined is None else combined.flattened
+
+    def loader_names(self) -> dict[int, str]:
+        """By index, for those of the evaluation's dataloaders that came in a dict."""
+        combined = self.trainer._evaluation_loop._combined_loader
+        return {} if combined is None else loader_names.names_of(combined)
 
     def monitors(self) -> list[Monitor]:
         return monitors.monitors(self.trainer, self.namespace) if self.fitting else []
@@ -145,10 +156,12 @@ class TrainerView:
     def scaled_gradients(self, hook: str) -> ScaledGradients | None:
         return self.scaling.scaled_gradients(hook)
 
+    def submodules(self) -> dict[str, Module]:
+        return modules(self.module)
+
     def metrics(self) -> dict[str, Metric]:
         """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
-        found = parts(self.module).items()
-        return {path.replace("_orig_mod.", "").replace("_fsdp_wrapped_module.", ""): metric for path, metric in found}
+        return {plain_path(path): metric for path, metric in parts(self.module).items()}
 
     def all_metrics(self) -> dict[str, Metric]:
         """Also the Metrics that callbacks hold, or that sit in plain dicts and lists."""

@@ -1,8 +1,8 @@
 """Computes the epoch values of logged Metric objects, on all ranks together."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.logged import Entry, LoggedMetrics, Status
+from lightning_logfix._model.errors import warn
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Body, Topic
@@ -56,7 +57,8 @@ class MetricResults:
         for key_id in filter(due[ranks.rank].__contains__, ids):
             entry = self._logged.entries[key_id]
             statuses = [by_id[key_id] for by_id in due if key_id in by_id]
-            results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
+            with _lenient_if_nested(entry.key):
+                results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
             entry.stale = not final
             if len(statuses) == ranks.size and any(status.updates for status in statuses):
                 filled.append(entry.key)
@@ -69,7 +71,8 @@ class MetricResults:
         results = {}
         for entry in self._logged.entries.values():
             if entry.stale and which(entry.key):
-                results[entry.key] = self._compute(entry, [], together=alone)
+                with _lenient_if_nested(entry.key):
+                    results[entry.key] = self._compute(entry, [], together=alone)
                 entry.stale = not alone
         return self._values(results)
 
@@ -97,7 +100,10 @@ class MetricResults:
         return [other for other in tensors if other.numel()] or tensors
 
     def _values(self, results: dict[Key, object]) -> dict[Key, EpochValue]:
-        blocks = [block for key, result in results.items() for block in expand(key, result)]
+        blocks = []
+        for key, result in results.items():
+            with _lenient_if_nested(key):
+                blocks += expand(key, result)
         numbers = iter(self._device.read([block.tensor for block in blocks if not block.whole]))
         values = {}
         with torch.inference_mode(False):
@@ -108,3 +114,14 @@ class MetricResults:
                 else:
                     values.update({k: EpochValue(next(numbers), part) for k, part in zip(keys, tensor, strict=True)})
         return values
+
+
+@contextmanager
+def _lenient_if_nested(key: Key) -> Iterator[None]:
+    """Stock never computes a nested module's Metric, so that must not end a run."""
+    try:
+        yield
+    except Exception as error:
+        if not key.owner:
+            raise
+        warn(f"LogFix leaves out {key.tag!r} of the nested module `{key.owner}`. {error}", never_raise=True)

@@ -8,6 +8,7 @@ from lightning_logfix._model.keys import Key
 Kind = Literal[
     "accumulation",
     "axis",
+    "name",
     "nonfinite",
     "override",
     "padding",

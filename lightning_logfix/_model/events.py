@@ -170,6 +170,14 @@ class EvaluationEnded(NamedTuple):
     at: LoopPosition
 
 
+class KeyShadowed(NamedTuple):
+    """A nested module's key is left out, because another key has its name."""
+
+    key: Key
+    winner: Key
+    was_logged: bool  # before the other
+
+
 class Difference(NamedTuple):
     """Audit mode: stock's number is not the one that fix mode would give."""
 
@@ -184,4 +192,4 @@ class Difference(NamedTuple):
 _BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
 _EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationStepsWritten | EvaluationEnded
 _CallbackEvent = CheckpointsRanked | CheckpointSaved | MetricsRead | MonitorsRun
-Event = _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | Difference
+Event = _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | KeyShadowed | Difference

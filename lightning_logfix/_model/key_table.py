@@ -1,6 +1,7 @@
 """The keys that this rank knows, and those that all ranks have agreed on. Keys match by name, never by position."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 
 from lightning_logfix._model.keys import Key
 
@@ -18,6 +19,10 @@ class KeyTable:
         self._expired: dict[str, Key] = {}  # no longer listed, but old values may still refer to them
         self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
+        self._nested: dict[str, Key] = {}  # by root
+        self.shadowed: set[str] = set()  # the roots of nested modules' keys that have lost their name
+        # Hears of such a key, of the one that keeps the name, and of whether the first had been entered.
+        self.on_shadowed: Callable[[Key, Key, bool], None] = lambda *_: None
 
     def __iter__(self) -> Iterator[Key]:
         return iter(list(self._all.values()))  # a copy, as another thread may log a new key
@@ -31,10 +36,39 @@ class KeyTable:
     def add(self, key: Key) -> None:
         self.local[key.id] = self._all[key.id] = key
         self._unshared.append(key)
+        self._claim_name(key)
 
     def remember(self, key: Key) -> None:
         """Enter a key that this rank has not logged itself."""
-        self._all.setdefault(key.id, key)
+        if key.root in self.shadowed:
+            key.mute()
+            self._expired.setdefault(key.id, key)
+        elif self._all.setdefault(key.id, key) is key:
+            self._claim_name(key)
+
+    def _claim_name(self, key: Key) -> None:
+        if key.owner:
+            self._nested.setdefault(key.root, key)
+        else:
+            for nested in [nested for nested in self._nested.values() if nested.shares_a_name_with(key)]:
+                self.shadow(nested, key)
+
+    def rival_of(self, key: Key, among: Iterable[Key]) -> Key | None:
+        """The key of another module that has this nested one's name. The outer module's comes first."""
+        rivals = (k for k in among if k.owner != key.owner and not k.is_muted and k.shares_a_name_with(key))
+        return min(rivals, key=lambda rival: bool(rival.owner), default=None)
+
+    def shadow(self, key: Key, winner: Key) -> None:
+        """Leave a nested module's key out for the rest of the run."""
+        is_news, was_entered = key.root not in self.shadowed, self._nested.pop(key.root, None) is not None
+        self.shadowed.add(key.root)
+        for known in (key, *self):
+            if known.root == key.root:
+                known.mute()
+                self.local.pop(known.id, None)
+                self._expired[known.id] = self._all.pop(known.id, known)
+        if is_news:
+            self.on_shadowed(key, winner, was_entered)
 
     def is_logged(self, key_id: str) -> bool:
         """In this run, by any rank, as far as they have told each other."""
@@ -45,6 +79,7 @@ class KeyTable:
         if not self.is_logged(key.id):
             self._expired[key.id] = key
             self._all.pop(key.id, None)
+            self._nested.pop(key.id, None)
 
     def listed_and(self, ids: Iterable[str]) -> list[Key]:
         """The listed keys, and the expired ones among these."""
@@ -58,13 +93,25 @@ class KeyTable:
         """All ranks see the same new keys, so they reach the same table and the same conflicts."""
         for rank, keys in enumerate(by_rank):
             for key in keys:
-                self.remember(key)
+                # Copied, because `remember` may mute it, and an agreed key must be the same on all ranks.
+                self.remember(copy(key) if key.owner else key)
                 self.orders.setdefault(rank, []).append(key.id)
                 if key.group is None or self.rank in key.group:
                     self._groups.setdefault(key.id, key.group)
                 first = self.agreed.setdefault(key.id, key)
-                if _meaning(first) != _meaning(key) and not (first.rank_zero_only and key.rank_zero_only):
+                differs = _meaning(first) != _meaning(key) and not (first.rank_zero_only and key.rank_zero_only)
+                if key.owner and (differs or key.is_muted):  # a nested module's call never ends a run
+                    self.shadow(first, self.rival_of(key, [*self, *keys]) or first)
+                elif differs:
                     self.conflicts.setdefault(key.id, self._account(first, key, rank))
+        if any(by_rank):
+            self._agree_on_shadows()
+
+    def _agree_on_shadows(self) -> None:
+        """Only agreed keys count here, so all ranks decide alike. Of two nested ones, the later gives way."""
+        for key in reversed([key for key in self.agreed.values() if key.owner and not key.is_muted]):
+            if (winner := self.rival_of(key, self.agreed.values())) is not None:
+                self.shadow(key, winner)
 
     def members(self, key: Key, world_size: int) -> list[int]:
         """The ranks whose values merge with this rank's, if the key crosses ranks."""

@@ -40,13 +40,17 @@ class Key:
     location: Location | None
     step_dtype: str = "float32"
     epoch_dtype: str = "float32"
+    loader_name: str | None = None  # stands for `dataloader_idx_N` in the suffix
+    owner: str = ""  # the path of the nested LightningModule that logs it
+    is_muted: bool = field(default=False, init=False, repr=False)
     _children: dict[str, Key] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.id = f"{'train' if self.training else 'eval'}:{self.hook}:{self.loader}:{self.name}"
+        loader = self.loader if self.loader_name is None else repr(self.loader_name)  # a reload may move a name
+        hook = f"{self.hook}@{self.owner}" if self.owner else self.hook
+        self.id = f"{'train' if self.training else 'eval'}:{hook}:{loader}:{self.name}"
         self.root = self.id  # of an expanded entry: the id of the Metric's own key
-        suffix = "" if self.loader is None else f"/dataloader_idx_{self.loader}"
-        forked = self.on_step and self.on_epoch
+        suffix, forked = self.suffix, self.on_step and self.on_epoch
         self.tag = self.name + suffix
         self.step_tag = f"{self.name}_step{suffix}" if forked else self.tag
         self.epoch_tag = f"{self.name}_epoch{suffix}" if forked else self.tag
@@ -55,11 +59,32 @@ class Key:
         self.is_axis = self.on_step and self.logger and self.step_tag == AXIS
 
     @property
+    def suffix(self) -> str:
+        return "" if self.loader is None else f"/{self.loader_name or f'dataloader_idx_{self.loader}'}"
+
+    @property
     def tags(self) -> set[str]:
         """The names under which `callback_metrics` holds this key."""
-        if self.training:
+        if self.training and not self.is_muted:
             return {self.tag, self.step_tag, self.epoch_tag}
         return {self.tag, self.epoch_tag} if self.on_epoch else set()
+
+    def shares_a_name_with(self, other: Key) -> bool:
+        """With or without suffixes. A Metric's result may yet be split into names below its own."""
+        ours, theirs = ({key.name, key.tag, key.step_tag, key.epoch_tag} for key in (self, other))
+        pairs = (self, other), (other, self)
+        return bool(ours & theirs) or any(a.metric is not None and b.name.startswith(f"{a.name}/") for a, b in pairs)
+
+    def mute(self) -> None:
+        """Its values go nowhere, not even those that are on their way."""
+        self.is_muted = True
+        self.on_step = self.on_epoch = self.logger = self.prog_bar = self.shares_steps = self.is_axis = False
+
+    def move_to(self, loader: int | None) -> None:
+        """Its named dataloader has another index now."""
+        self.loader = loader
+        for child in self._children.values():
+            child.move_to(loader)
 
     def child(self, part: str) -> Key:
         """The key of one entry of a Metric's vector or dict result."""

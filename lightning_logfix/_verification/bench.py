@@ -77,9 +77,8 @@ class Bench:
         self, subject: Subject, trials: Trials, state: Snapshot, options: Options, folder: Path, progress: tqdm
     ) -> None:
         self.subject, self.folder, self._trials, self._state, self._progress = subject, folder, trials, state, progress
-        self._options = Options(
-            keys=options.keys, sync=options.sync, nonfinite=options.nonfinite.replace("raise", "keep")
-        )
+        nonfinite, names = options.nonfinite.replace("raise", "keep"), options.loader_names and options.fixes
+        self._options = Options(keys=options.keys, sync=options.sync, nonfinite=nonfinite, loader_names=names)
         self.skips_nonfinite = options.nonfinite == "skip"
         self.overrides = options.keys
         self._padding = padding_values(subject.module)

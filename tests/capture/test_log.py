@@ -230,7 +230,7 @@ def test_epoch_cut_short_by_batch_start_keeps_its_values(lab):
 REFUSED = {
     "vector": ("training_step", lambda s: s.log("k", torch.zeros(3))),
     "empty": ("training_step", lambda s: s.log("k", torch.zeros(0))),
-    "dict": ("training_step", lambda s: s.log("k", {"a": {"b": 1}})),
+    "dict": ("training_step", lambda s: s.log("k", {"a": {"b": "high"}})),
     "string": ("training_step", lambda s: s.log("k", "high")),
     "none": ("training_step", lambda s: s.log_dict({"k": None})),
     "array": ("training_step", lambda s: s.log("k", np.zeros(1))),

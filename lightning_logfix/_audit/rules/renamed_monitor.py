@@ -57,6 +57,7 @@ class RenamedMonitor(Rule):
         if event is self._passed_on or event.at.stage != "validation" or not (monitors := self.trainer.monitors()):
             return
         data = [getattr(loader, "dataset", loader) for loader in self.trainer.dataloaders(training=False)]
+        names = list(self.trainer.loader_names().values()) if self.options.loader_names else []
         renamed = []
         for name, monitor in {monitor.name: monitor for monitor in reversed(monitors)}.items():
             watched = self._watched.get(name)
@@ -67,7 +68,7 @@ class RenamedMonitor(Rule):
                 watched.data = _reference(data[key.loader or 0]) if (key.loader or 0) < len(data) else _nothing
             elif key is not None:
                 self._watched.pop(name, None)
-            elif watched and (alike := _under_other_names(watched, len(data), event)):
+            elif watched and (alike := _under_other_names(watched, len(data), names, event)):
                 same = [index for index, dataset in enumerate(data) if dataset is watched.data()]
                 index = same[0] if same else None if watched.key.loader else 0
                 watched.successor = next((other for other in alike if (other.loader or 0) == index), None)
@@ -103,10 +104,10 @@ class RenamedMonitor(Rule):
             if held is None or differs(held, watched.last) or any(k.training and name in k.tags for k in self.keys):
                 continue  # someone else renews the name
             now = f"is now {watched.successor.tag!r}" if watched.successor else "is no longer logged"
-            message = (
-                f"The number of validation dataloaders went from {watched.loaders} to {watched.loaders_now}, so"
-                f" {name!r} {now}, and {watched.monitor.label} keeps judging its last value."
-            )
+            cause = f"number of validation dataloaders went from {watched.loaders} to {watched.loaders_now}"
+            if watched.loaders == watched.loaders_now:
+                cause = "names of the validation dataloaders changed"
+            message = f"The {cause}, so {name!r} {now}, and {watched.monitor.label} keeps judging its last value."
             logged, correct = watched.last, watched.current
             if watched.best and watched.best_seen and watched.best != watched.best_seen:
                 (logged, seen), (correct, right) = watched.best_seen, watched.best
@@ -122,10 +123,11 @@ class RenamedMonitor(Rule):
         is_first = successor is not None and not key.loader and not successor.loader
         call = index and is_first and self.advice.changed(key, Change({"add_dataloader_idx": Code(f"{index} != 0")}))
         if not call:
-            return f"# Keep the number of validation dataloaders fixed, or monitor a key other than {name!r}."
+            what = "names" if key.loader_name else "number"
+            return f"# Keep the {what} of validation dataloaders fixed, or monitor a key other than {name!r}."
         # Stock takes the same name from another dataloader for a call with other arguments, and raises.
         lines = [self.advice.in_fix_mode(call)]
-        if (plain := name.removesuffix("/dataloader_idx_0")) != name:
+        if (plain := name.removesuffix(key.suffix)) != name:
             settings = {
                 "checkpoint": f"ModelCheckpoint(monitor={plain!r})",
                 "stopping": f"EarlyStopping(monitor={plain!r})",
@@ -135,10 +137,14 @@ class RenamedMonitor(Rule):
         return "\n".join(lines)
 
 
-def _under_other_names(watched: _Watched, loaders: int, event: events.EpochHooksEnded) -> list[Key]:
-    """Empty if this number of dataloaders could still give the old name."""
+def _under_other_names(watched: _Watched, loaders: int, names: list[str], event: events.EpochHooksEnded) -> list[Key]:
+    """Empty if these dataloaders could still give the old name."""
     key = watched.key
-    if loaders == watched.loaders or (loaders == 1 if key.loader is None else loaders > max(key.loader, 1)):
+    if key.loader_name is not None:
+        is_possible = loaders > 1 and key.loader_name in names
+    else:
+        is_possible = loaders == 1 if key.loader is None else loaders > max(key.loader, 1) and len(names) < loaders
+    if is_possible:
         return []
     return [other for other in event.keys if (other.name, other.hook) == (key.name, key.hook)]
 

@@ -73,8 +73,9 @@ def routed_log(stock: Function) -> Function:
         # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
-            parts = split(call if owner is None else (*call, owner), value)
-            entries = [_traced_entry(part, entry, batch_size, capture.watches_state) for part, entry in parts]
+            entries = _traced_entries(
+                call if owner is None else (*call, owner), value, batch_size, capture.watches_state
+            )
             # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
             if is_first_in_graph():
                 capture.traced = entries, capture.traced
@@ -180,6 +181,10 @@ def results_class(stock: type) -> type:
 
 
 @with_changing_ints
+def _traced_entries(call: RawCall, value: object, batch_size: object, watches_state: bool) -> list[TracedCall]:
+    return [_traced_entry(part, entry, batch_size, watches_state) for part, entry in split(call, value)]
+
+
 def _traced_entry(call: RawCall, value: object, batch_size: object, watches_state: bool) -> TracedCall:
     if isinstance(value, Metric):
         extra = _copy(value._forward_cache)

@@ -28,10 +28,14 @@ def caller(module: object) -> Location | None:
         code = frame.f_code
         if id(code) in entries or code.co_name in ("log", "log_dict"):
             found = None
-        elif found is None and (not name.startswith(_LIBRARIES) or name.startswith(_PROGRAMS)):
+        elif found is None and _is_users(name):
             found = Location(f"{code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
     return found
+
+
+def _is_users(module_name: str) -> bool:
+    return not module_name.startswith(_LIBRARIES) or module_name.startswith(_PROGRAMS)
 
 
 def search(module: object, hook: str, *needles: str) -> Location | None:
@@ -61,7 +65,7 @@ def written_names(module: object, hooks: Iterable[str]) -> list[tuple[str, Locat
     if not str(getattr(type(module), "log", len).__module__).startswith(_LIBRARIES):  # an override may rename them
         return found
     for hook in (inspect.unwrap(getattr(type(module), name, len)) for name in hooks):
-        if isinstance(hook, FunctionType) and not str(hook.__module__).startswith(_LIBRARIES):
+        if isinstance(hook, FunctionType) and _is_users(str(hook.__module__)):
             for call, place in _calls_in(type(module), hook).items():
                 if ast.unparse(call.func) in ("self.log", "self.log_dict"):
                     first = _first_argument(call)

@@ -73,7 +73,8 @@ def test_a_name_in_the_outer_source_never_gets_a_nested_value(lab, hook):
     fit(lab, calls_net, [1], validation=1, module={"net": Sequential(Inner("loss", on_epoch=True)), **hooks})
     assert {name: value for _, row in lab.rows for name, value in row.items() if "loss" in name} == {"loss": 7}
     assert lab.values("loss") == [7]
-    assert "`net.0`" in found(lab)[RULE, "loss"].message
+    message = found(lab)[RULE, "loss"].message
+    assert "`net.0`" in message and message.endswith("are left out.")
 
 
 @pytest.mark.parametrize("outer_first", [False, True])
@@ -102,6 +103,19 @@ def test_a_monitor_gets_the_outer_value_of_another_stage_also_after_a_resume(lab
         return checkpoint.current_score, lab.values("loss"), lab.values("loss_epoch"), list(found(lab))
 
     assert run() == run(ckpt_path=lab.folder / "2.ckpt") == (7, [7], [], [(RULE, "loss")])
+
+
+def test_the_printed_name_frees_the_value(lab):
+    def forward(self, x):
+        self.log("loss", x.mean())
+
+    model = holder(lab, forward)
+    type(model).on_train_epoch_end = lambda self: self.log("loss", 7.0)
+    lab.trainer().fit(model, data([3]))
+    fix = found(lab)[RULE, "loss"].fix
+    type(model.net[0]).forward = lambda self, x: exec(fix)
+    lab.trainer().fit(model, data([3]))
+    assert (lab.values("net_0_loss"), lab.values("loss"), lab.logfix.findings) == ([3], [7], [])
 
 
 def test_of_two_nested_modules_the_first_keeps_the_name_and_none_moves_the_axis(lab):

@@ -107,6 +107,9 @@ class Module:
     def batch_size(self, batch):
         return batch
 
+    def submodules(self):
+        return {}
+
     def holders(self):
         return []
 

@@ -37,9 +37,14 @@ class CsvFiles:
         names = list({name: None for row in rows for name in row})
         return sorted(names) if self._appends else names
 
+    def has_spare(self) -> bool:
+        """Of the file as it is now."""
+        return self._text(self._path) == self._text(self._spare)
+
     def recover(self, epoch_column: str) -> list[Cells]:
         """Bring back what a new logger has erased, or a kill has cut off. Returns all rows."""
-        rows, spare = self.rows(), self._read(self._spare)
+        rows = self.rows()
+        spare = rows if self.has_spare() else self._read(self._spare)
         if rows == spare[: len(rows)]:
             rows = spare
         elif spare != rows[: len(spare)] and not any(epoch_column in row for row in rows):

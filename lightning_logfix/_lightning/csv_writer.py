@@ -39,6 +39,8 @@ class CsvWriter:
 
     def replace(self, rows: list[Cells], end: int, by: list[Cells]) -> None:
         """`by` takes the place of `rows[:end]`. Those that it lacks are set aside first."""
+        if by == rows[:end]:
+            return
         same = next((i for i, (old, new) in enumerate(zip(rows[:end], by, strict=False)) if old != new), len(by))
         self.files.set_aside(rows[same:end], same)
         self.files.write(by + rows[end:])
@@ -63,8 +65,9 @@ def keep_rows(logger: Any, appends: bool) -> None:
     """Ahead of Lightning's first touch of `experiment`, which erases the file and warns of that."""
     if logger._version is None:
         return  # it will take a new folder
-    if logger._experiment is None:
-        CsvFiles(logger._fs, os.path.join(logger.log_dir, "metrics.csv"), appends).recover(_epoch_column(logger))
+    files = CsvFiles(logger._fs, os.path.join(logger.log_dir, "metrics.csv"), appends)
+    if logger._experiment is None and not files.has_spare():
+        files.recover(_epoch_column(logger))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")
         if has_stock_writer(logger):

@@ -174,6 +174,10 @@ class LogFix(Callback):
             self._state = CallbackState(progress=saved.progress, loaded_by_hand=True)
             self._state.load(saved)
 
+    def on_load_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
+        if self._runs:
+            self._runs[-1].note_checkpoint(checkpoint)
+
     def _end_run(self, run: Run) -> None:
         self._runs.remove(run)
         if self._runs:  # it ran inside a hook of another, which goes on

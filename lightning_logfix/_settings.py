@@ -17,7 +17,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_OPTIONS = (*CHOICES, "ignore", "keys")
+_OPTIONS = (*CHOICES, "x_axis", "ignore", "keys")
 _WORDS = (*map(str, CHOICES["mode"]), *_OPTIONS)
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -112,7 +112,12 @@ def _checked(name: str, value: Any) -> Any:
         if isinstance(value, Mapping) and all(isinstance(given, Mapping) for given in value.values()):
             value = {pattern: {_name(n): v for n, v in given.items()} for pattern, given in value.items()}
         return checked_overrides(value)
-    word = str(value).strip().strip("'\"").lower()
+    text = str(value).strip().strip("'\"")
+    word = text.lower()
+    if name == "x_axis":
+        if not (isinstance(value, str) and text):
+            raise ValueError(f"x_axis cannot be {value!r}. Choose 'step', 'samples' or the name of a logged key.")
+        return word if word in ("step", "samples") else text
     if _is_flag(name) and word in _FLAGS:
         return _FLAGS[word]
     choices = [str(choice).lower() for choice in CHOICES[name]]

@@ -42,6 +42,7 @@ class FindingLog:
             return False
         names = {tag, *(name for key in self._keys if key.tag == tag for name in (key.step_tag, key.epoch_tag))}
         names |= {re.sub(r"/dataloader_idx_\d+$", "", name) for name in names}
+        names |= {name.removesuffix(key.suffix) for key in self._keys if key.tag == tag for name in names}
         return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
 
     def add(self, finding: Finding, revise: bool) -> None:

@@ -18,7 +18,7 @@ from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
 from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import AXIS, Key, Location, is_batch_hook
+from lightning_logfix._model.keys import AXIS, Key, Location, ends_run, is_batch_hook
 from lightning_logfix._model.options import Options
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
 
@@ -31,6 +31,7 @@ class LoggingModule(Protocol):
     module: object
     world_size: int
     misconfiguration: type[Exception]
+    run: str  # "fit", "validate", "test" or "predict"
     predicting: bool
 
     @property
@@ -101,6 +102,8 @@ class Resolver:
             raise self.misuse(
                 call, f"reduce_fx={call.reduce_fx!r} is unknown. Choose one of {choices}, or log a Metric."
             )
+        if reduction == "cumsum" and metric is not None:
+            raise self.misuse(call, "reduce_fx='cumsum' adds numbers, and a Metric reduces itself. Log a number.")
         if "/dataloader_idx_" in call.name and call.add_dataloader_idx:
             raise self.misuse(
                 call, "Lightning adds `/dataloader_idx_` itself. Drop it, or pass add_dataloader_idx=False."
@@ -191,6 +194,12 @@ class Resolver:
             raise self.misuse(call, "`predict` hooks cannot log. Return the value, or write to `self.logger` directly.")
         if call.hook is None:
             raise self.misuse(call, "it is not managed by the `Trainer` control flow. Log from within a hook.")
+        if ends_run(call.hook, self._module.run):
+            if call.on_step or call.on_epoch is False:
+                raise self.misuse(
+                    call, "the last step is over, so it has an epoch value only. Drop on_step and on_epoch."
+                )
+            return False, True
         try:
             on_step, on_epoch = self._module.logging_levels(call.hook, call.on_step, call.on_epoch)
         except (self._module.misconfiguration, RuntimeError) as error:
@@ -232,6 +241,8 @@ def signature_of(key: Key, dtype: torch.dtype | None, value: object, size: objec
     """Also notes on the key the dtypes that stock would publish. A dtype of None is a Python number."""
     default = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
     step = dtype if key.metric is not None or dtype in (torch.float32, torch.float64) else default
+    if key.reduction == "cumsum":  # a total soon outgrows float32
+        step = torch.float64
     key.step_dtype = str(step).removeprefix("torch.")
     if torch.float64 in (step, default):
         key.epoch_dtype = "float64"

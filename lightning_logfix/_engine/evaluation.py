@@ -13,9 +13,10 @@ from lightning_logfix._model import history
 from lightning_logfix._model.batches import BatchValues, Layout
 from lightning_logfix._model.events import EvaluationStepsWritten
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import LoopPosition
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue, plain
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Step
 
@@ -32,8 +33,9 @@ class Evaluation(EvaluationStage):
     """Writes each batch's step values, and merges the epoch values before the epoch-end hooks read them."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
-        super().__init__(inputs, training)
         self._exchange, self._writer, _, self._control = outputs
+        super().__init__(inputs, training)
+        self._x_axis = training.x_axis
         self._take_colliding_steps, self._write_training_steps = training.take_colliding_steps, training.write_points
         self._restored, self._counters = training.resumer.restored, training.counters
         self.publisher = Publisher(self, outputs, self._counters)
@@ -41,6 +43,12 @@ class Evaluation(EvaluationStage):
         self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
         self._noted_layout: Layout | None = None
         self._before_sanity_check: dict[int, dict[str, dict[str, object]]] = {}
+
+    def locate(self) -> LoopPosition:
+        if not super().locate().fitting:
+            weights = self._control.tested_weights()
+            self.at = self.at._replace(epoch=weights.epoch, step=weights.step)
+        return self.at
 
     def start_epoch(self) -> None:
         super().start_epoch()
@@ -69,6 +77,13 @@ class Evaluation(EvaluationStage):
         if not self.at.sanity:
             place = self.epoch.loader or 0, self.epoch.batch_idx
             self._counters.own.add_calls(values, place, occasion=self.at.global_step)
+
+    def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
+        """They go where this batch's step values go."""
+        if not self.at.sanity:
+            loader, index = self.epoch.loader or 0, self.epoch.batch_idx
+            self._advance_axis({loader: index + 1})
+            self._writer.write_callback_rows(rows, self.epoch.first_x[loader] + index, gap=1)
 
     def end_step(self) -> None:
         if (step := self.steps.seal()) is not None and step.batches:
@@ -176,8 +191,14 @@ class Evaluation(EvaluationStage):
 
     def _write_row(self) -> None:
         if not self.at.sanity:
-            self._writer.write_epoch(self.publisher.epoch_row(), self.at.step, self.at.epoch, False, self._axis_epoch)
+            self._writer.write_epoch(self.publisher.epoch_row(), self._row_place(), self._axis_epoch)
         self.nonfinite.warn_of_skipped(final=False)
+
+    def _row_place(self) -> RowPlace:
+        if self.at.fitting:
+            return RowPlace(self._x_axis.now(self.at.step), self.at.epoch, "evaluation")
+        weights = self._control.tested_weights()
+        return RowPlace(weights.x, weights.epoch, "evaluation", weights.from_checkpoint)
 
     def _axis_epoch(self, tag: str) -> int | None:
         at, axes = self.at, self._writer.axes
@@ -185,9 +206,12 @@ class Evaluation(EvaluationStage):
             return None if at.validates_in_mid_epoch else axes.on_epochs(tag, at.epoch, "validation", in_fit=True)
         if at.stage == "validation" and at.global_step == 0 and not at.from_checkpoint:
             return axes.on_epochs(tag, -1, "alone", in_fit=False)  # epoch 0 belongs to the fit that may follow
-        if tag in axes.epochs or self.options.epoch_axis == "epoch":
-            return axes.on_epochs(tag, at.epoch, "alone", in_fit=False)
-        return None
+        return axes.after_fit(tag, at.epoch, self.options.epoch_axis == "epoch")
+
+    def write_last_hooks(self) -> None:
+        """What `on_test_end`, or `on_validation_end` outside a fit, has logged."""
+        if self.phase is Phase.WRITTEN and not self.at.fitting:
+            self.publisher.write_last_hooks(self._row_place, self.at.step)
 
     def end_epoch(self) -> None:
         self.publisher.end_epoch()

@@ -12,6 +12,7 @@ from lightning_logfix._engine.state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.training import Training
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.loop import SaveMoment
+from lightning_logfix._output.writer import CallbackRows
 
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
 
@@ -34,6 +35,13 @@ class FixingEngine(Engine[Training, Evaluation]):
     def start_training(self) -> None:
         super().start_training()
         self.training.resumer.start()
+
+    def end_evaluation(self) -> None:
+        self.evaluation.write_last_hooks()
+        super().end_evaluation()
+
+    def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
+        (self.training if self.active is self.training else self.evaluation).take_callback_rows(rows, by_epoch)
 
     def load(self, progress: Progress | None) -> None:
         """A checkpoint's progress takes the place of this run's, as when the Tuner rewinds."""

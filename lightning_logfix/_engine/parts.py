@@ -1,6 +1,6 @@
 """What an engine is given. Both modes get `Inputs`. Only fix mode gets `Outputs`, so only it can change a run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from torchmetrics import Metric
@@ -10,7 +10,7 @@ from lightning_logfix._engine.nonfinite import NonFiniteLog
 from lightning_logfix._model.events import Event
 from lightning_logfix._model.history import History
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.loop import LoopPosition
+from lightning_logfix._model.loop import LoopPosition, Weights
 from lightning_logfix._model.options import Options
 from lightning_logfix._model.values import Number
 from lightning_logfix._output.trainer_metrics import MetricDicts
@@ -41,6 +41,8 @@ class LoopControl(Protocol):
     def validates(self) -> bool: ...
     def late_hooks_may_log(self) -> bool: ...
     def stock_validation_batches(self, loader: int) -> int: ...
+    def count_samples(self, batch: object, given: Mapping[str, Number]) -> Number | None: ...
+    def tested_weights(self) -> Weights: ...
     def metrics(self) -> dict[str, Metric]: ...
     def all_metrics(self) -> dict[str, Metric]: ...
 

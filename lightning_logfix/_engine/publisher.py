@@ -1,7 +1,7 @@
 """Fix mode: merges a stage's values over the ranks, and puts them into the Trainer's dicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
@@ -10,14 +10,15 @@ from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.stage import Stage, Wanted
 from lightning_logfix._metrics.logged import Status
 from lightning_logfix._metrics.results import MetricResults
+from lightning_logfix._model import history
 from lightning_logfix._model.counters import RankCounters
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.events import RankTotals
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import Key, ends_run
 from lightning_logfix._model.messages import Body, Topic
 from lightning_logfix._model.values import EpochValue, NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._output.trainer_metrics import TrainerMetrics
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.writer import Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
 from lightning_logfix._sync.merge import merged_number, merged_steps
@@ -147,6 +148,8 @@ class Publisher:
         totals, epoch.changed = {key_id: stage.total(key_id) for key_id in epoch.changed}, {}
         own = RankValues(extra, totals=totals, metrics=stage.metrics.due(batches_only), withheld=set(epoch.withheld))
         merged, sent = self._send(topic, own, points)
+        if len(sent) < self._exchange.size:  # the others are out of reach
+            sent = [own if rank == self._exchange.rank else RankValues(extra) for rank in range(self._exchange.size)]
         for rank, values in enumerate(sent):
             epoch.rank_totals.setdefault(rank, {}).update(values.totals)
             epoch.withheld |= values.withheld
@@ -200,6 +203,20 @@ class Publisher:
 
     def epoch_row(self) -> Row:
         return {key.epoch_tag: number for key, number in self._stage.epoch.numbers().items() if key.logger}
+
+    def write_last_hooks(self, place: Callable[[], RowPlace], step: int) -> None:
+        """One row for the hooks that end a run, which come after the last epoch's row."""
+        stage, axes = self._stage, self._writer.axes
+        self.finalize(Topic.LAST_HOOKS, (), None)
+        if not (numbers := {key: n for key, n in stage.epoch.numbers().items() if ends_run(key.hook)}):
+            return
+        at, by_epoch = place(), stage.options.epoch_axis == "epoch"
+        history.record(stage.history, numbers, at.epoch, step, replace=False)
+        row = {key.epoch_tag: number for key, number in numbers.items() if key.logger}
+        self._writer.write_epoch(row, at, lambda tag: axes.after_fit(tag, at.epoch, by_epoch))
+        for key in numbers:
+            self._writer.changes.note(key, "refused", f"logged in `{key.hook}`, which stock refuses")
+        stage.nonfinite.stop_if_asked()
 
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()

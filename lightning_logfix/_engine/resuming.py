@@ -11,6 +11,7 @@ from lightning_logfix._engine.state import EpochState, Rollback
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model import history
+from lightning_logfix._model.counters import SAMPLES
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
 
@@ -29,6 +30,7 @@ class Resumer:
         self.pending: Progress | None = None  # loaded, and not yet applied
         self._before_first_batch: Progress | None = None
         self._next_step: int | None = None
+        self.uncounted_batches = 0  # from before this run, whose samples nobody has counted
 
     def load(self, saved: Progress | None) -> None:
         self._next_step = None
@@ -38,9 +40,25 @@ class Resumer:
             for key in saved.keys:
                 self._stage.keys.remember(key)
 
+    def carry_over(self, last_fit: Progress) -> None:
+        """The Trainer goes on where its last fit ended."""
+        self._counters.load(last_fit.counters)
+
+    def continues_epoch(self) -> bool:
+        """The epoch that is starting had begun before the checkpoint."""
+        saved = self.pending
+        return saved is not None and saved.epoch == self._stage.at.epoch and bool(saved.batches or saved.closed)
+
     def start(self) -> None:
         """Training starts. Lightning has restored its loops, and emptied its dicts."""
         stage, saved = self._stage, self.pending
+        if stage.options.x_axis == "samples" and self._counters.value(SAMPLES) is None:
+            self.uncounted_batches = stage.locate().total_batch_idx + 1
+            if self.uncounted_batches and self._exchange.rank == 0:
+                warn(
+                    f"The samples of the first {self.uncounted_batches} batches were not counted, as that run had"
+                    " no LogFix(x_axis='samples'). The x takes them to have been as large as the next one."
+                )
         if saved is None:
             return
         self.restored.put_back(saved, stage.device)

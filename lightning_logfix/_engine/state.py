@@ -83,6 +83,7 @@ class EpochState:
 
     # Training.
     cadence: Cadence = field(default_factory=Cadence)
+    counted: int | None = None  # the last batch whose samples were counted
     finished: bool = False  # its last batch has ended
     usage: MetricUsage = field(default_factory=MetricUsage)
     row_at: tuple[int, int] | None = None  # the epoch and step of the row, while it is due

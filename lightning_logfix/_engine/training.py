@@ -14,14 +14,17 @@ from lightning_logfix._engine.saving import StoppedEpoch, own_sums
 from lightning_logfix._engine.stage import Wanted
 from lightning_logfix._engine.state import IN_BATCH, Phase
 from lightning_logfix._engine.training_stage import TrainingStage
+from lightning_logfix._engine.x_axis import XAxis
 from lightning_logfix._model import history
 from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.counters import SAMPLES
 from lightning_logfix._model.events import ValidationStarted
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue
-from lightning_logfix._reduce.counters import OwnCounters
+from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
+from lightning_logfix._reduce.counters import Amount, OwnCounters
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Training(TrainingStage):
         self.counters = Counters(own, self.keys, self._exchange.size)
         self.publisher = Publisher(self, outputs, self.counters)
         self.resumer = Resumer(self, outputs, self.counters, self._write_skipped_epoch)
+        self.x_axis = XAxis(self.options.x_axis, self.counters, self.audit)
+        self._callback_rows: dict[int, dict[int, Row]] = {}  # by step and logger, until that step is written
         self.stopped: StoppedEpoch | None = None
         self._written_step = -1
 
@@ -64,6 +69,40 @@ class Training(TrainingStage):
             self.counters.own.add_calls(values, (0, self.step))
         else:
             self.counters.own.add_calls(values, (0, self.next_step or self.at.step), occasion=self.at.epoch)
+
+    def commit_batch(self) -> None:
+        step = self.steps.open
+        if self.options.x_axis == "samples" and self.phase is Phase.BATCH and (step is None or step.ran):
+            self._count_samples()
+        super().commit_batch()
+
+    def _count_samples(self) -> None:
+        """Once, though a checkpoint may commit a batch ahead of its end."""
+        epoch = self.epoch
+        if epoch.counted == epoch.batch_idx or self.capture.batch is None:
+            return
+        given = {
+            call.signature.key.id: values.sizes[call.size_at]
+            for values in epoch.open
+            if values.sizes
+            for call in values.layout.calls
+            if call.signature.sizing == "number"
+        }
+        if (count := self._control.count_samples(self.capture.batch, given)) is not None:
+            earlier, self.resumer.uncounted_batches = self.resumer.uncounted_batches, 0
+            epoch.counted = epoch.batch_idx
+            self.counters.own.add(Amount(SAMPLES, "sum", None, (0, self.step), count * (earlier + 1)))
+
+    def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
+        """A step's rows wait for its x, which includes the step, and its micro-batches leave one row."""
+        step, in_batch = self.loop.step(), self.phase in IN_BATCH
+        if self.phase is Phase.SKIPPED_BATCH or (not in_batch and self.resumer.continues_epoch()):
+            return  # they were written before the resume
+        if by_epoch:
+            self._writer.write_callback_rows(rows, self.x_axis.now(step), epoch=self.at.epoch)
+            return
+        for logger, row in rows.items():
+            self._callback_rows.setdefault(step, {}).setdefault(logger, {}).update(row)
 
     def share_step(self) -> None:
         """The step's one collective, which lets each rank read the synced values later without another."""
@@ -109,15 +148,18 @@ class Training(TrainingStage):
             self._guess_counters()
         self.report_write(self.write_points(points))
         if together:
+            self.x_axis.check_course()
             self.counters.own.forget_steps(True, (0, self.step))
         if together and self.phase < Phase.END_HOOKS:
             self._share_new_keys()
         self.nonfinite.stop_if_asked()
 
     def write_points(self, points: Sequence[StepValue]) -> list[StepValue]:
-        """Returns them as they were written."""
-        written = self.counters.in_steps(points)
-        self._writer.write_training_steps(written)
+        """Returns them as they were written. The callbacks' rows of the steps that have ended go with them."""
+        written, held = self.counters.in_steps(points), self._callback_rows
+        end = self.step + 1 if self.steps.open is None else self.steps.open.x
+        beside = {step: held.pop(step) for step in list(held) if step < end}
+        self._writer.write_training_steps(written, self.x_axis.of_step, beside)
         return written
 
     def _guess_counters(self) -> None:
@@ -156,6 +198,7 @@ class Training(TrainingStage):
     def end_batches(self) -> None:
         self.report_write(self.write_points(self._finalize_batches()))
         if self.wanted_steps() is None:
+            self.x_axis.check_course()
             self.counters.own.forget_steps(True, None)
         self.nonfinite.stop_if_asked()
 
@@ -225,7 +268,8 @@ class Training(TrainingStage):
         if self.epoch.row_at is not None:
             (epoch, step), self.epoch.row_at = self.epoch.row_at, None
             axes, row = self._writer.axes, self.publisher.epoch_row()
-            self._writer.write_epoch(row, step, epoch, True, lambda tag: axes.on_epochs(tag, epoch, "training", True))
+            at = RowPlace(self.x_axis.now(step), epoch, "training_epoch")
+            self._writer.write_epoch(row, at, lambda tag: axes.on_epochs(tag, epoch, "training", True))
             self.nonfinite.warn_of_skipped(final=False)
 
     def _write_skipped_epoch(self, epoch: int, step: int) -> None:
@@ -245,11 +289,20 @@ class Training(TrainingStage):
         self._writer.save()
         self.publisher.entries.retire()
 
+    def write_last_hooks(self) -> None:
+        """What `on_train_end` or `on_fit_end` has logged."""
+        epoch, step = self._control.tested_weights().epoch, max(self.loop.step() - 1, 0)
+        self.publisher.write_last_hooks(lambda: RowPlace(self.x_axis.now(step), epoch, "training_epoch"), step)
+        self.publisher.end_epoch()
+        super().end_epoch()
+
     def rescue(self) -> None:
         """After an exception: write what is whole and unwritten, without the other ranks."""
         in_batch, step = self.phase in IN_BATCH, self.steps.open
         with self.counters.tentative():  # the failed batch's values are written, but a resume may run it again
             self.counters.own.add_calls(self.epoch.open, (0, self.step))
+            if self.options.x_axis == "samples" and self.phase is Phase.BATCH:
+                self._count_samples()
             self._guess_counters()
             self._rescue_all_steps(in_batch)
         if in_batch or self.loop.accumulating():

@@ -1,17 +1,21 @@
 """What fix mode corrects in a Trainer's loops."""
 
 import math
+from collections.abc import Callable
 
+from lightning_logfix._lightning.samples import SampleCounter
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.loop import Weights
 from lightning_logfix._output.writer import Row
 
 
 class TrainerControl:
     """Serves as the engine's `LoopControl`."""
 
-    def __init__(self, view: TrainerView) -> None:
+    def __init__(self, view: TrainerView, tested_weights: Callable[[], Weights]) -> None:
         self._view, self._trainer = view, view.trainer
         self.metrics, self.all_metrics = view.metrics, view.all_metrics
+        self.count_samples, self.tested_weights = SampleCounter(view).count, tested_weights
 
     def set_step(self, step: int) -> None:
         self._view.epoch_loop._batches_that_stepped = step

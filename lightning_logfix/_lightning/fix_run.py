@@ -1,7 +1,7 @@
 """Wires fix mode, in which LogFix takes the place of stock's logging."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from lightning_logfix._capture.resolve import Resolver, check_loss
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fixing import FixingEngine
 from lightning_logfix._engine.parts import Outputs
-from lightning_logfix._lightning import join, loader_names
+from lightning_logfix._lightning import join, loader_names, weights
 from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
@@ -26,7 +26,7 @@ from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._lightning.withdrawal import withdraw_values
 from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.errors import warn
+from lightning_logfix._model.errors import contained, warn
 from lightning_logfix._model.events import KeyShadowed, PaddingFound
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
@@ -46,17 +46,19 @@ class FixRun(Run):
         self._resolver = Resolver(view, options, self.keys, warn, self.changes)
         self.capture = Capture(view, self._resolver, view.device)
         self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
-        self._control = TrainerControl(view)
-        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_axis, self.changes)
+        self._control = TrainerControl(view, partial(weights.tested_weights, view, state.progress, options.x_axis))
+        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes)
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
         self.auditor.add(ChangeWatch(self.auditor.context, self.changes))
         self.keys.on_shadowed = self._note_shadowed
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
         self._padding = PaddingDropper(view)
+        self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
         self._signals = HeldSignals(getattr(cluster, "requeue_signal", None))
         self._saver = Saver(self.engine, state, self._order, has_barrier=view.namespace.release >= (2, 1))
+        state.axes.use(options.x_axis)
         if self._was_loaded:
             self.engine.load(state.progress)
         while state.unreset:
@@ -79,7 +81,12 @@ class FixRun(Run):
     def load(self, saved: SavedState) -> None:
         self._was_loaded = True
         self.state.load(saved)
+        self.state.axes.use(self.options.x_axis)
         self.engine.load(saved.progress)
+
+    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:
+        with contained("find the epoch and step of the checkpoint"):
+            weights.note_checkpoint(self.view, checkpoint, self.options.x_axis)
 
     def start_batch(self, batch: object, loader: int | None) -> None:
         if self.engine.active.training:
@@ -139,6 +146,11 @@ class FixRun(Run):
             withdraw_values(key, self.engine, self.view.dicts())
         self.auditor.emit(KeyShadowed(key, winner, was_logged))
 
+    def _run_training(self, go: Callable[[], object]) -> object:
+        result = go()
+        self.engine.training.write_last_hooks()  # now, while the module's Metrics are still on their device
+        return result
+
     def _run_evaluation(self, go: Callable[[], object]) -> object:
         try:
             results = go()
@@ -155,7 +167,9 @@ class FixRun(Run):
     def _around_train_start(self, call: Call) -> None:
         at = self.view.position()
         if not self._was_loaded and at.global_step > 0 and (at.from_checkpoint or self.state.progress is None):
-            self.state.axes.load(Axes(step_axis_only=True))
+            self.state.axes.load(Axes(step_axis_only=True, unit=self.options.x_axis))
+        elif not self._was_loaded and at.total_batch_idx >= 0 and self.state.progress is not None:
+            self.engine.training.resumer.carry_over(self.state.progress)
         self._order.resumed.start()
         super()._around_train_start(call)
 
@@ -204,6 +218,8 @@ class FixRun(Run):
         super()._around_validation_end(partial(self._order.around_validation_end, call) if judged else call)
 
     def _finish(self) -> None:
+        if self.view.fitting:
+            self.engine.training.write_last_hooks()
         self._exchange_last(self._exchange)
         self.engine.active.nonfinite.warn_of_skipped(final=True)
         if self.view.fitting and self.view.rank == 0:

@@ -36,6 +36,7 @@ _CALLERS: dict[Occasion, Callable[[Callable[[], None]], None]] = {
     "training_epoch": update_train_epoch_metrics,
     "evaluation": log_eval_end_metrics,
     "evaluation_step": update_eval_step_metrics,
+    "callback": lambda write: write(),
 }
 
 

@@ -11,7 +11,7 @@ from functools import cache, partial, update_wrapper
 from typing import Any, Protocol, cast
 
 from lightning_logfix._capture.capture import Capture
-from lightning_logfix._lightning import routing
+from lightning_logfix._lightning import direct_writers, routing
 from lightning_logfix._lightning.connector import LoopEvents, connector_class
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.routing import Function
@@ -28,6 +28,7 @@ class PatchedRun(LoopEvents, Protocol):
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
     empty_hooks: set[str]
     without_logfix: dict[int, None]
+    take_callback_rows: direct_writers.Take | None
 
     def around_monitors(self, call: Call) -> None: ...
     def around_teardown(self, call: Call) -> None: ...
@@ -39,6 +40,11 @@ class PatchedRun(LoopEvents, Protocol):
 
 def run_of(trainer: Any) -> PatchedRun | None:
     return getattr(trainer._logger_connector, "logfix_run", None)
+
+
+def _taker(trainer: object) -> direct_writers.Take | None:
+    run = run_of(trainer)
+    return None if run is None else run.take_callback_rows
 
 
 def _callback_hooks(stock: Callable[..., None]) -> Function:
@@ -126,6 +132,8 @@ class _Patches:
                 self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))
                 self._replace(evaluation, "run", partial(_loop_run, training=False))
                 self._replace(evaluation, "reset", _evaluation_reset)
+                for owner, name in direct_writers.methods(self._namespace):
+                    self._replace(owner, name, partial(direct_writers.redirected, taker=_taker))
 
     def release(self) -> None:
         with _lock:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from lightning_logfix._engine.parts import Inputs
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._lightning import monitors, patches, profiler
 from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.direct_writers import Take
 from lightning_logfix._lightning.interruptions import current_frames, module_of, present_moment
 from lightning_logfix._lightning.log_folders import LogFolders
 from lightning_logfix._lightning.loggers import Loggers
@@ -47,6 +48,7 @@ class Run(ABC):
 
     engine: Engine[TrainingStage, EvaluationStage]
     capture: Capture
+    take_callback_rows: Take | None = None
 
     def __init__(
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
@@ -140,6 +142,9 @@ class Run(ABC):
             with self.auditor.checking("early-read"):
                 self._reads.prepare()
 
+    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:  # noqa: B027 - only fix mode dates its rows
+        """Lightning has loaded its weights."""
+
     def before_evaluation(self) -> None:
         self.follow(self.prepare_evaluation)
 
@@ -199,7 +204,7 @@ class Run(ABC):
         modules = map(module_of, current_frames())
         if self.is_trial or not any(name.startswith(tuner) for name in modules):
             self._folders.start_loop()
-            return go() if training else self._run_evaluation(go)
+            return self._run_training(go) if training else self._run_evaluation(go)
         trial = type(self)(self.view, self._callback, replace(self.options, nonfinite="keep"), CallbackState(), ())
         trial.is_trial = True
         trial.attach(trial.engine.discard)
@@ -207,6 +212,9 @@ class Run(ABC):
             return trial.around_loop(go, training)
         finally:
             trial.detach()
+
+    def _run_training(self, go: Callable[[], object]) -> object:
+        return go()
 
     def _run_evaluation(self, go: Callable[[], object]) -> object:
         return go()

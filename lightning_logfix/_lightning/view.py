@@ -39,6 +39,7 @@ class TrainerView:
         self.world_size: int = trainer.world_size
         self.rank: int = trainer.strategy.global_rank if self.world_size > 1 else 0
         self.device = Device(trainer.strategy.root_device)
+        self.run: str = trainer.state.fn.value
         self.fitting: bool = trainer.state.fn == "fit"
         self.predicting: bool = trainer.state.fn == "predict"
         self.fast_dev_run = bool(trainer.fast_dev_run)

@@ -13,9 +13,15 @@ class Axes:
     owners: dict[str, str] = field(default_factory=dict)  # which kind of loop wrote that last epoch
     counters: dict[str, int] = field(default_factory=dict)  # evaluation batches so far, by stage and dataloader
     step_axis_only: bool = False  # the run began without LogFix
+    unit: str = "step"  # of the step axis: the `x_axis` option
 
     def load(self, other: "Axes") -> None:
         vars(self).update(vars(other))
+
+    def use(self, unit: str) -> None:
+        """An x in another unit says nothing about where a curve may go on."""
+        if unit != self.unit:
+            self.unit, self.steps = unit, dict.fromkeys(self.steps, -1)
 
     def on_steps(self, tags: Iterable[str], x: int, gap: int = 0) -> dict[int, list[str]]:
         """Place tags at `x`. One that another stage has moved further goes `gap` past that."""
@@ -24,6 +30,10 @@ class Axes:
             at = self.steps[tag] = max(x, self.steps[tag] + gap) if tag in self.steps else x
             placed.setdefault(at, []).append(tag)
         return placed
+
+    def after_fit(self, tag: str, epoch: int, by_epoch: bool) -> int | None:
+        """A value from outside the fit's epochs stays on the step axis, unless its tag or `by_epoch` says otherwise."""
+        return self.on_epochs(tag, epoch, "alone", in_fit=False) if by_epoch or tag in self.epochs else None
 
     def on_epochs(self, tag: str, epoch: int, owner: str, in_fit: bool) -> int | None:
         """Place a tag at this epoch, or return None if it has to use the step axis."""

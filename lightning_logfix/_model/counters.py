@@ -12,7 +12,7 @@ Place = tuple[int, int]  # a dataloader and a step, as in `StepValue`
 
 def counter_name(key: Key) -> str:
     """Without the hook, so that a total survives a resume with code that logs it elsewhere."""
-    return f"{'train' if key.training else 'eval'}:{key.tag}"
+    return f"{'train' if key.training else 'eval'}:{key.tag}" + f"@{key.owner}" * bool(key.owner)
 
 
 @dataclass

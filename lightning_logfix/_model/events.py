@@ -1,7 +1,7 @@
 """What the audit hears of a run, in the order in which it happens."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchmetrics import Metric
 
@@ -178,6 +178,15 @@ class KeyShadowed(NamedTuple):
     was_logged: bool  # before the other
 
 
+class AxisFault(NamedTuple):
+    """The key that `x_axis` names gives no good x."""
+
+    kind: Literal["missing", "falls", "fraction", "unusable"]
+    step: int
+    before: Number = 0
+    after: Number = 0
+
+
 class Difference(NamedTuple):
     """Audit mode: stock's number is not the one that fix mode would give."""
 
@@ -192,4 +201,6 @@ class Difference(NamedTuple):
 _BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
 _EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationStepsWritten | EvaluationEnded
 _CallbackEvent = CheckpointsRanked | CheckpointSaved | MetricsRead | MonitorsRun
-Event = _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | KeyShadowed | Difference
+Event = (
+    _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | AxisFault | KeyShadowed | Difference
+)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 AXIS = "step"  # Lightning plots a row against the value logged under this name
+# Stock refuses `self.log` in the hooks that end a run. By what the Trainer runs:
+_LAST_HOOKS = {"fit": ("on_train_end", "on_fit_end"), "validate": ("on_validation_end",), "test": ("on_test_end",)}
 
 
 class Location(str):
@@ -94,6 +96,11 @@ class Key:
             self._children[part] = replace(self, name=f"{self.name}/{part}")
             self._children[part].root = self.root
         return self._children[part]
+
+
+def ends_run(hook: str, run: str | None = None) -> bool:
+    """Without `run`, for a hook in which a key has been accepted."""
+    return any(hook in hooks for name, hooks in _LAST_HOOKS.items() if run in (name, None))
 
 
 def is_batch_hook(hook: str) -> bool:

@@ -37,6 +37,15 @@ class LoopPosition(NamedTuple):
         return self.stage == "sanity_check"
 
 
+class Weights(NamedTuple):
+    """The point of the training that a module's weights come from."""
+
+    epoch: int
+    step: int
+    x: int  # on the run's x axis
+    from_checkpoint: bool = False
+
+
 class Monitor(NamedTuple):
     """A checkpoint, an early stopping or a plateau scheduler, and the name that it judges."""
 

@@ -19,6 +19,7 @@ class Topic(Enum):
     TRAINING_HOOKS = "the end of `on_train_epoch_end`"
     EVALUATION_BATCHES = "the end of an evaluation's batches"
     EVALUATION_HOOKS = "the end of an evaluation's hooks"
+    LAST_HOOKS = "the end of `on_train_end`, or of a hook like it"
     METRIC = "the result of a Metric"
     CHECKPOINT = "a checkpoint"
     END = "the end of the run"

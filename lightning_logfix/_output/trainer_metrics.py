@@ -28,7 +28,7 @@ class TrainerMetrics:
     def set_steps(self, keys: list[Key], values: Tensor, order: Iterable[Key] | None = None) -> None:
         tensors = dict(zip(keys, split([key.step_dtype for key in keys], values), strict=True))
         for key in order or keys:
-            if key.training:
+            if key.training and not key.is_muted:
                 self._live.callback[key.tag] = self._live.callback[key.step_tag] = tensors[key]
             if key.logger:
                 self._live.logged[key.step_tag] = tensors[key]

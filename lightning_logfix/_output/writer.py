@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.changes import ChangeLog
@@ -13,12 +13,14 @@ from lightning_logfix._model.values import Number, StepValue, plain
 
 SAVE_EVERY_SECONDS = 1
 Row = dict[str, Number]
-Occasion = Literal["training_step", "training_epoch", "evaluation_step", "evaluation"]
+CallbackRows = Mapping[int, Row]  # what a callback has meant for each logger, by the logger's id
+Occasion = Literal["training_step", "training_epoch", "evaluation_step", "evaluation", "callback"]
 
 
 class RowSink(Protocol):
     """One logger."""
 
+    logger: object
     plots_epochs: bool  # epoch values go on the epoch axis by default
     epoch_is_column: bool  # `epoch` belongs to each row; elsewhere it is a curve, which must not go back
     hides_repeats: bool  # a point hides the earlier ones of its curve whose x is not lower
@@ -29,6 +31,15 @@ class RowSink(Protocol):
         """A row whose x is an epoch, made at this step and epoch."""
 
     def save(self) -> None: ...
+
+
+class RowPlace(NamedTuple):
+    """Where a row belongs."""
+
+    x: int  # on the run's x axis
+    epoch: int
+    occasion: Occasion
+    from_checkpoint: bool = False  # it is about weights that later rows may have passed
 
 
 class RowWriter:
@@ -49,12 +60,24 @@ class RowWriter:
         self._epoch_axis = epoch_axis
         self._save_at = time.monotonic() + SAVE_EVERY_SECONDS
         self._unsaved = False
+        self._shown: dict[tuple[int, str], int] = {}  # by logger and tag, the last x where a repeat would hide it
 
-    def write_training_steps(self, points: Sequence[StepValue]) -> None:
-        for first, row in self._rows(points):
-            if (x := _user_x(row, first.x)) is None:
-                self._write_on_steps(row, first.step, first.epoch, {}, "training_step")
-            else:
+    def write_training_steps(
+        self, points: Sequence[StepValue], x_of: Callable[[int], int], beside: Mapping[int, CallbackRows]
+    ) -> None:
+        """`x_of` gives a step's x. `beside` has the callbacks' rows, by step."""
+        rows = {first.step: (first, row) for first, row in self._rows(points)}
+        user_x = None
+        for step in sorted({*rows, *beside}):
+            first, row = rows.get(step, (None, {}))
+            if first is not None:
+                user_x = self._user_x(row, first.x)
+            x = x_of(step) if user_x is None else user_x
+            if step in beside:
+                self.write_callback_rows(beside[step], x)
+            if first is not None and user_x is None:
+                self._write_on_steps(row, RowPlace(x, first.epoch, "training_step"), {})
+            elif first is not None:
                 self._write_at_user_x(row, x, "training_step")
 
     def write_evaluation_steps(self, points: Sequence[StepValue], starts: Mapping[int, int]) -> None:
@@ -64,25 +87,41 @@ class RowWriter:
                 for sink in self._written_sinks():
                     sink.write({tag: row[tag] for tag in tags}, x, "evaluation_step")
 
-    def write_epoch(self, row: Row, step: int, epoch: int, training: bool, place: Callable[[str], int | None]) -> None:
-        """`place` puts a tag on the epoch axis, or returns None for one that belongs on the step axis."""
+    def write_callback_rows(self, rows: CallbackRows, x: int, gap: int = 0, epoch: int | None = None) -> None:
+        """With `epoch`, their tags have one value an epoch, and go where epoch values go."""
+        tags = dict.fromkeys(tag for row in rows.values() for tag in row)
+        by_epoch = set()
+        if epoch is not None and self._epoch_axis != "step":
+            by_epoch = {tag for tag in tags if self.axes.on_epochs(tag, epoch, "callback", in_fit=True) is not None}
+        placed = self.axes.on_steps([tag for tag in tags if tag not in by_epoch], x, gap)
+        for sink in self._written_sinks():
+            row = rows.get(id(sink.logger), {})
+            for at, same in placed.items():
+                self._write(sink, {tag: row[tag] for tag in same if tag in row}, at, "callback")
+            part = {tag: value for tag, value in row.items() if tag in by_epoch}
+            if part and epoch is not None and self._plots_epochs(sink):
+                sink.write_by_epoch(part, epoch, x, epoch, "callback")
+            else:
+                self._write(sink, part, x, "callback")
+
+    def write_epoch(self, row: Row, at: RowPlace, place: Callable[[str], int | None]) -> None:
+        """`place` puts a tag on the epoch axis, or returns None for one that belongs on the run's x axis."""
         if not self.sinks():
             return
         row = {tag: plain(number) for tag, number in row.items()}
-        occasion: Occasion = "training_epoch" if training else "evaluation"
-        if (x := _user_x(row, None)) is not None:
-            self._write_at_user_x(row, x, occasion)
+        if (x := self._user_x(row, None)) is not None:
+            self._write_at_user_x(row, x, at.occasion)
         elif row:
             # A tag that steps or the other stage write too has more than one value an epoch.
-            keys = [key for key in self._keys if key.logger]
+            keys, training = [key for key in self._keys if key.logger], at.occasion == "training_epoch"
             taken = {key.epoch_tag for key in keys if key.on_epoch and key.training != training}
             taken |= {"epoch", *(key.step_tag for key in keys if key.on_step)}
             places = {tag: place(tag) for tag in row if tag not in taken and self._epoch_axis != "step"}
-            by_epoch = {tag: at for tag, at in places.items() if at is not None}
-            self._write_on_steps(row, step, epoch, by_epoch, occasion)
-            if self._epoch_axis == "epoch" or any(sink.plots_epochs for sink in self.sinks()):
+            by_epoch = {tag: epoch for tag, epoch in places.items() if epoch is not None}
+            self._write_on_steps(row, at, by_epoch)
+            if any(map(self._plots_epochs, self.sinks())):
                 for key in keys:
-                    if key.on_epoch and by_epoch.get(key.epoch_tag, step) != step:
+                    if key.on_epoch and by_epoch.get(key.epoch_tag, at.x) != at.x:
                         self.changes.note(key, "axis", "plotted by epoch")
         self.save()
 
@@ -96,9 +135,12 @@ class RowWriter:
         self._save_at = -math.inf
 
     def save_if_due(self) -> None:
-        # CSVLogger saves when `step + 1` is a multiple of its interval, which a user's own `step` may never be.
+        # CSVLogger saves when `step + 1` is a multiple of its interval, which another x than the step may never be.
         if self._unsaved and time.monotonic() >= self._save_at:
             self.save()
+
+    def _plots_epochs(self, sink: RowSink) -> bool:
+        return self._epoch_axis == "epoch" or sink.plots_epochs
 
     def _written_sinks(self) -> Sequence[RowSink]:
         self._unsaved = True
@@ -112,37 +154,59 @@ class RowWriter:
                     rows.setdefault((point.loader, point.step), (point, {}))[1][key.step_tag] = plain(point.value)
         return [rows[place] for place in sorted(rows)]
 
+    def _user_x(self, row: Row, fallback: int | None) -> int | None:
+        """Take the user's `step` key out of the row. It gives way to an `x_axis` of their choice."""
+        value = row.pop(AXIS, math.nan)
+        if self.axes.unit != "step":
+            return None
+        if not math.isfinite(value):
+            return fallback
+        # A mean of equal numbers can fall short of them by a rounding error.
+        return round(value) if math.isclose(value, round(value), rel_tol=1e-12) else int(value)
+
     def _write_at_user_x(self, row: Row, x: int, occasion: Occasion) -> None:
         if row:
             self.axes.steps.update(dict.fromkeys(row, x))
             for sink in self._written_sinks():
                 sink.write(row, x, occasion)
 
-    def _write_on_steps(self, row: Row, step: int, epoch: int, by_epoch: Mapping[str, int], occasion: Occasion) -> None:
-        """Write a row at `step`, except the tags in `by_epoch`, which some loggers get at that epoch instead."""
+    def _write_on_steps(self, row: Row, at: RowPlace, by_epoch: Mapping[str, int]) -> None:
+        """Write a row at its x, except the tags in `by_epoch`, which some loggers get at that epoch instead."""
         last_epoch_x = self.axes.steps.get("epoch", -1)
-        self.axes.steps["epoch"] = max(step, last_epoch_x)
-        placed = self.axes.on_steps([tag for tag in row if tag != "epoch" and tag not in by_epoch], step)
+        self.axes.steps["epoch"] = max(at.x, last_epoch_x)
+        tags = [tag for tag in row if tag != "epoch" and tag not in by_epoch]
+        placed = self.axes.on_steps(tags, at.x, gap=at.from_checkpoint)
         for sink in self._written_sinks():
-            moved = by_epoch if self._epoch_axis == "epoch" or sink.plots_epochs else {}
-            rows = {x: {tag: row[tag] for tag in tags} for x, tags in placed.items()}
-            rows.setdefault(step, {}).update({tag: row[tag] for tag in by_epoch if tag not in moved})
-            repeats = step == last_epoch_x and sink.plots_epochs and self._epoch_axis != "step"
-            # As a column, `epoch` joins any row. As a curve, it would hide its earlier points by repeating its x.
-            adds_epoch = bool(rows[step]) if sink.epoch_is_column else step >= last_epoch_x and not repeats
-            if adds_epoch or "epoch" in row:
-                rows[step]["epoch"] = row.get("epoch", epoch)
+            moved = by_epoch if self._plots_epochs(sink) else {}
+            own = {at.x: tags} if at.from_checkpoint and not sink.hides_repeats else placed
+            rows = {x: {tag: row[tag] for tag in same} for x, same in own.items()}
+            rows.setdefault(at.x, {}).update({tag: row[tag] for tag in by_epoch if tag not in moved})
+            if "epoch" in row or self._takes_epoch(sink, at, last_epoch_x, bool(rows[at.x])):
+                rows[at.x]["epoch"] = row.get("epoch", at.epoch)
             for x, part in rows.items():
-                if part:
-                    sink.write(part, x, occasion)
+                self._write(sink, part, x, at.occasion)
             for x in dict.fromkeys(moved.values()):
-                sink.write_by_epoch({tag: row[tag] for tag, at in moved.items() if at == x}, x, step, epoch, occasion)
+                part = {tag: row[tag] for tag, epoch in moved.items() if epoch == x}
+                sink.write_by_epoch(part, x, at.x, at.epoch, at.occasion)
 
+    def _takes_epoch(self, sink: RowSink, at: RowPlace, last_x: int, has_values: bool) -> bool:
+        """As a column, `epoch` joins any row. As a curve, it would hide its earlier points by repeating its x."""
+        if sink.epoch_is_column:
+            return has_values
+        if at.from_checkpoint:
+            return not sink.plots_epochs
+        repeats_as_stock = self._epoch_axis == "step" and self.axes.unit == "step"
+        return at.x > last_x or (at.x == last_x and (repeats_as_stock or not sink.plots_epochs))
 
-def _user_x(row: Row, fallback: int | None) -> int | None:
-    """Take the user's `step` key out of the row."""
-    value = row.pop(AXIS, math.nan)
-    if not math.isfinite(value):
-        return fallback
-    # A mean of equal numbers can fall short of them by a rounding error.
-    return round(value) if math.isclose(value, round(value), rel_tol=1e-12) else int(value)
+    def _write(self, sink: RowSink, row: Row, x: int, occasion: Occasion) -> None:
+        """A key that serves as the x may stand still. Where a repeat would hide a point, the x moves on by 1."""
+        parts = {x: row}
+        if sink.hides_repeats and self.axes.unit != "step":
+            parts = {}
+            for tag, value in row.items():
+                slot = id(sink.logger), tag
+                at = self._shown[slot] = max(x, self._shown.get(slot, x - 1) + 1)
+                parts.setdefault(at, {})[tag] = value
+        for at, part in parts.items():
+            if part:
+                sink.write(part, at, occasion)

@@ -47,7 +47,8 @@ def _room(remedy: Remedy, error: float, allowed: float, finest: float, is_coarse
 
 def reductions_for(correct: float) -> list[str]:
     """A perfect or a worst score is also the best or the worst batch's, which proves nothing."""
-    return [name for name, reduction in REDUCTIONS.items() if reduction.additive or abs(correct) not in (0, 1, 100)]
+    names = [name for name, reduction in REDUCTIONS.items() if reduction.additive or abs(correct) not in (0, 1, 100)]
+    return [name for name in names if name != "cumsum"]  # over one evaluation it only looks like a sum
 
 
 def reduced(name: str, values: Sequence[Number], weights: Sequence[Number], skip: bool = False) -> float:

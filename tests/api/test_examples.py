@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pandas
 import pytest
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
@@ -47,3 +48,15 @@ def test_readme_shows_the_real_verdicts_and_they_agree_with_scikit_learn(tmp_pat
     preds = LinearRegression().fit(x[:300], y[:300]).predict(x[300:])
     right = [score(y[300:], preds) for score in (mean_absolute_error, root_mean_squared_error, r2_score)]
     assert [float(line.split()[3]) for line in table.splitlines()[2:]] == pytest.approx(right, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(RELEASE < (2, 5), reason="older releases resume a dataloader's state one batch off")
+def test_the_killed_language_model_has_the_uncut_runs_curves(tmp_path):
+    output = run("language_model.py", tmp_path, "--logs", "logs")
+    cut, uncut = (pandas.read_csv(tmp_path / "logs" / name / "csv/version_0/metrics.csv") for name in ("cut", "uncut"))
+    pandas.testing.assert_frame_equal(cut, uncut, check_like=True)
+    assert len(list((tmp_path / "logs/cut/csv/version_0").glob("*.csv"))) == 2  # one has the abandoned rows
+    steps = cut.dropna(subset="tokens")
+    assert (len(steps), list(steps["step"])) == (24, list(steps["tokens"]))
+    assert cut["val_perplexity"].dropna().iloc[-1] == pytest.approx(float(output.split()[-1]), rel=1e-5)

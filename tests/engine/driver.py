@@ -47,6 +47,7 @@ class Sink:
     epoch_is_column, hides_repeats = True, False
 
     def __init__(self, plots_epochs):
+        self.logger = self
         self.plots_epochs, self.rows, self.rows_by_epoch, self.saved = plots_epochs, [], [], 0
 
     def write(self, row, x, occasion):
@@ -90,7 +91,7 @@ class Loop:
 class Module:
     """What `self.log` asks of the LightningModule. A batch is just its size."""
 
-    world_size, misconfiguration = 1, ValueError
+    world_size, misconfiguration, run = 1, ValueError, "fit"
     predicting = steps_over_iterator = False
 
     def __init__(self):

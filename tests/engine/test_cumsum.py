@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support import EPOCH_ONLY, StatefulBatches, callback, fit
+from support import EPOCH_ONLY, RELEASE, StatefulBatches, callback, fit
 
 from lightning_logfix._regression.lab import data
 from lightning_logfix._regression.one_process import HostReads
@@ -123,7 +123,9 @@ def test_a_resume_from_any_checkpoint_ends_on_the_same_totals(lab, saves):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             lab.trainer(*callbacks, max_epochs=3).fit(model, data([2, 2, 2]), data(2), **resume)
-        return [lab.values(tag)[-1] for tag in ("n", "v", "starts")]
+        # Before 2.5 a resume in mid-epoch starts with a validation of its own.
+        extra = 20 * (bool(resume) and "every_n_train_steps" in saves and RELEASE < (2, 5))
+        return [lab.values("n")[-1], lab.values("v")[-1] - extra, lab.values("starts")[-1]]
 
     assert run(lab.checkpoint(**saves)) == [18, 60, 3]
     for step in [3, 6] if "every_n_train_steps" not in saves else [1, 2, 4, 5]:

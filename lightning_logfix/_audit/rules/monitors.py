@@ -52,7 +52,7 @@ class LastBatchMonitor(Rule):
             self._watch(event.key)
 
     def _may_matter(self, key: Key) -> bool:
-        if not key.training or key.on_epoch or key.reduction == "last" or not self.monitors_of(key):
+        if not key.training or key.on_epoch or key.reduction in ("last", "cumsum") or not self.monitors_of(key):
             return False
         parts = set(words(key.name))
         return not (parts & _SMOOTHED or (parts & _NOT_PER_BATCH and "loss" not in parts))
@@ -83,7 +83,7 @@ class LastBatchMonitor(Rule):
                 # Stock has no training epoch value yet at the validation's end, and leaves the other ranks out.
                 if monitor.when == "validation" or (self.trainer.world_size > 1 and not (key.sync_dist or key.metric)):
                     fix = self.advice.in_fix_mode(fix)
-                yield self.finding(key, message, fix, logged.get(key.tag), correct)
+                yield self.for_counters(key, self.finding(key, message, fix, logged.get(key.tag), correct))
         self._watched = {}
         self.watches_batches = False
 

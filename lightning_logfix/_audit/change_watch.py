@@ -92,6 +92,7 @@ class ChangeWatch(Watcher):
         batches, self._step = list(self._step), ()
         samples = Step(0, 0, batches=batches).samples()
         undecided = {key: calls for key, calls in samples.items() if len(calls) > 1 and key not in self._averaged}
+        undecided = {key: calls for key, calls in undecided.items() if key.reduction != "cumsum"}
         fetch(batches if undecided else ())
         for key, calls in undecided.items():
             values = [b.value(call) for b, call in calls]
@@ -128,6 +129,9 @@ class ChangeWatch(Watcher):
                     self.keys[key.root], "refused", "split into one key for each entry, which stock refuses"
                 )
         for key in self.keys.local.values():
+            by_epoch = self.options.epoch_axis == "epoch" or not key.on_epoch
+            if event.at.fitting and self.options.x_axis != "step" and ((key.training and key.on_step) or not by_epoch):
+                self._note_written(key, "axis", f"plotted by {self.options.x_axis!r}")
             if key.loader_name is not None and key.root == key.id:
                 self._changes.note(key, "name", "named after its dataloader (loader_names=True)")
             if key.owner and key.root == key.id and not self._changes.has(key, "refused"):

@@ -240,7 +240,7 @@ REFUSED = {
     "two ways": ("training_step", lambda s: (s.log("k", 1.0), s.log("k", 1.0, prog_bar=True))),
     "stray metric": ("training_step", lambda s: s.log("k", MeanMetric())),
     "step in epoch hook": ("on_train_epoch_end", lambda s: s.log("k", 1.0, on_step=True)),
-    "closed hook": ("on_train_end", lambda s: s.log("k", 1.0)),
+    "closed hook": ("on_fit_start", lambda s: s.log("k", 1.0)),
     "setup": ("setup", lambda s: s.log("k", 1.0)),
 }
 

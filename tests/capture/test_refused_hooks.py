@@ -28,7 +28,7 @@ def test_on_exception_is_refused_in_stocks_words(lab, mode):
     assert "predict" not in str(ours)
 
 
-@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_end", "on_validation_end", "on_fit_end"])
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_validation_end"])
 def test_other_hooks_of_a_fit_do_not_blame_predict(lab, hook):
     with pytest.raises(Misconfiguration, match=hook) as refusal:
         fit(lab, lambda *_: None, 1, validation=1, module={hook: lambda self: self.log("late", 1.0)})

@@ -2,9 +2,8 @@
 
 import contextlib
 import json
-import os
-from unittest.mock import patch
 
+import pytest
 from support import csv_rows
 from wandb_files import wandb_records
 
@@ -47,9 +46,9 @@ def real_loggers(lab):
     """Read them after the block, which ends the W&B run."""
     import wandb
 
-    with patch.dict(
-        os.environ, dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), str(lab.folder))
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(lab.folder))
         try:
             yield RealLoggers(lab)
         finally:

@@ -47,20 +47,25 @@ class Step(L.LightningModule):
 
 
 def trainer(device, logfix, others=(), **arguments):
-    """With a logger that drops its rows, so that writes are paid for and no disk is."""
+    """With a logger that drops its rows, so that writes are paid for and no disk is. `logfix` may be its options."""
     defaults = {"accelerator": device, "devices": 1, "logger": DummyLogger(), "max_epochs": 2}
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-    return L.Trainer(callbacks=[*others, LogFix()] if logfix else list(others), **{**defaults, **quiet, **arguments})
+    ours = [LogFix(**({} if logfix is True else logfix))] if logfix else []
+    return L.Trainer(callbacks=[*others, *ours], **{**defaults, **quiet, **arguments})
 
 
-def seconds_per_step(module, device, logfix, steps, batch=None, **arguments):
-    """The time of a whole second epoch, over its steps. That includes all deferred work and the epoch's write."""
+def seconds_per_step(module, device, logfix, steps, batch=None, clock=None, **arguments):
+    """The time of a whole second epoch, over its steps. That includes all deferred work and the epoch's write.
+
+    On a CPU it is the process's CPU time, with all its threads. Waiting for a device only shows on the wall clock.
+    """
+    clock = clock or (time.process_time if device == "cpu" else time.perf_counter)
     marks = []
 
     def mark():
         if device != "cpu":
             getattr(torch, device).synchronize()
-        marks.append(time.perf_counter())
+        marks.append(clock())
 
     class Batches:
         def __len__(self):

@@ -1,6 +1,7 @@
 """Two gloo ranks on the CPU, with 20 synced keys."""
 
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,9 @@ def _on_rank(rounds, lab):
     works["LogFix"] = works["stock"][0], True
 
     def milliseconds(work, logfix, steps=STEPS):
-        return 1e3 * seconds_per_step(Step(work), "cpu", logfix, steps, strategy="ddp", devices=2)
+        return 1e3 * seconds_per_step(
+            Step(work), "cpu", logfix, steps, clock=time.perf_counter, strategy="ddp", devices=2
+        )
 
     def collectives(work, logfix, steps):
         with counted_collectives() as calls:

@@ -12,10 +12,13 @@ import counts
 import lightning
 import per_key
 import ranks
+import setups
 import torch
 import whole_steps
 
 BENCHMARKS = {
+    "setups": setups.real_setups,
+    "background": setups.background_writes,
     "per-key": per_key.cost_per_key,
     "peers": per_key.peers,
     "scaling": per_key.scaling,

@@ -50,6 +50,7 @@ class LogFix(Callback):
         loader_names: With a dict of dataloaders, end keys in its names: "acc/ood" for "acc/dataloader_idx_1".
         step_values: What a write holds: each key's "latest" step, the "mean" of the steps since the last write,
             or "all" of them.
+        writes: With "background", a thread waits for the values and calls the loggers, which must be safe there.
         nonfinite: NaN and inf: "keep" them in reductions, "skip" them, or "raise" at the next write.
         keys: `self.log` arguments to override, by glob on the name: `{"*RMSE": {"reduce_fx": "rms"}}`.
         sync: With "auto", epoch means, minima and maxima from batch-level hooks cover all ranks. With
@@ -75,6 +76,7 @@ class LogFix(Callback):
         verify: bool = False,
         x_axis: str = "step",
         loader_names: bool = False,
+        writes: Literal["inline", "background"] = "inline",
     ) -> None:
         super().__init__()
         overrides, ignores = checked_overrides(keys), checked_ignores(ignore)
@@ -91,6 +93,7 @@ class LogFix(Callback):
             verify=verify,
             x_axis=x_axis,
             loader_names=loader_names,
+            writes=writes,
         )
         self._state = CallbackState()
         self._runs: list[Run] = []
@@ -173,10 +176,6 @@ class LogFix(Callback):
         else:
             self._state = CallbackState(progress=saved.progress, loaded_by_hand=True)
             self._state.load(saved)
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
-        if self._runs:
-            self._runs[-1].note_checkpoint(checkpoint)
 
     def _end_run(self, run: Run) -> None:
         self._runs.remove(run)

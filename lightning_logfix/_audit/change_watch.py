@@ -120,7 +120,8 @@ class ChangeWatch(Watcher):
             return
         if event.at.training:
             self._written_at = {}
-            if not self._writes:  # no logger has had these steps, but the bar and the monitors have
+            # No logger has had these steps, or the training thread has not. The bar and the monitors have.
+            if not self._writes or self.options.writes == "background":
                 self._note_accumulation()
         for key, number in event.published.items():
             self._note_precision(key, number, key.epoch_dtype)

@@ -24,6 +24,7 @@ class CallBuffer:
         self.calls: list[CallSignature] = []
         self.cells: list[Tensor] = []  # 0-dim views of the first row of `_staging`
         self.copiers: list[Callable[[Tensor], object]] = []  # their `copy_`, looked up once
+        self.size_cells: list[Tensor] = []  # and of the second
         self.numbers: list[Number] = []
         self.sizes: list[Number] = []
         self._staging = device.zeros(2, 0)  # values, and tensor batch sizes
@@ -38,11 +39,12 @@ class CallBuffer:
             staging = self._device.zeros(2, 2 * (start + count) + 64)
             staging[:, :width] = self._staging
             with torch.inference_mode(False):
-                cells = [staging[0, slot] for slot in range(staging.shape[1])]
+                cells, size_cells = ([row[slot] for slot in range(len(row))] for row in (staging[0], staging[1]))
             self.numbers += [0] * (len(cells) - len(self.numbers))
             self.sizes += [0] * (len(cells) - len(self.sizes))
             copiers: list[Callable[[Tensor], object]] = [cell.copy_ for cell in cells]
-            self._staging, self._spans, self.cells, self.copiers = staging, {}, cells, copiers
+            self._staging, self._spans, self.size_cells = staging, {}, size_cells
+            self.cells, self.copiers = cells, copiers
         return start
 
     def add(self, signatures: list[CallSignature], values: Tensor | Number, size: Tensor | Number | None) -> None:

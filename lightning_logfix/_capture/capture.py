@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Real
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture import cuda_graphs, dynamo
 from lightning_logfix._capture.buffer import MAX_CACHED, CallBuffer
-from lightning_logfix._capture.convert import BadArgument, plain_size, plain_value
+from lightning_logfix._capture.convert import BadArgument, plain_number, plain_size, plain_value
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dynamo import set_grad_enabled
 from lightning_logfix._capture.entries import OWNER, has_entries, split
@@ -48,6 +49,7 @@ class _Sites:
         self.latest: dict[str, tuple[RawCall, object, type, CallSignature]] = {}  # by name, one entry of `fast`
         self.keys: dict[tuple[Arguments, int], Key] = {}
         self.signatures: dict[tuple[object, ...], CallSignature] = {}
+        self.metrics: dict[tuple[object, ...], tuple[Key, list[CallSignature]]] = {}  # with a scalar step value
         self.blocks: dict[tuple[object, ...], list[CallSignature]] = {}
 
 
@@ -89,7 +91,7 @@ class Capture:
     def recheck_calls(self) -> None:
         """Each call site takes the slow path once more."""
         for sites in self._scopes.values():
-            for known in (sites.fast, sites.latest, sites.blocks):
+            for known in (sites.fast, sites.latest, sites.metrics, sites.blocks):
                 known.clear()
 
     @dynamo.eager
@@ -127,10 +129,10 @@ class Capture:
                 signature: CallSignature | None
                 known, known_form, size_type, signature = self._latest[call[1]]
                 if known != call or known_form is not form or size_type is not type(batch_size):
-                    signature = self._fast[call, form, type(batch_size)]
+                    signature = self._fast[call, form, size_type := type(batch_size)]
                 copy = buffer.copiers[len(calls)]
-                if kind is not Tensor:
-                    buffer.numbers[len(calls)] = value
+                if kind is not Tensor:  # NumPy's numbers would round and overflow in sums
+                    buffer.numbers[len(calls)] = int(value) if signature.integer else float(value)
                 elif value.requires_grad and grad_is_enabled():
                     try:
                         set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
@@ -139,18 +141,32 @@ class Capture:
                         set_grad_enabled(True)
                 else:
                     copy(value)  # now, because callers go on to change the tensor in place
+                if size_type is int:
+                    buffer.sizes[len(calls)] = batch_size
+                elif batch_size is not None and not self._keep_size(batch_size):
+                    signature = None
             except (LookupError, TypeError, RuntimeError):  # a new call, a full buffer, or a tensor with dimensions
                 signature = None
             if signature is None:
                 self._log_slowly(call, value, batch_size)
                 return
-            if batch_size is not None:
-                buffer.sizes[len(calls)] = batch_size
-            elif self.size is None and signature.infers_size:
+            if signature.infers_size and self.size is None:
                 self._infer_size(signature.key)
             calls.append(self._classified(signature, value) if self.watches_state else signature)
         finally:
             lock.release()
+
+    @dynamo.never_compiled
+    def _keep_size(self, size: Any) -> bool:
+        """For the call that is being added. False if it needs the slow path."""
+        slot = len(self.buffer.calls)
+        if type(size) is not Tensor:
+            self.buffer.sizes[slot] = plain_number(size)
+        elif self._on_cpu or not size.is_cpu:
+            self.buffer.size_cells[slot].copy_(size.detach() if size.requires_grad else size)
+        else:
+            return False
+        return True
 
     @dynamo.never_compiled
     def _classified(self, signature: CallSignature, value: object) -> CallSignature:
@@ -174,6 +190,8 @@ class Capture:
             plain = type(value) is Tensor and not value.ndim and (self._on_cpu or not value.is_cpu)
             alike.setdefault(value.dtype if plain else None, []).append(name)
         size_type, known, others = type(batch_size), self._sites.blocks, alike.pop(None, [])
+        if size_type is Tensor and (batch_size.ndim or (batch_size.is_cpu and not self._on_cpu)):
+            size_type = object  # no block takes it
         try:
             blocks = [known[(hook, options, size_type, dtype, *names)] for dtype, names in alike.items()]
         except (KeyError, TypeError):
@@ -197,7 +215,7 @@ class Capture:
             else:
                 if self.watches_state:
                     signatures = list(map(self.states.signature_for, signatures, map(entries.get, names)))
-                self.buffer.add(signatures, block, batch_size)
+                self.buffer.add(signatures, block, plain_size(batch_size, self._on_cpu))
         for name in others:
             self.log((hook, name, *options), entries[name], batch_size)
 
@@ -259,6 +277,10 @@ class Capture:
     @dynamo.eager
     def _log_slowly(self, raw: RawCall, value: object, batch_size: object, step_value: object = ...) -> None:
         """Check the call, bring its value and size into a plain form, and remember how."""
+        if type(value) is not Tensor and isinstance(value, Metric):
+            step_value = self._module.step_value(value) if step_value is ... else step_value
+            if batch_size is None and self._log_known_metric(raw, value, step_value):
+                return
         call, resolver = Arguments(*raw), self._resolver
         try:
             if not isinstance(call.name, str):
@@ -280,7 +302,9 @@ class Capture:
             reason = "a `training_step` that takes `dataloader_iter` hides the batch. Pass batch_size=."
             raise resolver.misuse(call, reason)
         if isinstance(plain, Metric):
-            self._log_metric(key, plain, self._module.step_value(plain) if step_value is ... else step_value, size)
+            signatures = self._log_metric(key, plain, step_value, size)
+            if size is None and (site := _metric_site(raw, plain, step_value)) is not None:
+                self._sites.metrics[site] = key, signatures
             return
         dtype = value.dtype if isinstance(value, Tensor) else None
         known = len(self._sites.signatures)
@@ -290,20 +314,40 @@ class Capture:
         if signature.infers_size and self.size is None:
             self._infer_size(key)
         self.buffer.add([self._classified(signature, value) if self.watches_state else signature], plain, size)
-        unchanged = type(value) in (float, int, bool) or (plain is value and type(value) is Tensor)
-        unchanged = unchanged and "batch_size" not in overrides and type(batch_size) in (type(None), int, float)
-        if key.per_batch and unchanged:
+        is_tensor = plain is value and type(value) is Tensor
+        if type(batch_size) is Tensor:
+            is_quick = is_tensor and size is batch_size
+        else:
+            is_quick = (is_tensor or isinstance(value, Real)) and (batch_size is None or isinstance(batch_size, Real))
+        if key.per_batch and is_quick and "batch_size" not in overrides:
             with suppress(TypeError):  # an argument that cannot be hashed
                 self._fast[raw, dtype or type(value), type(batch_size)] = signature
                 self._latest[call.name] = raw, dtype or type(value), type(batch_size), signature
 
-    def _log_metric(self, key: Key, metric: Metric, step_value: object, size: Tensor | Number | None) -> None:
+    def _log_known_metric(self, raw: RawCall, metric: Metric, step_value: Any) -> bool:
+        site = _metric_site(raw, metric, step_value)
+        if site is None or (known := self._sites.metrics.get(site)) is None:
+            return False
+        key, signatures = known
         self._listener.metric_logged(key, metric, step_value is not None)
+        if signatures:
+            self.buffer.add(signatures, step_value, None)
+        return True
+
+    def _log_metric(
+        self, key: Key, metric: Metric, step_value: object, size: Tensor | Number | None
+    ) -> list[CallSignature]:
+        """Returns the calls that it has made of the step value."""
+        self._listener.metric_logged(key, metric, step_value is not None)
+        added = []
         if key.on_step and step_value is not None:
             for keys, tensor, whole in expand(key, step_value):
                 if not whole:
                     self._resolver.adopt(keys)
-                    self.buffer.add([self._signature(part, tensor.dtype, tensor, size) for part in keys], tensor, size)
+                    signatures = [self._signature(part, tensor.dtype, tensor, size) for part in keys]
+                    self.buffer.add(signatures, tensor, size)
+                    added += signatures
+        return added
 
     def _key(self, call: Arguments, metric: Metric | None) -> Key:
         with suppress(KeyError, TypeError):
@@ -318,6 +362,17 @@ class Capture:
         if form not in self._sites.signatures:
             self._sites.signatures[form] = signature_of(key, dtype, value, size)
         return self._sites.signatures[form]
+
+
+def _metric_site(raw: RawCall, metric: Metric, step_value: object) -> tuple[object, ...] | None:
+    """What a later call must share to be logged the same way; None unless the step value is a scalar or absent."""
+    if step_value is not None and not (type(step_value) is Tensor and not step_value.ndim):
+        return None
+    site = raw, id(metric), getattr(step_value, "dtype", None)
+    with suppress(TypeError):
+        hash(site)
+        return site
+    return None
 
 
 class SideCapture(Capture):

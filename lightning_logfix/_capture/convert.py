@@ -23,7 +23,7 @@ def plain_value(name: str, value: object, on_cpu: bool, traced: bool) -> Tensor 
         return _plain_tensor(value, on_cpu)
     # A NumPy number comes out of a compiled graph as an array without dimensions.
     if isinstance(value, numbers.Number) or (traced and getattr(value, "shape", None) == ()):
-        return _plain_number(value)
+        return plain_number(value)
     fix = "Convert it with `float(value)`, or log a number, a tensor, a Metric or a dict of these."
     raise BadArgument(ValueError, f"`{type(value).__name__}` values cannot be logged. {fix}")
 
@@ -34,7 +34,7 @@ def plain_size(size: object, on_cpu: bool) -> Tensor | Number | None:
     if isinstance(size, Tensor) and size.numel() == 1:
         return _plain_tensor(size, on_cpu)
     if isinstance(size, numbers.Real) or getattr(size, "shape", None) == ():
-        return _plain_number(size)
+        return plain_number(size)
     found = f"a tensor of shape {tuple(size.shape)}" if isinstance(size, Tensor) else f"a {type(size).__name__}"
     problem = f"batch_size is {found}, but must be one number, such as `len(y)` or `mask.sum()`."
     raise BadArgument(ValueError if isinstance(size, Tensor) else TypeError, problem)
@@ -58,6 +58,6 @@ def _plain_tensor(tensor: Tensor, on_cpu: bool) -> Tensor | Number:
     return tensor.reshape(()) if tensor.ndim else tensor
 
 
-def _plain_number(value: Any) -> Number:
+def plain_number(value: Any) -> Number:
     value = value.item() if hasattr(value, "item") else value
     return int(value) if isinstance(value, numbers.Integral) else float(value)

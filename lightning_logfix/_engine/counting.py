@@ -23,6 +23,10 @@ class Counters:
         self.own, self._keys, self._rank = own, keys, keys.rank
         self._heard: list[RankCounters] = [{} for _ in range(size)]  # at the last exchange
 
+    def copy(self) -> "Counters":
+        """On one rank, for another thread."""
+        return Counters(self.own.copy(), self._keys, 1)
+
     def hear(self, by_rank: list[RankCounters]) -> None:
         if len(by_rank) == len(self._heard):
             self._heard = by_rank

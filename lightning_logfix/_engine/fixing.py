@@ -15,6 +15,7 @@ from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._output.writer import CallbackRows
 
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
+_PATIENCE = 10  # seconds; a signal handler may have stopped the training thread inside a logger's lock
 
 
 class FixingEngine(Engine[Training, Evaluation]):
@@ -36,6 +37,10 @@ class FixingEngine(Engine[Training, Evaluation]):
         super().start_training()
         self.training.resumer.start()
 
+    def start_evaluation(self) -> None:
+        self._writer.drain()
+        super().start_evaluation()
+
     def end_evaluation(self) -> None:
         self.evaluation.write_last_hooks()
         super().end_evaluation()
@@ -52,6 +57,7 @@ class FixingEngine(Engine[Training, Evaluation]):
     def progress(self, moment: SaveMoment, others: Others) -> Progress:
         """For a checkpoint. A collective runs only if the other ranks are known to be saving too."""
         training, exchange = self.training, self._exchange
+        self._writer.wait(_PATIENCE if moment.abrupt else None)
         if training.resumer.pending is not None:
             return training.resumer.pending
         own = self._own_progress(moment)
@@ -86,6 +92,7 @@ class FixingEngine(Engine[Training, Evaluation]):
     def save_loggers(self) -> None:
         """A checkpoint is being saved, and a kill after it must not lose the rows before it."""
         self._writer.save()
+        self._writer.wait()
         if self.training.phase in IN_BATCH:
             self._writer.save_soon()
 
@@ -102,9 +109,12 @@ class FixingEngine(Engine[Training, Evaluation]):
         for stage in (self.training, self.evaluation):  # an interrupt can even land where this is set back
             stage.epoch.torn |= stage.changing is Changing.EVERYTHING
             stage.changing = Changing.NOTHING
+        with contained("write a row in the background"):
+            self._writer.drain()
         self.refresh(bar=True)
         if self.fitting:
             self.training.rescue()
         if self.active is self.evaluation:
             self.evaluation.rescue()
         self._writer.save()
+        self._writer.drain()

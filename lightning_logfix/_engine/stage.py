@@ -254,6 +254,12 @@ class Stage(ABC):
         """The same, but the counts of NaN and inf stay on the device."""
         self.unwritten.read(wanted)
 
+    def hand_over_nonfinite(self) -> Totals:
+        return self._bad.hand_over()
+
+    def take_back_nonfinite(self, part: Totals) -> None:
+        self._bad.take_back(part)
+
     def count_nonfinite(self) -> dict[str, NonFiniteCount]:
         """The NaN and inf that have been fetched, and not yet reported."""
         for key, (first, count) in self._bad.take().items():

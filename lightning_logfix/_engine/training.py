@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lightning_logfix._engine.counting import Counters
+from lightning_logfix._engine.handover import Handover
 from lightning_logfix._engine.one_move import changes_everything, changes_step_values
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
@@ -23,6 +24,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue
+from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.counters import Amount, OwnCounters
 
@@ -45,7 +47,7 @@ class Training(TrainingStage):
         self.counters = Counters(own, self.keys, self._exchange.size)
         self.publisher = Publisher(self, outputs, self.counters)
         self.resumer = Resumer(self, outputs, self.counters, self._write_skipped_epoch)
-        self.x_axis = XAxis(self.options.x_axis, self.counters, self.audit)
+        self.x_axis = XAxis(self.options.x_axis, self.counters, self.audit.emit)
         self._callback_rows: dict[int, dict[int, Row]] = {}  # by step and logger, until that step is written
         self.stopped: StoppedEpoch | None = None
         self._written_step = -1
@@ -127,9 +129,17 @@ class Training(TrainingStage):
                 self._share_new_keys()
             own = self.write_is_due()
             together = own if alone else self.write_is_due(publisher.interval)
-            if own or together:
+            if own and alone and self.options.nonfinite != "raise" and isinstance(self._writer, BackgroundWriter):
+                handover = self._hand_over()
+                self._writer.submit(handover.write, handover.finish)
+            elif own or together:
                 self._write_steps(own, together)
         self._writer.save_if_due()
+
+    @changes_step_values
+    def _hand_over(self) -> Handover:
+        self._written_step = self.step
+        return Handover(self, self.counters, self._writer, self._take_ended_rows())
 
     @changes_step_values
     def _take_steps(self, own: bool = True, synced: bool = True) -> list[StepValue]:
@@ -156,11 +166,13 @@ class Training(TrainingStage):
 
     def write_points(self, points: Sequence[StepValue]) -> list[StepValue]:
         """Returns them as they were written. The callbacks' rows of the steps that have ended go with them."""
-        written, held = self.counters.in_steps(points), self._callback_rows
-        end = self.step + 1 if self.steps.open is None else self.steps.open.x
-        beside = {step: held.pop(step) for step in list(held) if step < end}
-        self._writer.write_training_steps(written, self.x_axis.of_step, beside)
+        written, beside = self.counters.in_steps(points), self._take_ended_rows()
+        self._writer.write_training_steps(written, self.x_axis.of_steps(written, beside), beside)
         return written
+
+    def _take_ended_rows(self) -> dict[int, CallbackRows]:
+        held, end = self._callback_rows, self.step + 1 if self.steps.open is None else self.steps.open.x
+        return {step: held.pop(step) for step in list(held) if step < end}
 
     def _guess_counters(self) -> None:
         """For a write without the other ranks."""
@@ -196,7 +208,9 @@ class Training(TrainingStage):
             self.epoch.usage.watch(self._control.metrics())
 
     def end_batches(self) -> None:
+        self._writer.drain()  # the audit hears of the writes ahead of the epoch's end
         self.report_write(self.write_points(self._finalize_batches()))
+        self._writer.drain()
         if self.wanted_steps() is None:
             self.x_axis.check_course()
             self.counters.own.forget_steps(True, None)
@@ -287,6 +301,7 @@ class Training(TrainingStage):
         self.resumer.apply(0)  # for a checkpoint from the last epoch's last batch
         self._write_steps()
         self._writer.save()
+        self._writer.drain()
         self.publisher.entries.retire()
 
     def write_last_hooks(self) -> None:

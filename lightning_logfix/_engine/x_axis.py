@@ -1,12 +1,11 @@
 """Fix mode: the x of a training step, by the `x_axis` option."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from lightning_logfix._engine.counting import Counters
-from lightning_logfix._engine.parts import Audit
 from lightning_logfix._model.counters import SAMPLES, Counter, RankCounters
 from lightning_logfix._model.events import AxisFault
-from lightning_logfix._model.values import Number
+from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.rank_counters import members, merged
 
 _MAX_X = 2**63 - 2**32  # loggers store an int64, and a repeated x needs room to move on
@@ -32,18 +31,21 @@ def saved_x(x_axis: str, saved: Sequence[RankCounters]) -> int | None:
 class XAxis:
     """Without a usable value the x is the step, so that no row is lost, and the audit hears of it."""
 
-    def __init__(self, x_axis: str, counters: Counters, audit: Audit) -> None:
+    def __init__(self, x_axis: str, counters: Counters, report: Callable[[AxisFault], None]) -> None:
         self._is_step, self._names = x_axis == "step", _names(x_axis)
-        self._counters, self._audit = counters, audit
+        self._counters, self._report = counters, report
 
-    def of_step(self, step: int) -> int:
-        """It includes that step. On several ranks they have just exchanged their counters."""
+    def of_steps(self, points: Iterable[StepValue], others: Iterable[int]) -> dict[int, int]:
+        """Each x includes its step. On several ranks they have just exchanged their counters."""
+        return {step: self._of_step(step) for step in sorted({point.step for point in points}.union(others))}
+
+    def _of_step(self, step: int) -> int:
         if self._is_step:
             return step
         values = (self._counters.value(name, (0, step)) for name in self._names)
         if (value := next((value for value in values if value is not None), None)) is None:
             if self._own() is None and self._newest() is None:
-                self._audit.emit(AxisFault("missing", step))
+                self._report(AxisFault("missing", step))
             return step
         return self._checked(value, step)
 
@@ -53,7 +55,7 @@ class XAxis:
             return step
         if (value := self._newest()) is None:
             if step > 0:
-                self._audit.emit(AxisFault("missing", step))
+                self._report(AxisFault("missing", step))
             return step
         return self._checked(value, step)
 
@@ -62,10 +64,10 @@ class XAxis:
         if not self._is_step and (own := self._own()) is not None:
             for before, after, (_, step) in zip([own.start, *own.values], own.values, own.places, strict=False):
                 if before is not None and after < before:
-                    self._audit.emit(AxisFault("falls", step, before, after))
+                    self._report(AxisFault("falls", step, before, after))
                     return
                 if before is not None and 0 < after - before < 1 and _as_x(after) == _as_x(before):
-                    self._audit.emit(AxisFault("fraction", step, before, after))
+                    self._report(AxisFault("fraction", step, before, after))
                     return
 
     def _own(self) -> Counter | None:
@@ -77,5 +79,5 @@ class XAxis:
 
     def _checked(self, value: Number, step: int) -> int:
         if (x := _as_x(value)) is None:
-            self._audit.emit(AxisFault("unusable", step, value, value))
+            self._report(AxisFault("unusable", step, value, value))
         return step if x is None else x

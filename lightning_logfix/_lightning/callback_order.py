@@ -122,7 +122,7 @@ class CallbackOrder:
     def _release(self, checkpoints: "list[ModelCheckpoint]") -> None:
         with self.resumed.ranking_once(checkpoints):
             for checkpoint in checkpoints:
-                self._call_hook(checkpoint, _BATCH_END, *self._arguments)
+                self.call_hook(checkpoint, _BATCH_END, *self._arguments)
 
     def around_validation_end(self, call: Call) -> None:
         """Each waiting checkpoint gets its `on_train_batch_end` just ahead of its `on_validation_end`."""
@@ -161,9 +161,9 @@ class CallbackOrder:
     def release_bar(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
-            self._call_hook(bar, "on_train_epoch_end")
+            self.call_hook(bar, "on_train_epoch_end")
 
-    def _call_hook(self, callback: object, hook: str, *args: object) -> None:
+    def call_hook(self, callback: object, hook: str, *args: object) -> None:
         """Run one callback's hook, as Lightning would have."""
         module = self._view.module
         previous, module._current_fx_name = module._current_fx_name, hook

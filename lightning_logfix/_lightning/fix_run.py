@@ -23,6 +23,8 @@ from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
+from lightning_logfix._lightning.stand_ins import call_with
+from lightning_logfix._lightning.timed_bar import TimedBar
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._lightning.withdrawal import withdraw_values
 from lightning_logfix._model.axes import Axes
@@ -30,6 +32,7 @@ from lightning_logfix._model.errors import contained, warn
 from lightning_logfix._model.events import KeyShadowed, PaddingFound
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
+from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
 
@@ -47,11 +50,18 @@ class FixRun(Run):
         self.capture = Capture(view, self._resolver, view.device)
         self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
         self._control = TrainerControl(view, partial(weights.tested_weights, view, state.progress, options.x_axis))
-        writer = RowWriter(self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes)
+        self._writer = writer = (BackgroundWriter if options.writes == "background" else RowWriter)(
+            self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes
+        )
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
         self.auditor.add(ChangeWatch(self.auditor.context, self.changes))
         self.keys.on_shadowed = self._note_shadowed
         self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
+        self._bar = TimedBar(view, self._order.call_hook)
+        self._stock_bar = self._bar.bar  # kept, so that its id stays its own
+        if self._stock_bar is not None:
+            for hook in view.empty_batch_hooks(self._stock_bar):
+                self.idle.setdefault(hook, {})[id(self._stock_bar)] = None
         self._padding = PaddingDropper(view)
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
@@ -67,6 +77,7 @@ class FixRun(Run):
 
     def attach(self, on_end: Call) -> None:
         super().attach(on_end)
+        self._undo.callback(self._writer.close)
         self._undo.callback(self._signals.release)
         self._undo.callback(self._order.resumed.uncover_gaps)
         for sink in self.loggers.sinks():
@@ -107,6 +118,7 @@ class FixRun(Run):
     def end_batches(self) -> None:
         if self.engine.active.training:
             self._order.release_overdue()
+            self._bar.catch_up()
         self.engine.active.end_batches()
         self._signals.release()
 
@@ -175,6 +187,7 @@ class FixRun(Run):
 
     def _around_epoch_start(self, call: Call) -> None:
         self._order.start_epoch()
+        self._bar.start_epoch()
         super()._around_epoch_start(call)
 
     def _around_backward(self, call: Call, loss: Tensor) -> None:
@@ -196,6 +209,8 @@ class FixRun(Run):
             join.refuse_if_uneven(self.view, self._exchange)
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
             self._signals.release()
+        if self._bar.skips(self.engine.training.epoch.batch_idx):
+            call = partial(call_with, self.view.trainer, {id(self._bar.bar): None}, call)
         self._order.around_batch_end(call, self.by_step, arguments)
 
     def _around_epoch_end(self, call: Call) -> None:
@@ -208,6 +223,7 @@ class FixRun(Run):
         super().around_monitors(partial(self._order.around_monitors, call))
 
     def _around_evaluation_start(self, call: Call) -> None:
+        self._bar.catch_up()
         self.engine.start_evaluation()
         self._order.resumed.cover_gaps()
         self._signals.release()
@@ -220,6 +236,7 @@ class FixRun(Run):
     def _finish(self) -> None:
         if self.view.fitting:
             self.engine.training.write_last_hooks()
+        self._writer.drain()
         self._exchange_last(self._exchange)
         self.engine.active.nonfinite.warn_of_skipped(final=True)
         if self.view.fitting and self.view.rank == 0:
@@ -235,3 +252,4 @@ class FixRun(Run):
         self._exchange.interrupted = True
         self._saver.note_exception(exception)
         self.engine.rescue()
+        self._bar.catch_up()

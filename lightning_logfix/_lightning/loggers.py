@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
+from lightning_logfix._lightning import hp_metric
 from lightning_logfix._lightning.namespace import installed
+from lightning_logfix._lightning.tensorboard_rows import write_row
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import contained
 from lightning_logfix._output.writer import Occasion, Row
@@ -89,6 +91,11 @@ class TensorBoardSink(LoggerSink):
 
     serves = "TensorBoardLogger"
     plots_epochs = hides_repeats = True
+
+    def write(self, row: Row, x: int, occasion: Occasion) -> None:
+        # A callback's values may be tensors, and `hp_metric` has to pass the watch on `log_metrics`.
+        if occasion == "callback" or hp_metric.TAG in row or not write_row(self.logger, row, x):
+            super().write(row, x, occasion)
 
     def folder(self) -> str:
         return str(self.logger.log_dir)

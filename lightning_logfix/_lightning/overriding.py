@@ -16,6 +16,10 @@ class _Override:
         return getattr, self._place  # a copy of the owner is not in the run, so it gets its class's method
 
 
+def without_overrides(method: object) -> object:
+    return without_overrides(method.__wrapped__) if isinstance(method, _Override) else method
+
+
 def override(owner: object, name: str, around: Callable[..., object], undo: ExitStack) -> None:
     """Until `undo` closes, `owner.name(...)` calls `around(the method as it was, ...)`."""
     attributes, ours = vars(owner), _Override(owner, name, around)

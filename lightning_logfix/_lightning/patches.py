@@ -5,7 +5,7 @@ and the Tuner removes them. So the run hears from the logger connector, and wrap
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial, update_wrapper
 from typing import Any, Protocol, cast
@@ -26,8 +26,7 @@ class PatchedRun(LoopEvents, Protocol):
 
     capture: Capture
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
-    empty_hooks: set[str]
-    without_logfix: dict[int, None]
+    idle: dict[str, dict[int, None]]  # by hook, the ids of the callbacks that are known to do nothing in it
     take_callback_rows: direct_writers.Take | None
 
     def around_monitors(self, call: Call) -> None: ...
@@ -36,6 +35,7 @@ class PatchedRun(LoopEvents, Protocol):
     def around_save(self, save: Call) -> None: ...
     def after_save(self, path: object) -> None: ...
     def before_evaluation(self) -> None: ...
+    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None: ...
 
 
 def run_of(trainer: Any) -> PatchedRun | None:
@@ -48,18 +48,21 @@ def _taker(trainer: object) -> direct_writers.Take | None:
 
 
 def _callback_hooks(stock: Callable[..., None]) -> Function:
-    def call(trainer: object, hook_name: str, *args: object, **kwargs: object) -> None:
+    def call(trainer: Any, hook_name: str, *args: object, **kwargs: object) -> None:
         if (run := run_of(trainer)) is None:
             stock(trainer, hook_name, *args, **kwargs)
             return
         if run.capture.traced is not None and hook_name != "on_exception":
             run.capture.take_traced()  # now, before a CUDA graph that a hook runs can reuse their memory
-        if hook_name in run.empty_hooks and not kwargs:
-            # Calling LogFix's own empty batch hooks would cost as much as all its other work in a step.
-            go = partial(call_with, trainer, run.without_logfix, stock, trainer, hook_name, *args)
+        around = run.around.get(hook_name)
+        if (idle := run.idle.get(hook_name)) is not None and not kwargs:
+            # Calling the empty batch hooks would cost as much as all of LogFix's other work in a step.
+            if around is None and all(map(idle.__contains__, map(id, trainer.callbacks))):
+                return
+            go = partial(call_with, trainer, idle, stock, trainer, hook_name, *args)
         else:
             go = partial(stock, trainer, hook_name, *args, **kwargs)
-        if (around := run.around.get(hook_name)) is None:
+        if around is None:
             go()
         elif kwargs.get("monitoring_callbacks"):
             run.around_monitors(go)
@@ -99,6 +102,17 @@ def _loop_run(stock: Function, training: bool) -> Function:
     return run
 
 
+def _resume_end(stock: Function) -> Function:
+    """Older releases tell the callbacks of a checkpoint only in a fit."""
+
+    def resume_end(connector: Any) -> None:
+        if connector._loaded_checkpoint and (active := run_of(connector.trainer)) is not None:
+            active.note_checkpoint(connector._loaded_checkpoint)
+        stock(connector)
+
+    return resume_end
+
+
 def _evaluation_reset(stock: Function) -> Function:
     def reset(loop: Any) -> None:
         if (active := run_of(loop.trainer)) is not None:
@@ -132,6 +146,8 @@ class _Patches:
                 self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))
                 self._replace(evaluation, "run", partial(_loop_run, training=False))
                 self._replace(evaluation, "reset", _evaluation_reset)
+                restorer = find("trainer.connectors.checkpoint_connector")._CheckpointConnector
+                self._replace(restorer, "resume_end", _resume_end)
                 for owner, name in direct_writers.methods(self._namespace):
                     self._replace(owner, name, partial(direct_writers.redirected, taker=_taker))
 

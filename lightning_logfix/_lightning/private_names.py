@@ -31,6 +31,7 @@ _IN_TRAINER = {
     ),
     "lightning_module": ("_current_fx_name", "_trainer"),
     "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
+    "_checkpoint_connector": ("_loaded_checkpoint",),
     "profiler": ("_write_stream",),
 }
 _IN_MODULES = {
@@ -39,6 +40,7 @@ _IN_MODULES = {
     "trainer.connectors.logger_connector.fx_validator": ("_FxValidator.check_logging_and_get_default_levels",),
     "trainer.connectors.data_connector": ("DistributedSamplerWrapper",),
     "loops.evaluation_loop": ("_EvaluationLoop.run", "_EvaluationLoop.reset"),
+    "trainer.connectors.checkpoint_connector": ("_CheckpointConnector.resume_end",),
     "loops.fit_loop": ("_FitLoop.run",),
     "profilers.profiler": ("log",),
     "utilities.combined_loader": ("CombinedLoader.flattened",),

@@ -83,7 +83,9 @@ class Run(ABC):
         self._caller = next(
             (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
         )
-        self.empty_hooks, self.without_logfix = view.empty_batch_hooks(callback), {id(callback): None}
+        self.idle: dict[str, dict[int, None]] = {
+            hook: {id(callback): None} for hook in view.empty_batch_hooks(callback)
+        }
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self._around_train_start,
             "on_train_epoch_start": self._around_epoch_start,

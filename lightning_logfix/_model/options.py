@@ -14,6 +14,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "strict": (False, True),
     "verify": (False, True),
     "loader_names": (False, True),
+    "writes": ("inline", "background"),
 }
 
 
@@ -33,6 +34,7 @@ class Options:
     verify: bool = False
     x_axis: str = "step"
     loader_names: bool = False
+    writes: str = "inline"
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():

@@ -63,16 +63,16 @@ class RowWriter:
         self._shown: dict[tuple[int, str], int] = {}  # by logger and tag, the last x where a repeat would hide it
 
     def write_training_steps(
-        self, points: Sequence[StepValue], x_of: Callable[[int], int], beside: Mapping[int, CallbackRows]
+        self, points: Sequence[StepValue], xs: Mapping[int, int], beside: Mapping[int, CallbackRows]
     ) -> None:
-        """`x_of` gives a step's x. `beside` has the callbacks' rows, by step."""
+        """`xs` has each step's x. `beside` has the callbacks' rows, by step."""
         rows = {first.step: (first, row) for first, row in self._rows(points)}
         user_x = None
         for step in sorted({*rows, *beside}):
             first, row = rows.get(step, (None, {}))
             if first is not None:
                 user_x = self._user_x(row, first.x)
-            x = x_of(step) if user_x is None else user_x
+            x = xs[step] if user_x is None else user_x
             if step in beside:
                 self.write_callback_rows(beside[step], x)
             if first is not None and user_x is None:
@@ -138,6 +138,15 @@ class RowWriter:
         # CSVLogger saves when `step + 1` is a multiple of its interval, which another x than the step may never be.
         if self._unsaved and time.monotonic() >= self._save_at:
             self.save()
+
+    def drain(self) -> None:
+        """Until all that was asked for has reached the loggers. Here it has."""
+
+    def wait(self, seconds: float | None = None) -> None:
+        """The same from any thread or signal handler, without raising a logger's error."""
+
+    def close(self) -> None:
+        """The run is over."""
 
     def _plots_epochs(self, sink: RowSink) -> bool:
         return self._epoch_axis == "epoch" or sink.plots_epochs

@@ -1,7 +1,8 @@
 """Adds up this rank's counters. Amounts wait on the device, and are added on the host, where integers stay exact."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +26,6 @@ class Amount(NamedTuple):
     place: Place
     value: Tensor | Number
     adds: bool = True  # else it is the counter's new value
-    integer: bool = True
     occasion: int | None = None
 
 
@@ -35,6 +35,7 @@ class OwnCounters:
     def __init__(self, device: Device, skip: bool, also: Callable[[Key], bool]) -> None:
         self._device, self._skip, self._also = device, skip, also
         self._calls: dict[Layout, list[Call]] = {}
+        self._origin: tuple[RankCounters, int] = {}, 0  # of a copy: the state that it was made of
         self.load({})
 
     def load(self, counters: RankCounters) -> None:
@@ -66,11 +67,11 @@ class OwnCounters:
                     self._calls.clear()
                 calls = self._calls[batch.layout] = [c for c in batch.layout.calls if self.follows(c.signature.key)]
             for call in calls:
-                signature, key = call.signature, call.signature.key
+                key = call.signature.key
                 adds = key.reduction == "cumsum"
                 merge = ("sum" if adds else key.reduction) if key.sync_dist and not key.rank_zero_only else None
                 value = self._value(batch, call, adds)
-                yield Amount(counter_name(key), merge, key.group, place, value, adds, signature.integer, occasion)
+                yield Amount(counter_name(key), merge, key.group, place, value, adds, occasion)
 
     def _value(self, batch: BatchValues, call: Call, adds: bool) -> Tensor | Number:
         sizing = call.signature.sizing
@@ -84,16 +85,32 @@ class OwnCounters:
             value = value.masked_fill(batch.row[call.size_at] == 0, 0)
         return value.nan_to_num(0, 0, 0) if adds and self._skip else value
 
+    def copy(self) -> "OwnCounters":
+        """For another thread, which fetches it. `adopt` then saves this one the work."""
+        other = copy(self)
+        known, waiting = self._state
+        other._state, other._origin = (known, list(waiting)), (known, len(waiting))
+        return other
+
+    def adopt(self, fetched: "OwnCounters") -> None:
+        (known, waiting), (origin, count) = self._state, fetched._origin
+        if origin is known and count:  # else this one has moved on by itself
+            self._sums, self._state = (0, {}), (fetched.fetch(), waiting[count:])
+
+    def unread(self) -> Tensor | None:
+        tensors = [amount.value for amount in self._state[1] if isinstance(amount.value, Tensor)]
+        return torch.stack(tensors) if tensors else None
+
+    def receive(self, values: list[float]) -> None:
+        self._state = self._state[0], list(_on_host(self._state[1], values))
+
     def read(self) -> RankCounters:
         """A copy with everything in it. It changes nothing, so it is safe at any moment."""
         known, waiting = self._state
         counters, waiting = {name: counter.since() for name, counter in known.items()}, list(waiting)
-        numbers = iter(self._device.read([amount.value for amount in waiting if isinstance(amount.value, Tensor)]))
-        for amount in waiting:
-            value = amount.value
-            if isinstance(value, Tensor):
-                value = next(numbers)
-                value = int(value) if amount.integer or value.is_integer() else value
+        tensors = [amount.value for amount in waiting if isinstance(amount.value, Tensor)]
+        for amount in _on_host(waiting, torch.stack(tensors).tolist() if tensors else []):
+            value = cast(Number, amount.value)
             counter = counters.setdefault(amount.name, Counter(amount.merge))
             counter.merge, counter.group = amount.merge, amount.group
             counter.set(amount.place, (counter.at() or 0) + value if amount.adds else value)
@@ -125,6 +142,12 @@ class OwnCounters:
         starts = [(known[name].at() or 0 if name in known else 0) + o for name, o in zip(names, offsets, strict=True)]
         host = self._device.upload([float(start) for start in starts])
         return torch.stack([start + part for start, part in zip(host, parts, strict=True)])
+
+
+def _on_host(amounts: Iterable[Amount], values: list[float]) -> Iterator[Amount]:
+    """`values` are those of the amounts that are tensors. A whole number adds up exactly as an int."""
+    numbers = (int(value) if value.is_integer() else value for value in values)
+    return (amount._replace(value=next(numbers)) if isinstance(amount.value, Tensor) else amount for amount in amounts)
 
 
 def _summed(sums: dict[str, Tensor | Number], amounts: Iterable[Amount]) -> dict[str, Tensor | Number]:

@@ -1,7 +1,7 @@
 """Step values. They stay with their batches, unreduced, until someone wants one."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -122,12 +122,16 @@ class Steps:
         self._anchor = None
 
 
+def batches_of(steps: Collection[Step]) -> list[BatchValues]:
+    """All that their values and their x come from."""
+    return [batch for step in steps for batch in step.batches] + [step.anchor[0] for step in steps if step.anchor]
+
+
 def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[StepValue]:
     """Step values on the host. `also` rides along in the one transfer, if there is one."""
     entries = [entry for selection in selections for entry in selection.items()]
     steps = dict.fromkeys(step for _, (step, _) in entries)
-    anchors = [step.anchor[0] for step in steps if step.anchor]
-    batches = [batch for step in steps for batch in step.batches] + anchors
+    batches = batches_of(steps)
     if any(batch.unread() is not None for batch in batches):
         fetch([*batches, *also])
     xs = {step: _user_x(step) for step in steps}

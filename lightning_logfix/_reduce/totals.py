@@ -1,6 +1,7 @@
 """Running totals for many keys, packed into one tensor."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -103,6 +104,18 @@ class Totals:
         """What was added since the last call, as far as it has been fetched."""
         taken, self._host = self._host, {}
         return taken
+
+    def hand_over(self) -> "Totals":
+        """What is on the device, for another thread to fetch. `take_back` returns it."""
+        part = copy(self)
+        part._host, part._touched, self._touched = {}, self._touched, {}
+        if part._touched:
+            self._state = self._device.zeros(*self._state.shape)
+        return part
+
+    def take_back(self, part: "Totals") -> None:
+        for key, total in part.take().items():
+            self._merge(key, total)
 
     def take_all(self) -> dict[Key, Total]:
         self.fold()

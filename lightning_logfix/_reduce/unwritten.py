@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Readable
 from lightning_logfix._reduce.step_values import window
-from lightning_logfix._reduce.steps import Step, Steps, newest, to_step_values
+from lightning_logfix._reduce.steps import Selection, Step, Steps, batches_of, newest, to_step_values
 
 MAX_STEPS = 1024  # on the device; beyond that they move to the host
 
@@ -37,18 +38,29 @@ class UnwrittenSteps:
 
     def read(self, wanted: Callable[[Key], bool] | None, also: Iterable[Readable] = ()) -> None:
         """Move the finished steps' values into `points`. With None, nobody wants them."""
+        selections = self._select(wanted)
+        if wanted is not None:
+            self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))
+
+    def hand_over(
+        self, wanted: Callable[[Key], bool] | None
+    ) -> tuple[list[BatchValues], Callable[[], list[StepValue]]]:
+        """`read` and `take` for another thread: what has to be fetched, and what then gives the points."""
+        selections, earlier = self._select(wanted), self.take()
+        batches = batches_of({step: None for selection in selections for step, _ in selection.values()})
+        return batches, lambda: self.condensed(earlier + to_step_values(selections, self._skip))
+
+    def _select(self, wanted: Callable[[Key], bool] | None) -> list[Selection]:
         finished = self._steps.recent
         if finished and finished[-1] is self._steps.open:
             finished = finished[:-1]
         sealed, self._sealed = self._sealed, []
         since, self._since = self._since, max(self._since, finished[-1].batches[-1].serial if finished else -1)
         if wanted is None:
-            return
+            return []
         if self._mode == "latest":
-            selections = [newest([step for step in finished if step.ran], wanted, since)]
-        else:
-            selections = [newest([step], wanted) for step in sealed]
-        self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))
+            return [newest([step for step in finished if step.ran], wanted, since)]
+        return [newest([step], wanted) for step in sealed]
 
     def take(self, wanted: Callable[[Key], bool] | None = None) -> list[StepValue]:
         points = self.points

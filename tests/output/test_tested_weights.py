@@ -18,7 +18,7 @@ def model(lab, **hooks):
 
 
 def fitted(lab, saves=None, **arguments):
-    best = lab.callbacks.ModelCheckpoint(lab.folder, "best", monitor="v", **(saves or {}))
+    best = lab.callbacks.ModelCheckpoint(str(lab.folder), "best", monitor="v", **(saves or {}))
     trainer = lab.trainer(best, max_epochs=5, **arguments)
     trainer.fit(model(lab), data(8, 2), data(1))
     return trainer

@@ -21,10 +21,12 @@ from lightning_logfix._lightning.fix_run import FixRun
 from lightning_logfix._lightning.patches import run_of
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._lightning.weights import tested_weights
 from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.history import History, HistoryPoint
+from lightning_logfix._model.loop import Weights
 from lightning_logfix._model.options import Options
 from lightning_logfix._model.results import as_dataframe, best_point
 
@@ -186,9 +188,8 @@ class LogFix(Callback):
             self._state.changes.update({**run.state.changes, **self._state.changes})
         # A spawned worker holds a copy of the parent's callback, and a forked one the callback itself.
         home = self._copied_from if self._pid == os.getpid() else self._token
-        spawn.send_home(
-            run.view.trainer, _deliver, home, run.view.fitting, self.history, self._state.findings, self._state.changes
-        )
+        fit = tested_weights(run.view, run.state, run.options.x_axis) if run.view.fitting else None
+        spawn.send_home(run.view.trainer, _deliver, home, fit, self.history, self._state.findings, self._state.changes)
 
     def _register(self, copied_from: str) -> None:
         self._token, self._pid, self._copied_from = uuid.uuid4().hex, os.getpid(), copied_from
@@ -216,10 +217,11 @@ def _verify(run: Run) -> Revision:
 
 
 def _deliver(
-    token: str, fitted: bool, history: History, findings: dict[tuple[str, str], Finding], changes: Changes
+    token: str, fit: Weights | None, history: History, findings: dict[tuple[str, str], Finding], changes: Changes
 ) -> None:
     if (callback := _instances.get(token)) is not None:
-        state = callback._state
+        state, fitted = callback._state, fit is not None
+        state.spawned_fit = fit or state.spawned_fit
         state.history, state.findings = history, findings if fitted else {**state.findings, **findings}
         state.changes = changes if fitted else {**state.changes, **changes}
 

@@ -20,6 +20,7 @@ from lightning_logfix._capture.dynamo import set_grad_enabled
 from lightning_logfix._capture.entries import OWNER, has_entries, split
 from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, signature_of
 from lightning_logfix._capture.running_state import StateWatch
+from lightning_logfix._capture.sites import Sites, metric_site
 from lightning_logfix._model.batches import BatchValues, CallSignature
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.keys import Key
@@ -39,18 +40,6 @@ class Listener(Protocol):
 
     def value_logged(self, key: Key, value: object) -> None:
         """Called for the first value from a batch-level call site, and for each one from an epoch-level hook."""
-
-
-class _Sites:
-    """The resolved call sites of one stage and dataloader."""
-
-    def __init__(self) -> None:
-        self.fast: dict[tuple[object, ...], CallSignature] = {}
-        self.latest: dict[str, tuple[RawCall, object, type, CallSignature]] = {}  # by name, one entry of `fast`
-        self.keys: dict[tuple[Arguments, int], Key] = {}
-        self.signatures: dict[tuple[object, ...], CallSignature] = {}
-        self.metrics: dict[tuple[object, ...], tuple[Key, list[CallSignature]]] = {}  # with a scalar step value
-        self.blocks: dict[tuple[object, ...], list[CallSignature]] = {}
 
 
 class Capture:
@@ -74,12 +63,12 @@ class Capture:
         self._original: object = None  # of the copy that is being logged for compiled code
         self._recorded = {True: RecordedCalls(), False: RecordedCalls()}  # by whether it is training
         self._on_cpu, self._on_cuda = device.device.type == "cpu", device.device.type == "cuda"
-        self._scopes: dict[tuple[bool, int | None], _Sites] = {}
+        self._scopes: dict[tuple[bool, int | None], Sites] = {}
 
     def enter(self, listener: Listener, training: bool, loader: int | None) -> None:
         """The calls that follow belong to this stage and dataloader."""
         self._listener, self._training, self._loader = listener, training, loader
-        self._sites = self._scopes.setdefault((training, loader), _Sites())
+        self._sites = self._scopes.setdefault((training, loader), Sites())
         self._fast, self._latest = self._sites.fast, self._sites.latest
 
     def name_loaders(self, names: dict[int, str]) -> None:
@@ -303,7 +292,7 @@ class Capture:
             raise resolver.misuse(call, reason)
         if isinstance(plain, Metric):
             signatures = self._log_metric(key, plain, step_value, size)
-            if size is None and (site := _metric_site(raw, plain, step_value)) is not None:
+            if size is None and (site := metric_site(raw, plain, step_value)) is not None:
                 self._sites.metrics[site] = key, signatures
             return
         dtype = value.dtype if isinstance(value, Tensor) else None
@@ -325,7 +314,7 @@ class Capture:
                 self._latest[call.name] = raw, dtype or type(value), type(batch_size), signature
 
     def _log_known_metric(self, raw: RawCall, metric: Metric, step_value: Any) -> bool:
-        site = _metric_site(raw, metric, step_value)
+        site = metric_site(raw, metric, step_value)
         if site is None or (known := self._sites.metrics.get(site)) is None:
             return False
         key, signatures = known
@@ -362,17 +351,6 @@ class Capture:
         if form not in self._sites.signatures:
             self._sites.signatures[form] = signature_of(key, dtype, value, size)
         return self._sites.signatures[form]
-
-
-def _metric_site(raw: RawCall, metric: Metric, step_value: object) -> tuple[object, ...] | None:
-    """What a later call must share to be logged the same way; None unless the step value is a scalar or absent."""
-    if step_value is not None and not (type(step_value) is Tensor and not step_value.ndim):
-        return None
-    site = raw, id(metric), getattr(step_value, "dtype", None)
-    with suppress(TypeError):
-        hash(site)
-        return site
-    return None
 
 
 class SideCapture(Capture):

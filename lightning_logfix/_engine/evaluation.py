@@ -76,7 +76,8 @@ class Evaluation(EvaluationStage):
         super().add_values(values)
         if not self.at.sanity:
             place = self.epoch.loader or 0, self.epoch.batch_idx
-            self._counters.own.add_calls(values, place, occasion=self.at.global_step)
+            occasion = self.at.epoch * 2**32 + self._training.epoch.batches  # several may come within one step
+            self._counters.own.add_calls(values, place, occasion)
 
     def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
         """They go where this batch's step values go."""

@@ -9,9 +9,9 @@ from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.restored import RestoredValues
 from lightning_logfix._engine.state import EpochState, Rollback
 from lightning_logfix._engine.training_stage import TrainingStage
+from lightning_logfix._engine.x_axis import axis_names
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model import history
-from lightning_logfix._model.counters import SAMPLES
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
 
@@ -30,12 +30,15 @@ class Resumer:
         self.pending: Progress | None = None  # loaded, and not yet applied
         self._before_first_batch: Progress | None = None
         self._next_step: int | None = None
+        self.saved_step = 0  # Lightning's own count may lack the checkpoint's last step
+        self._lacks_axis = False
         self.uncounted_batches = 0  # from before this run, whose samples nobody has counted
 
     def load(self, saved: Progress | None) -> None:
         self._next_step = None
         self.pending = self._before_first_batch = saved
         self._counters.load(saved.counters if saved else ())
+        self.saved_step = saved.next_step if saved else 0
         if saved is not None:
             for key in saved.keys:
                 self._stage.keys.remember(key)
@@ -52,13 +55,11 @@ class Resumer:
     def start(self) -> None:
         """Training starts. Lightning has restored its loops, and emptied its dicts."""
         stage, saved = self._stage, self.pending
-        if stage.options.x_axis == "samples" and self._counters.value(SAMPLES) is None:
+        if stage.options.x_axis != "step" and all(
+            self._counters.value(name) is None for name in axis_names(stage.options.x_axis)
+        ):
             self.uncounted_batches = stage.locate().total_batch_idx + 1
-            if self.uncounted_batches and self._exchange.rank == 0:
-                warn(
-                    f"The samples of the first {self.uncounted_batches} batches were not counted, as that run had"
-                    " no LogFix(x_axis='samples'). The x takes them to have been as large as the next one."
-                )
+            self._lacks_axis = self.uncounted_batches > 0 and self._exchange.rank == 0
         if saved is None:
             return
         self.restored.put_back(saved, stage.device)
@@ -73,6 +74,22 @@ class Resumer:
             for path, metric in self._control.metrics().items():
                 if path in saved.evaluation_metrics:
                     metric.reset()
+
+    def check_axis(self) -> None:
+        """After a step, when it is known how the axis is logged. A counter of the user's may have its own state."""
+        if not self._lacks_axis:
+            return
+        self._lacks_axis, options = False, self._stage.options
+        if options.x_axis == "samples":
+            warn(
+                "The samples from before this run were not counted, as that took no LogFix(x_axis='samples')."
+                " The x takes those batches to have been as large as this run's first."
+            )
+        elif any(options.is_x_axis(key) and key.reduction == "cumsum" for key in self._stage.keys):
+            warn(
+                f"The x axis {options.x_axis!r} starts at 0, as the training before this run did not log that total."
+                " Give the logger a new version or run, or the curves will go back."
+            )
 
     def start_batch(self, index: int) -> bool:
         """True if it is the first batch after a resume."""

@@ -81,7 +81,7 @@ class Training(TrainingStage):
     def _count_samples(self) -> None:
         """Once, though a checkpoint may commit a batch ahead of its end."""
         epoch = self.epoch
-        if epoch.counted == epoch.batch_idx or self.capture.batch is None:
+        if epoch.counted == epoch.batch_idx:
             return
         given = {
             call.signature.key.id: values.sizes[call.size_at]
@@ -123,6 +123,7 @@ class Training(TrainingStage):
 
     def end_step(self) -> None:
         if self.step_has_ended:
+            self.resumer.check_axis()
             publisher, alone = self.publisher, self._exchange.size == 1
             if not alone and publisher.interval is None:  # the ranks learn the interval, and each other's synced keys
                 publisher.merge_steps()
@@ -219,6 +220,8 @@ class Training(TrainingStage):
     @changes_everything
     def _finalize_batches(self) -> list[StepValue]:
         self.leave_batch()
+        if (step := self.steps.open) is not None and not step.ran:
+            self._callback_rows.pop(step.x, None)
         self.resumer.apply(None)
         self.report_batches_ended()
         publisher, epoch = self.publisher, self.epoch
@@ -306,7 +309,7 @@ class Training(TrainingStage):
 
     def write_last_hooks(self) -> None:
         """What `on_train_end` or `on_fit_end` has logged."""
-        epoch, step = self._control.tested_weights().epoch, max(self.loop.step() - 1, 0)
+        epoch, step = self._control.tested_weights().epoch, max(self.loop.step(), self.resumer.saved_step, 1) - 1
         self.publisher.write_last_hooks(lambda: RowPlace(self.x_axis.now(step), epoch, "training_epoch"), step)
         self.publisher.end_epoch()
         super().end_epoch()

@@ -11,7 +11,7 @@ from lightning_logfix._reduce.rank_counters import members, merged
 _MAX_X = 2**63 - 2**32  # loggers store an int64, and a repeated x needs room to move on
 
 
-def _names(x_axis: str) -> list[str]:
+def axis_names(x_axis: str) -> list[str]:
     """The counters that the option may mean. Users also know a key by its `_step` and `_epoch` names."""
     if x_axis == "samples":
         return [SAMPLES]
@@ -24,7 +24,7 @@ def _as_x(value: Number) -> int | None:
 
 def saved_x(x_axis: str, saved: Sequence[RankCounters]) -> int | None:
     """Where a checkpoint stands on that axis, if it says so."""
-    values = (merged(members(saved, 0, name)) for name in _names(x_axis) if x_axis != "step")
+    values = (merged(members(saved, 0, name)) for name in axis_names(x_axis) if x_axis != "step")
     return next((_as_x(value) for value in values if value is not None), None)
 
 
@@ -32,7 +32,7 @@ class XAxis:
     """Without a usable value the x is the step, so that no row is lost, and the audit hears of it."""
 
     def __init__(self, x_axis: str, counters: Counters, report: Callable[[AxisFault], None]) -> None:
-        self._is_step, self._names = x_axis == "step", _names(x_axis)
+        self._is_step, self._names = x_axis == "step", axis_names(x_axis)
         self._counters, self._report = counters, report
 
     def of_steps(self, points: Iterable[StepValue], others: Iterable[int]) -> dict[int, int]:

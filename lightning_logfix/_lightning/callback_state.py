@@ -13,6 +13,7 @@ from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.changes import Changes
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
+from lightning_logfix._model.loop import Weights
 
 
 @dataclass
@@ -29,6 +30,7 @@ class CallbackState:
     unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
     encoder: Encoder = field(default_factory=Encoder)
     changes: Changes = field(default_factory=dict)
+    spawned_fit: Weights | None = None  # where it ended; the parent's Trainer has not counted along
     logs: Logs = field(default_factory=Logs)  # of the checkpoint that was resumed, or of the last fit's end
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
@@ -37,9 +39,10 @@ class CallbackState:
             self.trainer = weakref.ref(trainer)
         if self.trainer is not None and self.trainer() is trainer:
             return self
-        return CallbackState(
-            history={} if fitting else self.history, trainer=weakref.ref(trainer), unreset=self.unreset
-        )
+        state = CallbackState(trainer=weakref.ref(trainer), unreset=self.unreset)
+        if not fitting:
+            state.history, state.spawned_fit = self.history, self.spawned_fit
+        return state
 
     def saved(self, progress: Progress | None) -> SavedState:
         return SavedState(self.axes, self.history, progress, self.logs)

@@ -55,6 +55,10 @@ class _Trainer:
     def __getattr__(self, name: str) -> object:
         return getattr(self._trainer, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._trainer)  # for `isinstance` in a subclass's method
+
     @property
     def loggers(self) -> list[object]:
         return [_Logger(logger, self.rows) for logger in self._trainer.loggers]

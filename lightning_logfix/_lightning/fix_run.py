@@ -49,7 +49,7 @@ class FixRun(Run):
         self._resolver = Resolver(view, options, self.keys, warn, self.changes)
         self.capture = Capture(view, self._resolver, view.device)
         self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
-        self._control = TrainerControl(view, partial(weights.tested_weights, view, state.progress, options.x_axis))
+        self._control = TrainerControl(view, partial(weights.tested_weights, view, state, options.x_axis))
         self._writer = writer = (BackgroundWriter if options.writes == "background" else RowWriter)(
             self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes
         )

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_logfix._checkpoint import codec
 from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._engine.x_axis import saved_x
+from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.loop import Weights
@@ -32,12 +33,15 @@ def note_checkpoint(view: TrainerView, checkpoint: Mapping[str, Any], x_axis: st
     _loaded[view.trainer] = weakref.ref(view.module), view.trainer.global_step, weights._replace(from_checkpoint=True)
 
 
-def tested_weights(view: TrainerView, last_fit: Progress | None, x_axis: str) -> Weights:
+def tested_weights(view: TrainerView, state: CallbackState, x_axis: str) -> Weights:
     trainer = view.trainer
     module, global_step, weights = _loaded.get(trainer, (lambda: None, None, None))
     if weights is not None and module() is view.module and global_step == trainer.global_step:
         return weights
-    return _weights(trainer.current_epoch, view.step(), view.fit_loop.epoch_progress.state_dict(), last_fit, x_axis)
+    if state.spawned_fit is not None and trainer.global_step == 0:
+        return state.spawned_fit._replace(from_checkpoint=True)
+    epochs = view.fit_loop.epoch_progress.state_dict()
+    return _weights(trainer.current_epoch, view.step(), epochs, state.progress, x_axis)
 
 
 def _weights(epoch: int, step: int, epochs: Any, progress: Progress | None, x_axis: str) -> Weights:

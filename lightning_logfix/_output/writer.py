@@ -112,6 +112,8 @@ class RowWriter:
         if (x := self._user_x(row, None)) is not None:
             self._write_at_user_x(row, x, at.occasion)
         elif row:
+            if self.axes.unit != "step" and not at.from_checkpoint:  # the key may have fallen
+                at = at._replace(x=max(at.x, self.axes.steps.get("epoch", at.x)))
             # A tag that steps or the other stage write too has more than one value an epoch.
             keys, training = [key for key in self._keys if key.logger], at.occasion == "training_epoch"
             taken = {key.epoch_tag for key in keys if key.on_epoch and key.training != training}
@@ -193,6 +195,8 @@ class RowWriter:
             if "epoch" in row or self._takes_epoch(sink, at, last_epoch_x, bool(rows[at.x])):
                 rows[at.x]["epoch"] = row.get("epoch", at.epoch)
             for x, part in rows.items():
+                if part and sink.epoch_is_column:
+                    part.setdefault("epoch", at.epoch)
                 self._write(sink, part, x, at.occasion)
             for x in dict.fromkeys(moved.values()):
                 part = {tag: row[tag] for tag, epoch in moved.items() if epoch == x}

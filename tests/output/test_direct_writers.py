@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from real_loggers import everywhere, real_loggers
-from support import EPOCH_ONLY, StatefulBatches, callback, fit, logs
+from support import EPOCH_ONLY, callback, fit, logs
 
 from lightning_logfix._regression.lab import data
 
@@ -77,7 +77,7 @@ def test_a_rate_that_is_a_tensor_is_the_one_that_the_step_used(lab):
 def test_a_resume_writes_no_rate_again(lab, interval, xs):
     def run(*callbacks, **resume):
         trainer = lab.trainer(lab.callbacks.LearningRateMonitor(interval), *callbacks, max_epochs=2)
-        trainer.fit(lab.module(training_step=logs()), StatefulBatches(4), **resume)
+        trainer.fit(lab.module(training_step=logs()), data(4), **resume)
 
     run(lab.checkpoint(every_n_train_steps=2))
     run(ckpt_path="2.ckpt")
@@ -113,3 +113,14 @@ def test_nothing_stays_behind(lab):
     del monitor.log, monitor.log_dict
     assert pickle.loads(pickle.dumps(monitor)).lrs == monitor.lrs
     assert all(vars(lab.callbacks.LearningRateMonitor)[name] is method for name, method in before.items())
+
+
+def test_a_subclass_sees_a_trainer_and_a_skipped_batch_has_no_rate(lab):
+    class Monitor(lab.callbacks.LearningRateMonitor):
+        def _extract_stats(self, trainer, interval):
+            assert isinstance(trainer, lab.lightning.Trainer)
+            return super()._extract_stats(trainer, interval)
+
+    module = {"on_train_batch_start": lambda self, batch, i: -1 if i == 2 else None}
+    fit(lab, logs(), 4, Monitor("step"), module=module, logfix={"x_axis": "samples"})
+    assert [x for x, _ in lab.points("lr-SGD")] == [1, 2]

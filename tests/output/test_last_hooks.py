@@ -73,3 +73,11 @@ def _on_ranks(lab):
 
 def test_on_ranks(on_ranks):
     assert on_ranks(_on_ranks)[0] == (0, {"mean": 0.5, "total": 3, "alone": 5, "epoch": 0})
+
+
+@pytest.mark.filterwarnings("ignore:.*resum", "ignore:Resuming")
+def test_a_finished_job_that_is_started_again_writes_it_at_the_same_x(lab):
+    for path in (None, "4.ckpt"):
+        trainer = lab.trainer(lab.checkpoint(every_n_train_steps=4))
+        trainer.fit(lab.module(validation_step=logs("v"), **FINAL), data(4), data(1), ckpt_path=path)
+        assert lab.points("final") == [(3, 7)]

@@ -41,7 +41,7 @@ def test_the_best_checkpoint_in_every_logger(lab):
 
 
 @pytest.mark.parametrize("logfix", [True, False])
-@pytest.mark.parametrize("saves", [{}, {"save_on_train_epoch_end": False}])
+@pytest.mark.parametrize("saves", [{}, {"save_on_train_epoch_end": False}, {"save_weights_only": True}])
 def test_a_new_trainer(lab, saves, logfix):
     fitted(lab, saves, logfix=logfix)
     lab.trainer().test(model(lab), data(1), ckpt_path="best.ckpt", verbose=False)
@@ -85,6 +85,14 @@ def test_checkpoints_from_the_middle_of_a_resumed_epoch(lab):
     for path, epoch in [(None, 1), ("2.ckpt", 0), ("6.ckpt", 0), ("8.ckpt", 1), ("10.ckpt", 1), ("12.ckpt", 1)]:
         trainer.test(trainer.lightning_module, data(1), ckpt_path=path, verbose=False)
         assert last_row(lab)[0] == epoch, path
+
+
+@pytest.mark.slow
+def test_after_a_fit_in_forked_workers(lab):
+    trainer = lab.trainer(max_epochs=3, strategy="ddp_fork", devices=2, logger=False, logfix={"x_axis": "samples"})
+    trainer.fit(module := model(lab), data(8, 2))
+    trainer.test(module, data(2), verbose=False)
+    assert lab.logfix.history["w"] == [(2, 6, 6)]
 
 
 def test_weights_that_were_never_trained_and_audit_mode(lab):

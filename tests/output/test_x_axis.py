@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from real_loggers import everywhere, real_loggers
-from support import EPOCH_ONLY, StatefulBatches, callback, fit, found, logs
+from support import EPOCH_ONLY, StatefulBatches, callback, csv_rows, fit, found, logs
 from torch.utils.data import DataLoader
 
 from lightning_logfix import LogFix
@@ -125,6 +125,53 @@ def test_samples_are_counted_whatever_else_a_batch_size_says(lab, collate, size)
     assert xs(lab, "t") == [2, 4, 5]
 
 
+@pytest.mark.parametrize("custom_sampler", [False, True])
+def test_samples_in_lists_of_images(lab, custom_sampler):
+    given = (lambda batch: len(batch[0])) if custom_sampler else lambda batch: None
+    batching = {"batch_sampler": [range(8), range(8, 13)]} if custom_sampler else {"batch_size": 8}
+    images = [(torch.ones(3, 8, 8), {"boxes": torch.ones(2, 4)})] * 13
+    model = lab.module(training_step=lambda self, batch, i: self.log("t", 1.0, batch_size=given(batch)))
+    lab.trainer(logfix=SAMPLES).fit(
+        model, DataLoader(images, collate_fn=lambda b: tuple(zip(*b, strict=True)), **batching)
+    )
+    assert xs(lab, "t") == [8, 13]
+
+
+def test_a_count_that_is_not_the_loaders_batch_size_is_told(lab):
+    loader = data(6, 3, collate_fn=lambda samples: torch.stack(samples * 2))
+    with pytest.warns(match="counts 6 samples in a batch of a DataLoader with batch_size=3"):
+        lab.trainer(logfix=SAMPLES).fit(lab.module(training_step=logs()), loader)
+    assert xs(lab, "t") == [6, 12]
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+def test_a_step_that_draws_its_own_batches_counts_its_batch_size(lab):
+    class Model(type(lab.module())):
+        def training_step(self, dataloader_iter):
+            drawn = [next(dataloader_iter) for _ in range(2)]
+            self.log("t", 1.0, batch_size=4 * len(drawn))
+            return self.weight * 1
+
+    lab.trainer(logfix=SAMPLES, max_epochs=2).fit(Model(), data(16, 4))
+    assert (xs(lab, "t"), lab.logfix.findings) == ([8, 16, 24, 32], [])
+
+
+def test_a_total_that_the_checkpoint_lacks_is_told(lab):
+    fit(lab, logs(), 4, lab.checkpoint())
+    with pytest.warns(match="'tokens' starts at 0"):
+        lab.trainer(logfix=TOKENS, max_epochs=2).fit(
+            lab.module(training_step=tokens_and_loss), data([3]), ckpt_path="4.ckpt"
+        )
+    assert xs(lab, "t_step") == [3]
+
+
+def test_after_a_fall_epoch_values_stay_with_the_steps_and_rows_keep_their_epoch(lab):
+    logger = lab.loggers.CSVLogger(lab.folder)
+    step = lambda self, batch, i: self.log("tokens", batch.sum())  # noqa: E731
+    fit(lab, step, [5, 9, 3], validation=1, logfix=TOKENS, logger=logger)
+    assert [(row["step"], row["epoch"]) for row in csv_rows(logger)] == [(5, 0), (9, 0), (9, 0), (9, 0)]
+
+
 def test_samples_need_no_host_read_and_leave_out_a_skipped_batch(lab):
     reads, marks = HostReads(), []
 
@@ -163,7 +210,7 @@ def test_a_value_from_before_the_checkpoint_keeps_its_x(lab, options):
 
 def test_a_resume_from_a_run_that_counted_no_samples_says_so(lab):
     fit(lab, logs(), 4, lab.checkpoint(), logfix=False)
-    with pytest.warns(match="first 4 batches were not counted"):
+    with pytest.warns(match="from before this run were not counted"):
         lab.trainer(logfix=SAMPLES, max_epochs=2).fit(lab.module(training_step=logs()), data(4), ckpt_path="4.ckpt")
     assert xs(lab, "t") == [5, 6, 7, 8]
 

@@ -1,0 +1,34 @@
+"""What is remembered of each `self.log` call site, so that its later calls need no checks."""
+
+from contextlib import suppress
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._capture.cuda_graphs import RawCall
+from lightning_logfix._capture.resolve import Arguments
+from lightning_logfix._model.batches import CallSignature
+from lightning_logfix._model.keys import Key
+
+
+class Sites:
+    """The resolved call sites of one stage and dataloader."""
+
+    def __init__(self) -> None:
+        self.fast: dict[tuple[object, ...], CallSignature] = {}
+        self.latest: dict[str, tuple[RawCall, object, type, CallSignature]] = {}  # by name, one entry of `fast`
+        self.keys: dict[tuple[Arguments, int], Key] = {}
+        self.signatures: dict[tuple[object, ...], CallSignature] = {}
+        self.metrics: dict[tuple[object, ...], tuple[Key, list[CallSignature]]] = {}  # with a scalar step value
+        self.blocks: dict[tuple[object, ...], list[CallSignature]] = {}
+
+
+def metric_site(raw: RawCall, metric: Metric, step_value: object) -> tuple[object, ...] | None:
+    """What a later call must share to be logged the same way; None unless the step value is a scalar or absent."""
+    if step_value is not None and not (type(step_value) is Tensor and not step_value.ndim):
+        return None
+    site = raw, id(metric), getattr(step_value, "dtype", None)
+    with suppress(TypeError):
+        hash(site)
+        return site
+    return None

@@ -1,0 +1,98 @@
+"""Lightning's own bars, which fix mode draws on a timer."""
+
+import contextlib
+import re
+import time
+
+import pytest
+from support import RELEASE, callback, fit, logs
+
+from lightning_logfix._regression.lab import data
+from lightning_logfix._regression.one_process import HostReads
+
+KINDS = pytest.mark.parametrize("kind", ["TQDMProgressBar", "RichProgressBar"])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
+
+
+def make(lab, kind, base=None, **arguments):
+    wide = {"console_kwargs": {"width": 200}} if kind == "RichProgressBar" else {}
+    return (base or getattr(lab.callbacks, kind))(**wide, **arguments)
+
+
+def batches_with_a_read(lab, clock, seconds, *callbacks, **arguments):
+    reads, marks = HostReads(), []
+
+    def step(self, batch, i):
+        marks.append(reads.count)
+        clock[0] += seconds
+        self.log("t", batch.mean(), prog_bar=True)
+
+    with reads:
+        fit(lab, step, 25, *callbacks, logger=False, log_every_n_steps=50, **arguments)
+    return [i for i in range(4, 24) if marks[i + 1] > marks[i]]
+
+
+@KINDS
+@pytest.mark.parametrize(("seconds", "batches"), [(0, []), (0.021, [5, 10, 15, 20]), (1, list(range(4, 24)))])
+def test_it_reads_the_device_ten_times_a_second_at_most(lab, clock, kind, seconds, batches):
+    assert batches_with_a_read(lab, clock, seconds, make(lab, kind)) == batches
+
+
+@KINDS
+def test_it_draws_no_more_often_than_its_refresh_rate(lab, clock, kind):
+    by_second = kind == "RichProgressBar" and RELEASE >= (2, 6)
+    batches = batches_with_a_read(lab, clock, 0.21, make(lab, kind, refresh_rate=1 if by_second else 5))
+    assert batches == ([5, 10, 15, 20] if by_second else [4, 9, 14, 19])
+
+
+@KINDS
+@pytest.mark.parametrize("change", ["subclass", "method", "audit"])
+def test_any_other_bar_and_audit_mode_draw_each_batch(lab, clock, kind, change):
+    bar = make(lab, kind, type("Own", (getattr(lab.callbacks, kind),), {}) if change == "subclass" else None)
+    if change == "method":
+        bar.get_metrics = bar.get_metrics
+    options = {"mode": "audit" if change == "audit" else "fix"}
+    assert batches_with_a_read(lab, clock, 0, bar, logfix=options) == list(range(4, 24))
+
+
+@KINDS
+def test_other_code_still_sees_each_batchs_value(lab, clock, kind):
+    seen = []
+    look = callback(on_train_batch_end=lambda _, trainer, *rest: seen.append(trainer.progress_bar_metrics["t"]))
+    fit(lab, logs(prog_bar=True), 6, make(lab, kind), look)
+    assert seen == [0, 1, 2, 3, 4, 5]
+
+
+@KINDS
+@pytest.mark.parametrize(("end", "done"), [("epoch", 9), ("stop", 7), ("error", 6), ("no length", 9)])
+def test_its_last_line_has_the_last_batch(lab, clock, capsys, kind, end, done):
+    def step(self, batch, i):
+        assert not (end == "error" and i == 6)
+        self.log("t", batch.mean() + 1, prog_bar=True)
+        self.trainer.should_stop = end == "stop" and i == 6
+
+    batches = (batch for batch in data(9)) if end == "no length" else data(9)
+    with contextlib.suppress(AssertionError):
+        lab.trainer(make(lab, kind)).fit(lab.module(training_step=step), batches)
+    line = [line for line in re.split(r"[\r\n]", capsys.readouterr().out) if line.startswith("Epoch 0")][-1]
+    assert re.search(rf"\b{done}(/|it)", line) and re.search(rf"\bt(=|: ){done}\b", line)
+
+
+@KINDS
+@pytest.mark.parametrize("rate", [1, 2])
+def test_its_count_is_stocks_at_each_validation(lab, clock, kind, rate):
+    def counts(logfix):
+        bar, seen = make(lab, kind, refresh_rate=rate), []
+        count = "n" if kind == "TQDMProgressBar" else "completed"
+        look = callback(on_validation_epoch_start=lambda *_: seen.append(getattr(bar.train_progress_bar, count)))
+        fit(lab, logs(prog_bar=True), 15, bar, look, validation=1, val_check_interval=5, max_epochs=2, logfix=logfix)
+        return seen
+
+    assert counts(True) == counts(False)
+    assert counts(True)[1:3] == [10, 15]

@@ -24,7 +24,8 @@ def attributes(path):
 
 
 def test_the_list_has_every_name_that_the_source_uses():
-    sources = [path for path in PACKAGE.rglob("*.py") if "_regression" not in path.parts]
+    apart = {"_regression", "_reduce"}  # programs that run without LogFix too; arithmetic on LogFix's own objects
+    sources = [path for path in PACKAGE.rglob("*.py") if apart.isdisjoint(path.relative_to(PACKAGE).parts)]
     nodes = [node for path in sources for node in attributes(path)]
     own = {node.attr for node in nodes if ast.unparse(node.value) in ("self", "super()")}
     used = {n.attr for n in nodes if n.attr.startswith("_") and not n.attr.startswith("__")}

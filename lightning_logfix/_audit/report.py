@@ -4,6 +4,7 @@ import json
 import math
 import os
 import uuid
+from collections import Counter
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
@@ -65,8 +66,13 @@ class Report:
         self._name = f"logfix-report{suffix}.json"
         self._failed = False
         self._path: str | None = None
+        self._announced: Counter[object] = Counter()
 
     def announce(self, finding: Finding) -> None:
+        """A loop over many keys makes as many findings. The later ones wait for the run's end."""
+        self._announced[text.origin(finding)] += 1
+        if self._announced[text.origin(finding)] > text.MOST_ALIKE:
+            return
         self._save_json()  # now, because some of these mistakes end in a hang
         if _identity(finding) not in _warned:
             _warned.add(_identity(finding))
@@ -86,7 +92,9 @@ class Report:
             return
         fresh = [finding for finding in summary.findings if _identity(finding) not in _printed]
         line = self._line(summary)
-        known = [f"{finding.rule} for {finding.key!r}" for finding in summary.findings if finding not in fresh]
+        known = [
+            f"{finding.rule} for {finding.key!r}" for finding in summary.findings if _identity(finding) in _printed
+        ]
         if same := sum(change in _printed for change in summary.changes):
             known.append(text.count(same, "change"))
         if known:
@@ -98,7 +106,7 @@ class Report:
         if os.environ.get("GITHUB_ACTIONS") == "true":
             # pytest shows only a failed test's output, and the first run with a finding may have passed.
             level, findings = ("error", summary.findings) if self._options.strict else ("warning", fresh)
-            end += [text.annotation(finding, level) for finding in findings]
+            end += [text.annotation(finding, level) for finding in text.first_of_each(findings)[0]]
         text.show("\n\n".join([*text.in_full(fresh), "\n".join(end)]))
 
     def _line(self, summary: Summary) -> str:
@@ -107,9 +115,9 @@ class Report:
 
     @staticmethod
     def listing(findings: list[Finding]) -> str:
-        places = (f" ({text.short(finding.location)})" if finding.location else "" for finding in findings)
-        lines = (text.brief(finding) + place for finding, place in zip(findings, places, strict=True))
-        return "\n  ".join([f"{text.count(len(findings), 'finding')}.", *lines])
+        shown, rest = text.first_of_each(findings)
+        lines = (text.brief(finding) + text.place_of(finding) for finding in shown)
+        return "\n  ".join([f"{text.count(len(findings), 'finding')}.", *lines, *rest])
 
     def _save_json(self) -> None:
         if self._failed:

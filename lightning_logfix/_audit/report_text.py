@@ -12,6 +12,7 @@ from lightning_logfix._model.findings import Finding
 
 _WIDTH = 100
 _MOST_NAMES, _MOST_REASONS = 3, 8
+MOST_ALIKE = 10  # findings of one rule at one line that are shown one by one
 
 
 def show(text: str) -> None:
@@ -32,7 +33,32 @@ def brief(finding: Finding) -> str:
 
 
 def in_full(findings: Sequence[Finding]) -> list[str]:
-    return list(map(_block, findings))
+    shown, rest = first_of_each(findings)
+    return [*map(_block, shown), *rest]
+
+
+def origin(finding: Finding) -> object:
+    return finding.rule, finding.location
+
+
+def first_of_each(findings: Sequence[Finding]) -> tuple[list[Finding], list[str]]:
+    """The findings to show, and a line for the rest of each origin."""
+    alike: dict[object, list[Finding]] = {}
+    shown = []
+    for finding in findings:
+        (same := alike.setdefault(origin(finding), [])).append(finding)
+        if len(same) <= MOST_ALIKE:
+            shown.append(finding)
+    left_out = (same[MOST_ALIKE:] for same in alike.values() if len(same) > MOST_ALIKE)
+    return shown, [
+        f"{rest[0].rule}{place_of(rest[0])}: also for {some([repr(finding.key) for finding in rest])}."
+        " The JSON report has them all."
+        for rest in left_out
+    ]
+
+
+def place_of(finding: Finding) -> str:
+    return f" ({short(finding.location)})" if finding.location else ""
 
 
 def where_to_read_on(finding: Finding) -> str:

@@ -165,3 +165,22 @@ def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_left_out_of_the_wa
     lines = capsys.readouterr().out.splitlines()
     (at,) = (i for i, line in enumerate(lines) if line.endswith(f"= fix: {first}"))
     assert lines[at + 1] == " " * lines[at].index(first) + second
+
+
+def test_a_loop_over_many_keys_shows_ten_findings_and_saves_all(lab, capsys):
+    names = [f"f1/class{n}" for n in range(25)]
+
+    def step(self, batch, i):
+        for name in names:
+            self.log(name, batch.mean(), **EPOCH_ONLY)
+        self.log("auroc", batch.mean(), **EPOCH_ONLY)
+
+    with pytest.warns(LogFixWarning) as caught:
+        fit(lab, step, 2, logger=False)
+    screen = capsys.readouterr().out
+    assert [warning.category for warning in caught].count(LogFixWarning) == 11
+    assert screen.count("warning[batch-averaged-metric]") == 11
+    assert "also for 'f1/class10', 'f1/class11', 'f1/class12' and 12 more. The JSON report has them all." in screen
+    assert "26 findings" in screen
+    saved = json.loads((lab.folder / "logfix-report.json").read_text())["findings"]
+    assert [finding["key"] for finding in saved] == [f.key for f in lab.logfix.findings] == [*names, "auroc"]

@@ -24,7 +24,7 @@ class CallBuffer:
         self.calls: list[CallSignature] = []
         self.cells: list[Tensor] = []  # 0-dim views of the first row of `_staging`
         self.copiers: list[Callable[[Tensor], object]] = []  # their `copy_`, looked up once
-        self.size_cells: list[Tensor] = []  # and of the second
+        self.size_copiers: list[Callable[[Tensor], object]] = []  # the same for the second row
         self.numbers: list[Number] = []
         self.sizes: list[Number] = []
         self._staging = device.zeros(2, 0)  # values, and tensor batch sizes
@@ -43,7 +43,7 @@ class CallBuffer:
             self.numbers += [0] * (len(cells) - len(self.numbers))
             self.sizes += [0] * (len(cells) - len(self.sizes))
             copiers: list[Callable[[Tensor], object]] = [cell.copy_ for cell in cells]
-            self._staging, self._spans, self.size_cells = staging, {}, size_cells
+            self._staging, self._spans, self.size_copiers = staging, {}, [cell.copy_ for cell in size_cells]
             self.cells, self.copiers = cells, copiers
         return start
 
@@ -54,7 +54,8 @@ class CallBuffer:
         if isinstance(values, Tensor):
             values = values.detach() if values.requires_grad else values
             # Converted first, because float64 cannot even move to some devices.
-            self._span(start, end).copy_(values.to(self._device.dtype) if values.dtype == torch.float64 else values)
+            target = self.cells[start] if end == start + 1 and not values.ndim else self._span(start, end)
+            target.copy_(values.to(self._device.dtype) if values.dtype == torch.float64 else values)
         elif signatures[0].on_device:
             self.cells[start].fill_(values)
         else:
@@ -67,9 +68,9 @@ class CallBuffer:
 
     def pack(self, inferred_size: Number | None) -> BatchValues | None:
         """The calls made since the last `pack`."""
-        start, signatures = self._packed, tuple(self.calls[self._packed :])
-        if not signatures:
+        if (start := self._packed) == len(self.calls):
             return None
+        signatures = tuple(self.calls[start:])
         end = start + len(signatures)
         layout = self._layouts.get(signatures)
         if layout is None:

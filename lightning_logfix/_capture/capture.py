@@ -112,16 +112,16 @@ class Capture:
             kind = type(value)
             form = value.dtype if kind is Tensor and (self._on_cpu or not value.is_cpu) else kind
             buffer = self.buffer
-            calls = buffer.calls
+            slot = len(calls := buffer.calls)
             try:
                 # Comparing with the name's last call is cheaper than hashing the call.
                 signature: CallSignature | None
                 known, known_form, size_type, signature = self._latest[call[1]]
                 if known != call or known_form is not form or size_type is not type(batch_size):
                     signature = self._fast[call, form, size_type := type(batch_size)]
-                copy = buffer.copiers[len(calls)]
+                copy = buffer.copiers[slot]
                 if kind is not Tensor:  # NumPy's numbers would round and overflow in sums
-                    buffer.numbers[len(calls)] = int(value) if signature.integer else float(value)
+                    buffer.numbers[slot] = int(value) if signature.integer else float(value)
                 elif value.requires_grad and grad_is_enabled():
                     try:
                         set_grad_enabled(False)  # cheaper than `detach()`, which makes a tensor
@@ -130,32 +130,24 @@ class Capture:
                         set_grad_enabled(True)
                 else:
                     copy(value)  # now, because callers go on to change the tensor in place
-                if size_type is int:
-                    buffer.sizes[len(calls)] = batch_size
-                elif batch_size is not None and not self._keep_size(batch_size):
+                if batch_size is None:
+                    pass
+                elif size_type is not Tensor:
+                    buffer.sizes[slot] = batch_size if size_type is int else plain_number(batch_size)
+                elif self._on_cpu or not batch_size.is_cpu:
+                    buffer.size_copiers[slot](batch_size.detach() if batch_size.requires_grad else batch_size)
+                else:
                     signature = None
             except (LookupError, TypeError, RuntimeError):  # a new call, a full buffer, or a tensor with dimensions
                 signature = None
             if signature is None:
                 self._log_slowly(call, value, batch_size)
                 return
-            if signature.infers_size and self.size is None:
+            if self.size is None and signature.infers_size:
                 self._infer_size(signature.key)
             calls.append(self._classified(signature, value) if self.watches_state else signature)
         finally:
             lock.release()
-
-    @dynamo.never_compiled
-    def _keep_size(self, size: Any) -> bool:
-        """For the call that is being added. False if it needs the slow path."""
-        slot = len(self.buffer.calls)
-        if type(size) is not Tensor:
-            self.buffer.sizes[slot] = plain_number(size)
-        elif self._on_cpu or not size.is_cpu:
-            self.buffer.size_cells[slot].copy_(size.detach() if size.requires_grad else size)
-        else:
-            return False
-        return True
 
     @dynamo.never_compiled
     def _classified(self, signature: CallSignature, value: object) -> CallSignature:

@@ -1,7 +1,5 @@
 """What is remembered of each `self.log` call site, so that its later calls need no checks."""
 
-from contextlib import suppress
-
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -28,7 +26,8 @@ def metric_site(raw: RawCall, metric: Metric, step_value: object) -> tuple[objec
     if step_value is not None and not (type(step_value) is Tensor and not step_value.ndim):
         return None
     site = raw, id(metric), getattr(step_value, "dtype", None)
-    with suppress(TypeError):
+    try:
         hash(site)
-        return site
-    return None
+    except TypeError:
+        return None
+    return site

@@ -37,7 +37,8 @@ class Cadence:
         self._layouts[layout] = [order, order, 1]
 
     def note_key(self, key_id: str, order: int) -> None:
-        self._keys[key_id] = _Seen(order, order, 1).plus(self._keys.get(key_id))
+        first, _, batches = self._keys.get(key_id, (order, order, 0))
+        self._keys[key_id] = _Seen(first, order, batches + 1)
 
     def logged_in(self, order: int) -> set[str]:
         return {key_id for key_id, seen in self._by_key().items() if seen.last == order}

@@ -47,6 +47,10 @@ def _taker(trainer: object) -> direct_writers.Take | None:
     return None if run is None else run.take_callback_rows
 
 
+def _nothing() -> None:
+    pass
+
+
 def _callback_hooks(stock: Callable[..., None]) -> Function:
     def call(trainer: Any, hook_name: str, *args: object, **kwargs: object) -> None:
         if (run := run_of(trainer)) is None:
@@ -57,9 +61,11 @@ def _callback_hooks(stock: Callable[..., None]) -> Function:
         around = run.around.get(hook_name)
         if (idle := run.idle.get(hook_name)) is not None and not kwargs:
             # Calling the empty batch hooks would cost as much as all of LogFix's other work in a step.
-            if around is None and all(map(idle.__contains__, map(id, trainer.callbacks))):
-                return
-            go = partial(call_with, trainer, idle, stock, trainer, hook_name, *args)
+            go = _nothing
+            for callback in trainer.callbacks:
+                if id(callback) not in idle:
+                    go = partial(call_with, trainer, idle, stock, trainer, hook_name, *args)
+                    break
         else:
             go = partial(stock, trainer, hook_name, *args, **kwargs)
         if around is None:

@@ -145,7 +145,9 @@ def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[R
             if seed := step.seed(samples):
                 values, weights = [seed.value, *values], [seed.weight, *weights]
             value, weight = reduce_values(key, values, weights, skip)
-        counter = key.name == AXIS or (key.reduction == "mean" and all(c.signature.integer for _, c in samples))
+        counter = key.name == AXIS or (
+            signature.integer and key.reduction == "mean" and all(c.signature.integer for _, c in samples)
+        )
         sized, scale = signature.sizing != "implicit", rank_scale(samples) if key.shares_steps else 1
         points.append(
             StepValue(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step], scale)

@@ -5,6 +5,7 @@ import tracemalloc
 
 import torch
 from harness import Step, Table, trainer
+from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from per_key import log, log_dict, values
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,14 +44,18 @@ def operations(settings):
 
 
 def host_reads(settings):
-    def per_step(logfix):
-        marks, logging = [], log(values(20, settings.device), prog_bar=True)
-        with HostReads() as reads:
-            _fit(settings, lambda *step: (marks.append(reads.count), logging(*step)), logfix, 42)
-        return (marks[41] - marks[1]) / 40
+    """A bar draws by the clock, so its share of a step grows with the step's time."""
 
-    rows = [{"": name, "reads": per_step(name == "LogFix")} for name in ("stock", "LogFix")]
-    return [Table("Host reads per step between writes, with 20 prog_bar keys and no bar", rows)]
+    def per_step(logfix, bar):
+        marks, logging = [], log(values(5, settings.device), prog_bar=True)
+        arguments = {"others": [bar()], "enable_progress_bar": True} if bar else {}
+        with HostReads() as reads:
+            _fit(settings, lambda *step: (marks.append(reads.count), logging(*step)), logfix, 502, **arguments)
+        return (marks[501] - marks[1]) / 500
+
+    bars = {"none": None, "tqdm": TQDMProgressBar, "Rich": RichProgressBar}
+    rows = [{"bar": name, "stock": per_step(False, bar), "LogFix": per_step(True, bar)} for name, bar in bars.items()]
+    return [Table("Host reads per step, with 5 prog_bar keys and a write every 50 steps", rows)]
 
 
 def memory(settings):

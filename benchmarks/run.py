@@ -1,15 +1,21 @@
 """Runs every benchmark: `python benchmarks/run.py [--device cuda] [--json] [names]`."""
 
 import argparse
+import contextlib
+import io
 import json
 import logging
+import os
 import platform
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
+import audit_cost
 import counts
 import lightning
+import many_ranks
 import per_key
 import ranks
 import setups
@@ -19,6 +25,7 @@ import whole_steps
 BENCHMARKS = {
     "setups": setups.real_setups,
     "background": setups.background_writes,
+    "many-names": audit_cost.many_names,
     "per-key": per_key.cost_per_key,
     "peers": per_key.peers,
     "scaling": per_key.scaling,
@@ -26,6 +33,7 @@ BENCHMARKS = {
     "compiled": whole_steps.compiled_step,
     "transformer": whole_steps.transformer,
     "ranks": ranks.two_ranks,
+    "many-ranks": many_ranks.simulated_ranks,
     "operations": counts.operations,
     "host-reads": counts.host_reads,
     "memory": counts.memory,
@@ -38,6 +46,18 @@ def hardware(device):
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     return names[0].partition(": ")[2] if names else platform.processor()
+
+
+@contextlib.contextmanager
+def aside():
+    """Keeps the fits' reports out of the terminal and the working directory."""
+    before = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
 
 
 def main():
@@ -58,7 +78,9 @@ def main():
     tables = []
     for name in settings.names or BENCHMARKS:
         print(f"running {name}", file=sys.stderr)
-        for table in BENCHMARKS[name](settings):
+        with aside():
+            results = BENCHMARKS[name](settings)
+        for table in results:
             tables.append(table._asdict())
             if not settings.json:
                 print(f"\n{table}", flush=True)

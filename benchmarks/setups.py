@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from harness import Step, Table, compared, in_turn, seconds_per_step
+from harness import Step, Table, compared, in_turn, seconds_per_step, summary
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -76,7 +76,7 @@ def seconds(setup, device, logfix, steps):
 def added(setup, device, logfix):
     """Between two bare fits, because the machine's speed drifts."""
     steps = 1000 if logfix is True else setup.stock_steps
-    bare = partial(seconds_per_step, device=device, logfix=False, steps=500, logger=False)
+    bare = partial(seconds_per_step, device=device, logfix=False, steps=300, logger=False)
     before, whole, after = bare(setup.module(False)), seconds(setup, device, logfix, steps), bare(setup.module(False))
     return 1e6 * (whole - (before + after) / 2), 1e6 * whole
 
@@ -86,18 +86,16 @@ def real_setups(settings):
     for name, setup in setups(settings.device).items():
         contenders = {"stock": False, "LogFix": True, "audit": {"mode": "audit"}}
         turns = {label: partial(added, setup, settings.device, logfix) for label, logfix in contenders.items()}
-        samples = in_turn(turns, max(settings.rounds // 2, 1))
+        samples = in_turn(turns, settings.rounds)
         stock, ours = ([part for part, _ in samples[label]] for label in ("stock", "LogFix"))
-        audit, whole = (statistics.median(whole for _, whole in samples[label]) for label in ("audit", "stock"))
+        ratios = [audit[1] / plain[1] for audit, plain in zip(samples["audit"], samples["stock"], strict=True)]
         rows.append(
             {
                 "set-up": name,
                 "stock, µs": statistics.median(stock),
-                "LogFix, µs": statistics.median(ours),
-                "lowest": min(ours),
-                "highest": max(ours),
+                **summary(ours, "with LogFix, µs"),
                 "stock / LogFix": statistics.median(stock) / statistics.median(ours),
-                "whole step, audit / stock": audit / whole,
+                "whole step, audit / stock": statistics.median(ratios),
             }
         )
     return [Table("What logging adds to a step", rows)]

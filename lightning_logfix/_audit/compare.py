@@ -21,7 +21,7 @@ from lightning_logfix._model.loop import LoopPosition
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
-from lightning_logfix._sync.merge import merged_number, merged_steps
+from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, merged_steps
 
 FLOAT32_EXACT = 2**24
 FLOAT32_ERROR = 2**-24  # of one operation, relative to its result
@@ -154,7 +154,8 @@ class StockComparison(Watcher):
         for step in self.notes.writes:
             if all(step in notes.writes for notes in by_rank):
                 stock = self._stock[step]
-                for point in merged_steps(keys, [notes.writes[step] for notes in by_rank], "latest", skip=False):
+                columns = columns_of([SentSteps.of(notes.writes[step]) for notes in by_rank])
+                for point in merged_steps(keys, columns, len(by_rank), "latest", skip=False):
                     if (key := keys[point.key]) in stock.numbers and not (key.id in keys.conflicts or is_total(key)):
                         yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, Total(1e-2, 1))
         for place in self.notes.epochs:

@@ -163,5 +163,8 @@ class Weighing:
         if not tensors:
             return device.upload([float(scalar) for scalar in scalars])
         if len(tensors) < len(scalars) or len({(tensor.device, tensor.shape) for tensor in tensors}) > 1:
-            tensors = [torch.as_tensor(scalar, dtype=device.dtype).to(device.device).reshape(()) for scalar in scalars]
-        return torch.stack(tensors).reshape(-1).to(device.dtype).to(device.device)
+            return torch.cat([self._vector((scalar,)) for scalar in scalars])
+        vector = torch.stack(tensors).reshape(-1).to(device.dtype)
+        if vector.is_cpu and device.device.type != "cpu":
+            return device.upload(vector.tolist())
+        return vector.to(device.device)

@@ -22,6 +22,7 @@ class Counters:
     def __init__(self, own: OwnCounters, keys: KeyTable, size: int) -> None:
         self.own, self._keys, self._rank = own, keys, keys.rank
         self._heard: list[RankCounters] = [{} for _ in range(size)]  # at the last exchange
+        self._of_others: tuple[object, dict[str, Number]] = None, {}  # their part of each total, for one `_heard`
 
     def copy(self) -> "Counters":
         """On one rank, for another thread."""
@@ -79,10 +80,17 @@ class Counters:
 
     def tensor(self, keys: Sequence[Key], open_batch: Iterable[BatchValues], alone: bool = False) -> Tensor:
         """The totals of `cumsum` keys with no host read; if `alone`, this rank's part."""
-        others = [{} if rank == self._rank else counters for rank, counters in enumerate(self._heard)]
         names = list(map(counter_name, keys))
-        offsets = [0 if alone else merged(members(others, self._rank, name)) or 0 for name in names]
-        return self.own.tensor(names, offsets, open_batch)
+        return self.own.tensor(names, [0 if alone else self._others_total(name) for name in names], open_batch)
+
+    def _others_total(self, name: str) -> Number:
+        if self._of_others[0] is not self._heard:
+            self._of_others = self._heard, {}
+        totals = self._of_others[1]
+        if name not in totals:
+            others = [{} if rank == self._rank else counters for rank, counters in enumerate(self._heard)]
+            totals[name] = merged(members(others, self._rank, name)) or 0
+        return totals[name]
 
 
 def shown_name(name: str) -> str:

@@ -21,7 +21,7 @@ from lightning_logfix._output.trainer_metrics import TrainerMetrics
 from lightning_logfix._output.writer import Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
-from lightning_logfix._sync.merge import merged_number, merged_steps
+from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps
 from lightning_logfix._sync.steps import SyncedSteps
 
 
@@ -34,7 +34,7 @@ class RankValues(Generic[Body]):
     totals: dict[str, Total] = field(default_factory=dict)
     metrics: dict[str, Status] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
-    steps: list[StepValue] = field(default_factory=list)
+    steps: SentSteps = field(default_factory=SentSteps)
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
     counters: RankCounters = field(default_factory=dict)
 
@@ -175,7 +175,7 @@ class Publisher:
         if self._exchange.size == 1:
             stage.report_nonfinite(stage.take_nonfinite())
             return list(points), [own]
-        synced = [point for point in points if keys[point.key].shares_steps]
+        synced = SentSteps.of([point for point in points if keys[point.key].shares_steps])
         own = replace(own, interval=stage.loop.log_every_n_steps(), steps=synced, nonfinite=stage.take_nonfinite())
         sent = self._exchange.send(topic, replace(own, counters=self._counters.own.fetch()))
         self._counters.hear([values.counters for values in sent])
@@ -184,22 +184,21 @@ class Publisher:
             raise LogFixError(next(iter(keys.conflicts.values())))
         for values in sent:
             stage.report_nonfinite(values.nonfinite)
-        by_rank = [values.steps for values in sent]
-        merged = merged_steps(keys, by_rank, stage.options.step_values, stage.skip)
-        self._note_weighting(merged, by_rank)
+        columns = columns_of([values.steps for values in sent])
+        merged = merged_steps(keys, columns, len(sent), stage.options.step_values, stage.skip)
+        if len({(values.steps.weights, values.steps.scales) for values in sent}) > 1:
+            self._note_weighting(merged, columns, len(sent))
         return [point for point in points if not keys[point.key].shares_steps] + merged, sent
 
-    def _note_weighting(self, merged: list[StepValue], by_rank: list[list[StepValue]]) -> None:
+    def _note_weighting(self, merged: list[StepValue], columns: list[Column], ranks: int) -> None:
         """Stock weighs the ranks' step values alike."""
-        if len({tuple(point.weight * point.scale for point in points) for points in by_rank}) == 1:
-            return
         parts: dict[tuple[str, int, int], list[Number]] = {}
-        for point in (point for points in by_rank for point in points):
-            parts.setdefault((point.key, point.loader, point.step), []).append(point.value)
+        for point, _, of_ranks, *_ in columns:
+            parts.setdefault((point.key, point.loader, point.step), []).extend(of_ranks)
         for point in merged:
             key, values = self._stage.keys[point.key], parts[point.key, point.loader, point.step]
             if key.reduction == "mean" and abs(sum(values) / len(values) - point.value) > 1e-6 * abs(point.value):
-                self._writer.changes.note(key, "ranks", f"merged over {len(by_rank)} ranks, each by its samples")
+                self._writer.changes.note(key, "ranks", f"merged over {ranks} ranks, each by its samples")
 
     def epoch_row(self) -> Row:
         return {key.epoch_tag: number for key, number in self._stage.epoch.numbers().items() if key.logger}

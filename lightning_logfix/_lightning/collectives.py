@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from lightning_logfix._lightning.view import TrainerView
 # Gloo's worker thread lets go of a collective some time after its end. If it is the last owner of the tensors, it
 # needs the GIL to free them, and a process whose interpreter is shutting down by then dies of SIGABRT.
 _recent: deque[object] = deque(maxlen=4)
+_GATHER_INTO_ONE = ("nccl", "fake")  # backends that are known to fill one tensor in every release of torch
 _STORE_BYTES = 2**22  # of each rank; a TCPStore refuses more than 8 MiB
 _STORE_SECONDS = 5  # that a checkpoint waits for the other ranks' parts
 
@@ -35,11 +38,22 @@ class StrategyCollectives:
         if not self._uses_torch:
             return self._strategy.all_gather(tensor).reshape(self.size, *tensor.shape)  # XLA concatenates
         # Not through the strategy, which calls a function that torch has deprecated.
+        if self._gather_into_one is not None:
+            gathered = tensor.new_empty(self.size, *tensor.shape)
+            self._gather_into_one(gathered.view(-1), tensor.reshape(-1))
+            return gathered
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         work = dist.all_gather(parts, tensor, async_op=True)
         _recent.append((work, tensor, parts))
         work.wait()
         return torch.stack(parts)
+
+    @cached_property
+    def _gather_into_one(self) -> Any:
+        """It spares the host a tensor for each rank."""
+        if dist.get_backend() not in _GATHER_INTO_ONE:
+            return None
+        return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
 
     def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
         if not (self._uses_torch and self._rank_zero_writes):

@@ -1,6 +1,6 @@
 """The keys that this rank knows, and those that all ranks have agreed on. Keys match by name, never by position."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 
 from lightning_logfix._model.keys import Key
@@ -15,6 +15,7 @@ class KeyTable:
         self.agreed: dict[str, Key] = {}  # the same keys in the same order on all ranks
         self.conflicts: dict[str, str] = {}  # keys that the ranks reduce in different ways, with an account
         self.orders: dict[int, list[str]] = {}  # for each rank, its keys in the order it first logged them
+        self.agreements = 0  # rises whenever `agreed`, `orders` or `members` may have changed
         self._all: dict[str, Key] = {}
         self._expired: dict[str, Key] = {}  # no longer listed, but old values may still refer to them
         self._unshared: list[Key] = []
@@ -106,6 +107,7 @@ class KeyTable:
                     self.conflicts.setdefault(key.id, self._account(first, key, rank))
         if any(by_rank):
             self._agree_on_shadows()
+            self.agreements += 1
 
     def _agree_on_shadows(self) -> None:
         """Only agreed keys count here, so all ranks decide alike. Of two nested ones, the later gives way."""
@@ -113,11 +115,11 @@ class KeyTable:
             if (winner := self.rival_of(key, self.agreed.values())) is not None:
                 self.shadow(key, winner)
 
-    def members(self, key: Key, world_size: int) -> list[int]:
+    def members(self, key: Key, world_size: int) -> Sequence[int]:
         """The ranks whose values merge with this rank's, if the key crosses ranks."""
         group = self._groups.get(key.id, key.group)
         if group is None:
-            return list(range(world_size))
+            return range(world_size)
         return group if self.rank in group else [self.rank]
 
     def _account(self, first: Key, other: Key, rank: int) -> str:

@@ -29,9 +29,10 @@ class Device:
             return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def upload(self, data: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
-        host = torch.tensor(data, dtype=dtype or self.dtype, device="cpu")
-        # CUDA stages pageable memory before it returns, so the temporary may die. Others do not promise that.
-        return host.to(self.device, non_blocking=self.device.type == "cuda")
+        # From pageable memory CUDA may first wait for its queue. torch keeps pinned memory until the copy is done.
+        is_cuda = self.device.type == "cuda"
+        host = torch.tensor(data, dtype=dtype or self.dtype, device="cpu", pin_memory=is_cuda)
+        return host.to(self.device, non_blocking=is_cuda)
 
     def scalars(self, numbers: Sequence[float], dtypes: list[str]) -> list[Tensor]:
         return split(dtypes, self.upload([float(number) for number in numbers])) if numbers else []

@@ -107,8 +107,9 @@ class Exchange:
         """One collective if each payload is about as long as the last ones were, else two."""
         payload = _HEADER.pack(len(payload)) + payload
         capacity = min(max(_MIN_CAPACITY, max(self._recent_lengths) * 3 // 2), _MAX_CAPACITY)
-        received = self._gather_bytes(payload[:capacity], capacity, self.gather)
-        lengths = [_HEADER.size + _HEADER.unpack_from(part)[0] for part in received]
+        gathered = self.gather(self._padded(payload[:capacity], capacity))
+        lengths = [_HEADER.size + _HEADER.unpack(header)[0] for header in _rows(gathered[:, : _HEADER.size])]
+        received = _rows(gathered[:, : max(lengths)])  # most of the capacity is padding
         if max(lengths) > capacity:
             rest = self._gather_bytes(payload[capacity:], max(lengths) - capacity, self.gather)
             received = [first + second for first, second in zip(received, rest, strict=True)]
@@ -116,12 +117,17 @@ class Exchange:
         return [part[_HEADER.size : length] for part, length in zip(received, lengths, strict=True)]
 
     def _gather_bytes(self, data: bytes, length: int, gather: Callable[[Tensor], Tensor | None]) -> list[bytes]:
-        local = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
-        if (gathered := gather(local.to(self._collectives.device))) is None:
-            return []
-        received = bytearray(self.size * length)
-        torch.frombuffer(received, dtype=torch.uint8).copy_(gathered.view(-1))
-        return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
+        gathered = gather(self._padded(data, length))
+        return [] if gathered is None else _rows(gathered)
+
+    def _padded(self, data: bytes, length: int) -> Tensor:
+        return torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8).to(self._collectives.device)
+
+
+def _rows(gathered: Tensor) -> list[bytes]:
+    received, length = bytearray(gathered.numel()), gathered.shape[1]
+    torch.frombuffer(received, dtype=torch.uint8).view(gathered.shape).copy_(gathered)
+    return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
 
 
 def _packed(body: object) -> bytes:

@@ -1,12 +1,16 @@
 """Merges what the ranks sent: totals and step values."""
 
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Container, Mapping, Sequence
+from itertools import chain, compress, groupby
+from operator import itemgetter, mul
+from typing import NamedTuple, cast
 
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_values import merge_step_values
+from lightning_logfix._reduce.step_values import reduce_values
 
 
 def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total]]) -> Number | None:
@@ -16,27 +20,81 @@ def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total
     return REDUCTIONS[key.reduction].result(REDUCTIONS[key.reduction].merge(totals)) if totals else None
 
 
-def merged_steps(keys: KeyTable, by_rank: Sequence[Sequence[StepValue]], mode: str, skip: bool) -> list[StepValue]:
+class SentSteps(NamedTuple):
+    """One rank's step values as they travel. Mostly only the numbers differ between ranks, so they go apart."""
+
+    rest: bytes = b""
+    values: tuple[Number, ...] = ()
+    weights: tuple[Number, ...] = ()
+    scales: tuple[Number, ...] = ()
+
+    @classmethod
+    def of(cls, points: Sequence[StepValue]) -> "SentSteps":
+        if not points:
+            return cls()
+        rest = pickle.dumps([point._replace(value=0, weight=0, scale=1) for point in points])
+        return cls(rest, *zip(*((point.value, point.weight, point.scale) for point in points), strict=True))
+
+
+class Column(NamedTuple):
+    """One key's numbers at one step, from neighbouring ranks."""
+
+    point: StepValue  # all but the numbers
+    ranks: Sequence[int]
+    values: Sequence[Number]
+    weights: Sequence[Number]
+    scales: Sequence[Number]
+
+    def among(self, members: Container[int]) -> "Column":
+        kept = [rank in members for rank in self.ranks]
+        ranks, *numbers = (list(compress(part, kept)) for part in self[1:])
+        return Column(self.point, cast(list[int], ranks), *numbers)
+
+
+def columns_of(by_rank: Sequence[SentSteps]) -> list[Column]:
+    """In rank order. Python works once for each key and each run of ranks that differ only in their numbers."""
+    columns, start = [], 0
+    for rest, run in groupby(by_rank, itemgetter(0)):
+        _, *numbers = zip(*run, strict=True)
+        ranks = range(start, start + len(numbers[0]))
+        start = ranks.stop
+        by_point = zip(pickle.loads(rest) if rest else (), *(zip(*part, strict=True) for part in numbers), strict=True)
+        columns += [Column(point, ranks, *parts) for point, *parts in by_point]
+    return columns
+
+
+def merged_steps(keys: KeyTable, columns: Sequence[Column], size: int, mode: str, skip: bool) -> list[StepValue]:
     """One value per key and step. `mode` is the `step_values` option, which evaluation keys do not follow."""
-    by_key: dict[str, list[StepValue]] = {}
-    members: dict[str, set[int]] = {}
-    for rank, points in enumerate(by_rank):
-        for point in points:
-            if point.key not in members:
-                members[point.key] = set(keys.members(keys[point.key], len(by_rank)))
-            if rank in members[point.key]:
-                by_key.setdefault(point.key, []).append(point)
+    by_key: dict[str, list[Column]] = {}
+    members: dict[str, set[int] | None] = {}
+    for column in columns:
+        if (key_id := column.point.key) not in members:
+            ranks = keys.members(keys[key_id], size)
+            members[key_id] = None if ranks == range(size) else set(ranks)
+        if (part := column if (only := members[key_id]) is None else column.among(only)).ranks:
+            by_key.setdefault(key_id, []).append(part)
     merged = []
-    for key_id, points in by_key.items():
+    for key_id, parts in by_key.items():
         key = keys[key_id]
-        by_step: dict[tuple[int, int], list[StepValue]] = {}
-        for point in points:
-            by_step.setdefault((point.loader, point.step), []).append(point)
+        by_step: dict[tuple[int, int], list[Column]] = {}
+        for part in parts:
+            by_step.setdefault((part.point.loader, part.point.step), []).append(part)
         if mode == "all" or not key.training:
             groups = list(by_step.values())
-        elif mode == "mean" and not points[0].counter and key.reduction != "last":
-            groups = [points]
+        elif mode == "mean" and not parts[0].point.counter and key.reduction != "last":
+            groups = [parts]
         else:
             groups = [by_step[max(by_step)]]
-        merged += [merge_step_values(key, group, skip) for group in groups]
+        merged += [_merged(key, group, skip) for group in groups]
     return merged
+
+
+def _merged(key: Key, parts: list[Column], skip: bool) -> StepValue:
+    """`merge_step_values`, for columns."""
+    newest = max((part.point for part in parts), key=lambda point: point.step)
+    values = list(chain.from_iterable(part.values for part in parts))
+    if len(values) == 1:
+        return newest._replace(value=values[0], weight=parts[0].weights[0], scale=parts[0].scales[0])
+    weights = list(chain.from_iterable(map(mul, part.weights, part.scales) for part in parts))
+    value, weight = reduce_values(key, values, weights, skip)
+    return newest._replace(value=value, weight=weight)

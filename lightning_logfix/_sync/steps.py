@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -10,10 +11,9 @@ from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_values import merge_step_values
-from lightning_logfix._reduce.steps import Selection, Steps, newest, rank_scale, reduce_rows, to_tensors
+from lightning_logfix._reduce.steps import Selection, Steps, newest, rank_scale, to_tensors
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._sync.merge_plan import MergePlan
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Round:
     serial: int
     in_dicts: bool = False
     on_bar: bool = False
+    merged: tuple[MergePlan, Tensor] | None = None
 
 
 class SyncedSteps:
@@ -37,6 +38,7 @@ class SyncedSteps:
         self._skip = skip
         self._keep_all = keep_all
         self._agreed_count = 0
+        self._planned: tuple[list[Key], int, MergePlan | None] = [], 0, None
         self.keys: list[Key] = []
         self.rounds: list[Round] = []  # since the last write, or only the newest
 
@@ -90,31 +92,30 @@ class SyncedSteps:
 
     def tensors(self) -> tuple[list[Key], Tensor]:
         """The newest round's merged values, with no host read."""
-        keys, gathered = self.rounds[-1].keys, self.rounds[-1].gathered
-        alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-        for column, key in enumerate(keys):
-            members = self._known.members(key, self._exchange.size)
-            if any(key.id in self._known.orders.get(rank, ()) for rank in members) if key.group else True:
-                alike.setdefault((key.reduction, tuple(members)), []).append(column)
-        parts = [gathered.new_empty(0)]
-        for (name, ranks), columns in alike.items():
-            values, weights, steps, _ = gathered[self._device.index(ranks)][..., self._device.index(columns)].unbind(1)
-            # A rank whose value is older stands aside as an empty batch.
-            stale = (steps < steps.amax(0)) | (steps == 0)
-            values, weights = values.masked_fill(stale, torch.nan), weights.masked_fill(stale, 0)
-            parts.append(reduce_rows(REDUCTIONS[name], values, weights, self._skip)[0])
-        return [self._known[keys[c].id] for columns in alike.values() for c in columns], torch.cat(parts)
+        latest = self.rounds[-1]
+        return [self._known[key.id] for key in self._plan(latest.keys).keys], self._merged(latest)[0]
 
     def points(self, rounds: list[Round]) -> list[StepValue]:
-        """The merged values on the host, oldest first."""
+        """The merged values on the host, oldest first. What is read does not grow with the ranks."""
         found: dict[tuple[str, int], StepValue] = {}
-        numbers = iter(self._device.read([each.gathered.permute(2, 0, 1) for each in rounds]))
+        numbers = iter(self._device.read([self._merged(each)[1:].T for each in rounds]))
         for each in rounds:
+            by_id = {key.id: list(islice(numbers, 4)) for key in self._plan(each.keys).keys}
             for key in each.keys:
-                by_rank = [[next(numbers) for _ in range(4)] for _ in range(self._exchange.size)]
-                rows = [by_rank[rank] for rank in self._known.members(key, self._exchange.size)]
-                last = max(step for _, _, step, _ in rows)
-                parts = [StepValue(key.id, int(s) - 1, int(e), 0, v, w) for v, w, s, e in rows if s == last and s]
-                if parts:
-                    found[key.id, parts[0].step] = merge_step_values(key, parts, self._skip)
+                value, weight, step, epoch = by_id.get(key.id, (0, 0, 0, 0))
+                if step:
+                    found[key.id, int(step) - 1] = StepValue(key.id, int(step) - 1, int(epoch), 0, value, weight)
         return list(found.values())
+
+    def _plan(self, keys: list[Key]) -> MergePlan:
+        made_for, agreements, plan = self._planned
+        if plan is None or made_for is not keys or agreements != self._known.agreements:
+            plan = MergePlan(keys, self._known, self._exchange.size, self._device)
+            self._planned = keys, self._known.agreements, plan
+        return plan
+
+    def _merged(self, each: Round) -> Tensor:
+        plan = self._plan(each.keys)
+        if each.merged is None or each.merged[0] is not plan:
+            each.merged = plan, plan.merge(each.gathered, self._skip)
+        return each.merged[1]

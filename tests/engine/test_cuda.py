@@ -5,6 +5,8 @@ import torch
 from support import EPOCH_ONLY, callback
 from torch.utils.data import DataLoader
 
+from lightning_logfix._lightning import timed_bar
+from lightning_logfix._reduce.device import Device
 from lightning_logfix._regression.lab import data
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -17,7 +19,7 @@ def allow_syncs_again():
     torch.cuda.set_sync_debug_mode("default")
 
 
-def fit_without_syncs(lab, step, compile_mode=None, **arguments):
+def fit_without_syncs(lab, step, *callbacks, compile_mode=None, **arguments):
     """Steps 5 to 289 run with any wait for the device turned into an error. The only write comes after."""
 
     def guard(self, trainer, module, batch, i):
@@ -26,7 +28,12 @@ def fit_without_syncs(lab, step, compile_mode=None, **arguments):
     model = lab.module(training_step=step)
     batches = DataLoader(list(torch.arange(STEPS, device="cuda").float().unsqueeze(1)), batch_size=None)
     trainer = lab.trainer(
-        callback(on_train_batch_start=guard), accelerator="cuda", devices=1, log_every_n_steps=1000, **arguments
+        callback(on_train_batch_start=guard),
+        *callbacks,
+        accelerator="cuda",
+        devices=1,
+        log_every_n_steps=1000,
+        **arguments,
     )
     trainer.fit(torch.compile(model, mode=compile_mode, fullgraph=True) if compile_mode else model, batches)
     return trainer
@@ -124,3 +131,31 @@ def test_calls_recorded_into_a_cuda_graph_are_logged_after_each_replay(lab, accu
     lab.trainer(accelerator="cuda", devices=1, accumulate_grad_batches=accumulate).fit(model, data(6))
     assert (lab.values("t_step"), lab.values("t_epoch")) == (samples, [5])
     assert lab.values("total") == list(range(30 * accumulate, 181, 30 * accumulate))
+
+
+def test_lightnings_bar_does_not_wait_between_its_draws(lab, monkeypatch):
+    monkeypatch.setattr(timed_bar, "SECONDS_BETWEEN_DRAWS", 3600)
+    bar = lab.callbacks.TQDMProgressBar()
+    fit_without_syncs(lab, lambda self, batch, i: self.log("t", batch.mean(), prog_bar=True), bar)
+    assert bar.train_progress_bar.postfix.endswith("t=299.0")
+
+
+def test_a_background_write_gets_the_values_of_its_own_step(lab):
+    def step(self, batch, i):
+        torch.cuda._sleep(10**7)  # so the write is queued before its values exist
+        self.log("t", self.latest.copy_(batch.mean() * 2))
+
+    model = lab.module(training_step=step)
+    model.register_buffer("latest", torch.zeros(()))
+    batches = DataLoader(list(torch.arange(40, device="cuda").float().unsqueeze(1)), batch_size=None)
+    lab.trainer(accelerator="cuda", devices=1, logfix={"writes": "background"}).fit(model, batches)
+    assert lab.points("t") == [(n, 2 * n) for n in range(40)]
+
+
+def test_uploads_behind_a_busy_device_keep_their_numbers():
+    device = Device(torch.device("cuda"))
+    torch.cuda._sleep(10**8)
+    torch.cuda.set_sync_debug_mode("error")
+    uploaded = [device.upload([n, n + 0.5]) for n in range(100)]
+    torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(uploaded).tolist() == [[n, n + 0.5] for n in range(100)]

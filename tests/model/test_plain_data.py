@@ -68,4 +68,4 @@ def test_a_conflict_names_both_ranks_even_across_exchanges():
 def test_a_rank_merges_with_its_own_group(rank, members):
     table, low, high = KeyTable(rank), key(group=[0, 1]), key(group=[2, 3])
     table.agree([[low], [low], [high], [high], []])
-    assert table.members(table[low.id], world_size=5) == members
+    assert list(table.members(table[low.id], world_size=5)) == members

@@ -1,0 +1,49 @@
+"""Merges the ranks' step values on the device, with the same few operations for any number of ranks."""
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._reduce.steps import reduce_rows
+
+
+class MergePlan:
+    """Groups the keys that have the same reduction and the same ranks. `keys` is in the order of the result."""
+
+    def __init__(self, keys: list[Key], known: KeyTable, size: int, device: Device) -> None:
+        alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        for column, key in enumerate(keys):
+            members = known.members(key, size)
+            if not key.group or any(key.id in known.orders.get(rank, ()) for rank in members):
+                alike.setdefault((key.reduction, tuple(members)), []).append(column)
+        self.keys = [keys[column] for columns in alike.values() for column in columns]
+
+        def index(chosen: tuple[int, ...] | list[int], among: int) -> Tensor | slice:
+            return slice(None) if len(chosen) == among else device.index(chosen)
+
+        self._groups = [
+            (REDUCTIONS[name], index(ranks, size), index(columns, len(keys)))
+            for (name, ranks), columns in alike.items()
+        ]
+
+    def merge(self, gathered: Tensor, skip: bool) -> Tensor:
+        """From [rank, (value, weight, step + 1, epoch), key] to the same without the ranks, below one more row.
+
+        That first row is the reduction's result. The value differs from it where one rank alone has the newest step:
+        as in `merge_step_values`, it is then passed on untouched.
+        """
+        parts = [gathered.new_empty(5, 0)]
+        for reduction, ranks, columns in self._groups:
+            rows = gathered[ranks][..., columns]
+            values, weights, steps, _ = rows.unbind(1)
+            newest, first = steps.max(0)
+            # A rank whose value is older stands aside as an empty batch.
+            stale = steps < newest.clamp(min=1)
+            merged = reduce_rows(reduction, values.masked_fill(stale, torch.nan), weights.masked_fill(stale, 0), skip)
+            one = rows.gather(0, first.expand(1, 4, -1))[0]
+            is_alone = stale.sum(0) == len(stale) - 1
+            parts.append(torch.cat((merged[:1], torch.where(is_alone, one[:2], merged), one[2:])))
+        return torch.cat(parts, 1)

@@ -112,6 +112,28 @@ def write_checkpoint(name, lab):
     return file
 
 
+def fit_by_tokens(lab, *callbacks, ckpt_path=None):
+    """Batch i of each epoch has i + 1 tokens."""
+
+    @pathless
+    def training_step(self, batch, i):
+        self.log("tokens", torch.tensor(i + 1), reduce_fx="cumsum")
+        self.log("loss", value(self.current_epoch, i))
+
+    logger = lab.loggers.CSVLogger(".", name="", version="by_tokens")
+    trainer = lab.trainer(*callbacks, logfix={"x_axis": "tokens"}, logger=logger, max_epochs=EPOCHS)
+    trainer.fit(lab.module(training_step=training_step), data(BATCHES), ckpt_path=ckpt_path)
+    return logger
+
+
+def write_csv_folder(lab):
+    """A whole run's CSV folder, with a checkpoint from its tenth step. Not in version 1."""
+    saver = lab.checkpoint(every_n_train_steps=10)
+    saver.dirpath = "by_tokens"
+    fit_by_tokens(lab, saver)
+    return "by_tokens"
+
+
 def write_report(lab):
     """Its findings have two numbers, none, and one that is not finite."""
 
@@ -132,12 +154,14 @@ def main(target, *files):
     target.mkdir(parents=True, exist_ok=True)
     programs = {f"{name}.ckpt": (partial(write_checkpoint, name), cut.ranks) for name, cut in CUTS.items()}
     programs["logfix-report.json"] = write_report, 1
+    programs["by_tokens"] = write_csv_folder, 1
     for file in files or programs:
         program, ranks = programs[file]
         with tempfile.TemporaryDirectory() as folder:
             results = isolate.run(isolate.Job(program, "lightning.pytorch", Path(folder), ranks=ranks))
             assert not any(isinstance(result, isolate.Failure) for result in results), results
-            shutil.copyfile(Path(folder) / results[0], target / file)
+            written = Path(folder) / results[0]
+            (shutil.copytree if written.is_dir() else shutil.copyfile)(written, target / file)
 
 
 if __name__ == "__main__":

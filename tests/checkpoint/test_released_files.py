@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import pickle
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import pytest
 import torch
 from checkpoint import released
 from checkpoint.released import BATCHES, CUTS, EPOCHS, value
-from support import fit, logs
+from support import csv_rows, fit, logs
 
 from lightning_logfix import LogFix
 
 V1 = Path(__file__).parent.parent / "fixtures" / "v1"
 V2 = V1.with_name("v2")
+in_each_version = pytest.mark.parametrize("folder", [V1, V2], ids=["v1", "v2"])
 TRAINING_KEYS = "loss_epoch", "total", "least", "spiky", "mean", "by_hand"
 
 
@@ -54,11 +56,11 @@ def steps(cut, first):
     return [(x, pytest.approx(weighted(*window, cut.ranks))) for x, window in enumerate(windows)][first:]
 
 
-def stored_state(name):
-    return torch.load(V1 / f"{name}.ckpt", weights_only=True)["callbacks"]["LogFix"]
+def stored_state(name, folder):
+    return torch.load(folder / f"{name}.ckpt", weights_only=True)["callbacks"]["LogFix"]
 
 
-def resume(name, lab, mode="fix", folder=V1):
+def resume(name, folder, lab, mode="fix"):
     released.fit(lab, name, mode=mode, ckpt_path=folder / f"{name}.ckpt")
     curves = {tag: lab.points(tag) for _, row in lab.rows for tag in row}
     if mode is None:
@@ -83,50 +85,58 @@ def assert_whole(name, first_step, curves, points, findings):
 @pytest.mark.parametrize(
     ("name", "first_step"), [("mid_epoch", 8), ("mid_accumulation", 4), ("epoch_end", 4), ("crash", 10)]
 )
-def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step):
-    assert_whole(name, first_step, *resume(name, lab))
+@in_each_version
+def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step, folder):
+    assert f"v{stored_state(name, folder)['version']}" == folder.name
+    assert_whole(name, first_step, *resume(name, folder, lab))
 
 
-def test_version_2_checkpoint_resumes_as_if_never_stopped(lab):
-    state = torch.load(V2 / "mid_accumulation.ckpt", weights_only=True)["callbacks"]["LogFix"]
-    assert (state["version"], state["history"]["mean"]) == (2, "0,2,3.5;")
-    assert_whole("mid_accumulation", 4, *resume("mid_accumulation", lab, folder=V2))
+def test_a_csv_folder_on_a_token_axis_is_rewound_and_goes_on(lab):
+    shutil.copytree(V2 / "by_tokens", "by_tokens")
+    logger = released.fit_by_tokens(lab, ckpt_path="by_tokens/10.ckpt")
+    totals = [(21 * epoch + (i + 1) * (i + 2) // 2, value(epoch, i)) for epoch in range(EPOCHS) for i in range(BATCHES)]
+    assert [(row["step"], row["tokens"], row["loss"]) for row in csv_rows(logger)] == [(n, n, v) for n, v in totals]
+    assert len(Path("by_tokens/metrics.abandoned-1.csv").read_text().splitlines()) == 1 + 8
 
 
-def test_two_ranks_resume_as_if_never_stopped(on_ranks):
-    first, second = on_ranks(partial(resume, "two_ranks"))
+@in_each_version
+def test_two_ranks_resume_as_if_never_stopped(on_ranks, folder):
+    first, second = on_ranks(partial(resume, "two_ranks", folder))
     assert_whole("two_ranks", 8, *first)
     assert second[1] == history(CUTS["two_ranks"], range(EPOCHS))
 
 
-def test_audit_checkpoint_resumes_in_audit_mode_with_stocks_rows(lab):
-    resume("audit", lab, mode=None)
+@in_each_version
+def test_audit_checkpoint_resumes_in_audit_mode_with_stocks_rows(lab, folder):
+    resume("audit", folder, lab, mode=None)
     stock = list(lab.rows)
-    _, points, _ = resume("audit", lab, mode="audit")
+    _, points, _ = resume("audit", folder, lab, mode="audit")
     assert stock
     assert lab.rows == [(x, pytest.approx(row, rel=0, abs=0, nan_ok=True)) for x, row in stock]
     # Stock has only a part of the cut epoch.
     assert {key: [p for p in found if p[0] != 1] for key, found in points.items()} == history(CUTS["audit"], (0, 2))
 
 
-def test_audit_checkpoint_resumes_in_fix_mode_with_whole_epochs(lab):
-    curves, points, _ = resume("audit", lab)
+def test_audit_checkpoint_of_version_1_resumes_in_fix_mode_with_whole_epochs(lab):
+    curves, points, _ = resume("audit", V1, lab)
     for key in TRAINING_KEYS:  # on the step axis, where stock began these curves
         assert curves[key] == [(11, whole(key, 1)), (17, whole(key, 2))], key
     assert points == history(CUTS["audit"], range(EPOCHS))
 
 
 @pytest.mark.parametrize("name", CUTS)
-def test_state_keeps_its_history_when_loaded_and_saved_again(name):
+@in_each_version
+def test_state_keeps_its_history_when_loaded_and_saved_again(name, folder):
     first, second = LogFix(), LogFix()
-    first.load_state_dict(stored_state(name))
+    first.load_state_dict(stored_state(name, folder))
     second.load_state_dict(first.state_dict())
     assert first.history == history(CUTS[name], [0])
     assert second.history == history(CUTS[name], [0])
 
 
-def test_report_keeps_every_field_and_its_meaning(lab):
-    stored = json.loads((V1 / "logfix-report.json").read_text())
+@in_each_version
+def test_report_keeps_every_field_and_its_meaning(lab, folder):
+    stored = json.loads((folder / "logfix-report.json").read_text())
     today = json.loads(Path(released.write_report(lab)).read_text())
     assert stored.keys() <= today.keys()
     assert today["version"] >= stored["version"]

@@ -92,7 +92,8 @@ class Publisher:
             self._show_on_bar(self.synced.points([latest]))
 
     def _show_own_steps_on_bar(self) -> None:
-        stage, selection = self._stage, self._bar_steps()
+        stage, found = self._stage, self._bar_steps()
+        selection = {key: found[key] for key in stage.keys if key in found}  # in one order, whenever the bar draws
         self._show_on_bar(to_step_values([selection], stage.skip))
         if counted := [key for key in selection if key.reduction == "cumsum"]:
             for key, total in zip(counted, self._counters.tensor(counted, stage.epoch.open).tolist(), strict=True):

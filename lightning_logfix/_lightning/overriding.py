@@ -1,8 +1,10 @@
-"""Stands in for a method of one object, such as a logger, for the length of a run."""
+"""Stands in for a method of one object for the length of a run, and tells whether anyone else has."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+_MAKERS = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torch"}
 
 
 class _Override:
@@ -16,8 +18,15 @@ class _Override:
         return getattr, self._place  # a copy of the owner is not in the run, so it gets its class's method
 
 
-def without_overrides(method: object) -> object:
-    return without_overrides(method.__wrapped__) if isinstance(method, _Override) else method
+def is_untouched(method: object) -> bool:
+    """Lightning's or torch's own, through all its decorators. A wrapper can copy `__module__`, but not its globals."""
+    if isinstance(method, _Override):
+        return is_untouched(method.__wrapped__)
+    function = getattr(method, "__func__", method)
+    while str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0] in _MAKERS:
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return True
+    return False
 
 
 def override(owner: object, name: str, around: Callable[..., object], undo: ExitStack) -> None:

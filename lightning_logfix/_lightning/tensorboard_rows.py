@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_logfix._lightning.overriding import without_overrides
-from lightning_logfix._model.values import Number
+from lightning_utilities.core.rank_zero import rank_zero_only
 
-_MAKERS = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torch"}
+from lightning_logfix._lightning.overriding import is_untouched
+from lightning_logfix._model.values import Number
 
 
 def write_row(logger: Any, row: Mapping[str, Number], x: int) -> bool:
     """False, with nothing written, if anyone else's code is on the usual way and would miss the row."""
-    if not _is_untouched(without_overrides(logger.log_metrics)):
-        return False
+    if getattr(rank_zero_only, "rank", 0) != 0 or not is_untouched(logger.log_metrics):
+        return False  # on another rank, `log_metrics` drops the row
     writer = logger.experiment
     if (
         not type(writer).__module__.startswith("torch.")
-        or not _is_untouched(writer.add_scalar)
+        or not is_untouched(writer.add_scalar)
         or not writer.file_writer
     ):
-        return False  # also another rank's stand-in, tensorboardX, and a writer that has been closed
+        return False  # also tensorboardX, and a writer that has been closed
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     summary, prefix = Summary(), f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
@@ -27,12 +27,3 @@ def write_row(logger: Any, row: Mapping[str, Number], x: int) -> bool:
         summary.value.add(tag=prefix + tag, simple_value=value)
     writer.file_writer.add_summary(summary, x)
     return True
-
-
-def _is_untouched(method: Any) -> bool:
-    """Lightning's or torch's own, through all its decorators. A wrapper can copy `__module__`, but not its globals."""
-    function = getattr(method, "__func__", None)
-    while str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0] in _MAKERS:
-        if (function := getattr(function, "__wrapped__", None)) is None:
-            return True
-    return False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from lightning_logfix._lightning.overriding import is_untouched
 from lightning_logfix._lightning.view import TrainerView
 
 SECONDS_BETWEEN_DRAWS = 0.1
@@ -15,7 +16,8 @@ def stock_bar(view: TrainerView) -> Any:
     bar, stock = view.trainer.progress_bar_callback, view.namespace.root.callbacks
     if type(bar) not in (stock.TQDMProgressBar, stock.RichProgressBar):
         return None
-    return None if any(callable(getattr(type(bar), name, None)) for name in vars(bar)) else bar
+    methods = [name for name in dir(type(bar)) if not name.startswith("__") and callable(getattr(type(bar), name))]
+    return bar if all(name not in vars(bar) and is_untouched(getattr(bar, name)) for name in methods) else None
 
 
 class TimedBar:
@@ -40,9 +42,9 @@ class TimedBar:
     def skips(self, batch_idx: int) -> bool:
         if self.bar is None:
             return False
-        if (batch_idx + 1) % self._batches:
-            return not self._is_last(batch_idx)
-        if (now := time.monotonic()) < self._due_at and not self._is_last(batch_idx):
+        if (batch_idx + 1) % self._batches and batch_idx + 1 != self._total():
+            return True  # stock would not draw either
+        if (now := time.monotonic()) < self._due_at:
             self._owed = batch_idx
             if self._is_tqdm:
                 self.bar.train_progress_bar.n = batch_idx + 1
@@ -57,10 +59,11 @@ class TimedBar:
             self._count_up_to(batch_idx)
             self._call_hook(self.bar, "on_train_batch_end", None, None, batch_idx)
 
-    def _is_last(self, batch_idx: int) -> bool:
-        if is_last := self._view.saw_all_batches():
-            self._count_up_to(batch_idx)
-        return is_last
+    def _total(self) -> object:
+        """The bar's own, which `max_steps` may shorten, and which it may lack after a resume."""
+        bar = self.bar
+        is_shown = self._is_tqdm or (bar.progress is not None and bar.train_progress_bar_id is not None)
+        return bar.train_progress_bar.total if is_shown else None
 
     def _count_up_to(self, batch_idx: int) -> None:
         """Before 2.6, each draw of the Rich bar adds the batches since the draw before."""

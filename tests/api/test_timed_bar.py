@@ -1,6 +1,7 @@
 """Lightning's own bars, which fix mode draws on a timer."""
 
 import contextlib
+import functools
 import re
 import time
 
@@ -52,11 +53,14 @@ def test_it_draws_no_more_often_than_its_refresh_rate(lab, clock, kind):
 
 
 @KINDS
-@pytest.mark.parametrize("change", ["subclass", "method", "audit"])
-def test_any_other_bar_and_audit_mode_draw_each_batch(lab, clock, kind, change):
+@pytest.mark.parametrize("change", ["subclass", "method", "class", "audit"])
+def test_any_other_bar_and_audit_mode_draw_each_batch(lab, clock, monkeypatch, kind, change):
     bar = make(lab, kind, type("Own", (getattr(lab.callbacks, kind),), {}) if change == "subclass" else None)
     if change == "method":
         bar.get_metrics = bar.get_metrics
+    if change == "class":
+        hook = type(bar).on_train_batch_end
+        monkeypatch.setattr(type(bar), "on_train_batch_end", functools.wraps(hook)(lambda *given: hook(*given)))
     options = {"mode": "audit" if change == "audit" else "fix"}
     assert batches_with_a_read(lab, clock, 0, bar, logfix=options) == list(range(4, 24))
 
@@ -96,3 +100,36 @@ def test_its_count_is_stocks_at_each_validation(lab, clock, kind, rate):
 
     assert counts(True) == counts(False)
     assert counts(True)[1:3] == [10, 15]
+
+
+@KINDS
+@pytest.mark.parametrize("rate", [3, 20])
+def test_its_last_count_under_max_steps_is_stocks(lab, clock, capsys, kind, rate):
+    def count(logfix):
+        fit(
+            lab, logs(prog_bar=True), 13, make(lab, kind, refresh_rate=rate), max_epochs=-1, max_steps=21, logfix=logfix
+        )
+        return re.findall(r"Epoch 1.*? (\d+/\d+)", capsys.readouterr().out)[-1]
+
+    assert count(True) == count(False)
+
+
+def test_it_catches_up_before_a_resumed_epochs_validation(lab, clock):
+    save = callback(on_train_batch_end=lambda _, trainer, *rest: rest[-1] == 3 and trainer.save_checkpoint("cut.ckpt"))
+    fit(lab, logs(prog_bar=True), 13, save)
+    bar, seen = make(lab, "TQDMProgressBar", refresh_rate=3), []
+    module = lab.module(
+        training_step=lambda self, batch, i: self.log("t", float(min(i, 11)), prog_bar=True),
+        validation_step=lambda *_: seen.append(bar.train_progress_bar.postfix),
+    )
+    lab.trainer(bar).fit(module, data(13), data(1), ckpt_path="cut.ckpt")
+    assert re.search(r"\bt=11\b", seen[-1])
+
+
+def test_its_keys_stand_in_the_order_in_which_they_were_first_logged(lab, clock):
+    def step(self, batch, i):
+        for name, batches in {"a": range(9), "b": range(2, 9), "c": [4]}.items():
+            if i in batches:
+                self.log(name, 1.0, prog_bar=True)
+
+    assert list(fit(lab, step, 9, make(lab, "TQDMProgressBar")).progress_bar_metrics) == ["a", "b", "c"]

@@ -55,3 +55,15 @@ def test_an_override_sees_every_row(lab, monkeypatch, where):
         monkeypatch.setattr(*places[where], noting(getattr(*places[where])))
     fit(lab, lambda self, *_: self.log("t", 1.0), 3, logger=logger)
     assert (len(calls), stored(logger)["t"]) == (6 if where == "writer" else 3, [(0, 1), (1, 1), (2, 1)])
+
+
+def with_a_writer_on_each_rank(lab):
+    writer = SummaryWriter(lab.folder / f"rank{lab.rank}")
+    logger = type("Own", (lab.loggers.TensorBoardLogger,), {"experiment": writer})(lab.folder)
+    fit(lab, lambda self, *_: self.log("t", 1.0), 2, logger=logger)
+    writer.close()
+    return "t" in EventAccumulator(str(writer.log_dir)).Reload().Tags()["scalars"]
+
+
+def test_only_rank_zero_writes(on_ranks):
+    assert on_ranks(with_a_writer_on_each_rank) == [True, False]

@@ -12,10 +12,9 @@ from lightning_logfix._engine.state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.training import Training
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.loop import SaveMoment
-from lightning_logfix._output.writer import CallbackRows
+from lightning_logfix._output.writer import PATIENCE_SECONDS, CallbackRows
 
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
-_PATIENCE = 10  # seconds; a signal handler may have stopped the training thread inside a logger's lock
 
 
 class FixingEngine(Engine[Training, Evaluation]):
@@ -57,7 +56,7 @@ class FixingEngine(Engine[Training, Evaluation]):
     def progress(self, moment: SaveMoment, others: Others) -> Progress:
         """For a checkpoint. A collective runs only if the other ranks are known to be saving too."""
         training, exchange = self.training, self._exchange
-        self._writer.wait(_PATIENCE if moment.abrupt else None)
+        self._writer.wait(PATIENCE_SECONDS if moment.abrupt else None)
         if training.resumer.pending is not None:
             return training.resumer.pending
         own = self._own_progress(moment)

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_logfix._lightning.csv_files import Cells, cells
 from lightning_logfix._lightning.csv_writer import CsvWriter
 from lightning_logfix._lightning.overriding import override
+from lightning_logfix._lightning.queued_writes import write_state
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import contained
 
@@ -62,14 +63,14 @@ class CsvRewind:
         self._in_spare = 0  # rows
         self._repeatable: dict[int, Cells] = {}  # by number, the rows of the resumed checkpoint's batch
         self._resumed: Mark | None = None
-        self._resumed_at = self._position()
+        self._resumed_at = write_state(view)
         override(writer.stock, "log_metrics", self._around_row, undo)
         override(writer.stock, "save", self._around_save, undo)
 
     def rewind(self, marks: list[Mark]) -> None:
         """Lightning has restored its loops, and not yet moved them."""
         rows = self._writer.rows()
-        earlier, self._resumed_at = rows[: self._earlier], self._position()
+        earlier, self._resumed_at = rows[: self._earlier], write_state(self._view)
         self._resumed, kept, start = self._find(earlier, marks) or (None, *self._guess(earlier))
         if self._resumed is not None:
             self._files.note(str(self._resumed), len(kept))
@@ -124,18 +125,16 @@ class CsvRewind:
             self._open = None
             self._files.note(str(mark), self._end.rows)
 
-    def _position(self) -> tuple[int, tuple[int, int]]:
-        return self._view.trainer.global_step, (self._view.trainer.current_epoch, self._view.batch_idx())
-
     def _follow_batch(self) -> None:
+        now, then = write_state(self._view), self._resumed_at
         if self._repeatable:
             # Until the weights move, or for as long as Lightning is running the checkpoint's batch again.
-            if not any(now == then for now, then in zip(self._position(), self._resumed_at, strict=True)):
+            if now.global_step != then.global_step and now.batch != then.batch:
                 self._repeatable, self._batch = {}, None
             else:
-                self._batch = self._view.epoch_loop.total_batch_idx
-        if (batch := self._view.epoch_loop.total_batch_idx) != self._batch:
-            self._batch, self._batch_start = batch, self._end
+                self._batch = now.total_batch_idx
+        if now.total_batch_idx != self._batch:
+            self._batch, self._batch_start = now.total_batch_idx, self._end
             self.close()
 
     def _around_row(self, log: Callable[..., None], metrics_dict: Mapping[str, Any], step: int | None = None) -> None:

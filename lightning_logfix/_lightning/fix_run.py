@@ -20,6 +20,7 @@ from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.control import TrainerControl
 from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
 from lightning_logfix._lightning.patches import Call
+from lightning_logfix._lightning.queued_writes import QueuedWrites
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
@@ -77,6 +78,10 @@ class FixRun(Run):
 
     def attach(self, on_end: Call) -> None:
         super().attach(on_end)
+        if isinstance(self._writer, BackgroundWriter):
+            queued = QueuedWrites(self.view, self._writer.wait)
+            self._writer.prepare = queued.prepare
+            self._undo.enter_context(queued.undo)
         self._undo.callback(self._writer.close)
         self._undo.callback(self._signals.release)
         self._undo.callback(self._order.resumed.uncover_gaps)
@@ -251,5 +256,7 @@ class FixRun(Run):
     def _rescue(self, exception: BaseException) -> None:
         self._exchange.interrupted = True
         self._saver.note_exception(exception)
+        if isinstance(exception, KeyboardInterrupt):
+            self._writer.limit_waits()
         self.engine.rescue()
         self._bar.catch_up()

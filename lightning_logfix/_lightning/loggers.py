@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning import hp_metric
 from lightning_logfix._lightning.namespace import installed
+from lightning_logfix._lightning.queued_writes import loggers_to_write
 from lightning_logfix._lightning.tensorboard_rows import write_row
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import contained
@@ -206,7 +207,7 @@ class Loggers:
 
     def sinks(self) -> list[LoggerSink]:
         known = self._sinks
-        return [known.get(id(lg)) or known.setdefault(id(lg), _sink_for(lg)) for lg in self._view.trainer.loggers]
+        return [known.get(id(lg)) or known.setdefault(id(lg), _sink_for(lg)) for lg in loggers_to_write(self._view)]
 
     def folder(self) -> str | None:
         """The first logger's. `trainer.log_dir` would broadcast, and wait for all ranks."""

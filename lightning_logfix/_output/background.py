@@ -6,13 +6,41 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from lightning_logfix._model.errors import warn
 from lightning_logfix._model.values import StepValue
-from lightning_logfix._output.writer import SAVE_EVERY_SECONDS, CallbackRows, Row, RowPlace, RowWriter
+from lightning_logfix._output.writer import PATIENCE_SECONDS, SAVE_EVERY_SECONDS, CallbackRows, Row, RowPlace, RowWriter
 
 MAX_QUEUED = 16  # writes; beyond that a step waits for the oldest
 Result = TypeVar("Result")
+
+
+class _Worker(threading.Thread):
+    """`ThreadPoolExecutor` takes no work once the main thread has ended, and a stuck logger would block its exit."""
+
+    def __init__(self) -> None:
+        super().__init__(name="logfix-writer", daemon=True)
+        self._jobs: SimpleQueue[tuple[futures.Future[Any], Callable[[], object]] | None] = SimpleQueue()
+
+    def submit(self, work: Callable[[], object]) -> futures.Future[Any]:
+        if self.ident is None:
+            self.start()
+        future: futures.Future[Any] = futures.Future()
+        self._jobs.put((future, work))
+        return future
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def run(self) -> None:
+        for future, work in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class BackgroundWriter(RowWriter):
@@ -20,22 +48,19 @@ class BackgroundWriter(RowWriter):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._executor = futures.ThreadPoolExecutor(1, "logfix-writer", self._note_thread)
-        self._thread: int | None = None
+        self.prepare: Callable[[Callable[[], Any]], Callable[[], Any]] = lambda work: work  # in the asking thread
+        self._worker = _Worker()
         self._queued: deque[tuple[futures.Future[Any], Callable[[Any], None] | None]] = deque()
-        self._follows_checkpoint = False
-
-    def _note_thread(self) -> None:
-        self._thread = threading.get_ident()
+        self._follows_checkpoint = self._waits_are_limited = self._is_stuck = False
 
     def submit(self, work: Callable[[], Result], then: Callable[[Result], None] | None = None) -> None:
         """`then` gets the result later, in the training thread."""
-        if threading.get_ident() == self._thread:
+        if threading.current_thread() is self._worker:
             work()
-            return
-        self._queued.append((self._executor.submit(work), then))
-        while len(self._queued) > MAX_QUEUED:
-            self._finish_oldest()
+        elif not self._is_stuck:
+            self._queued.append((self._worker.submit(self.prepare(work)), then))
+            while len(self._queued) > MAX_QUEUED:
+                self._finish_oldest()
 
     def _finish_oldest(self) -> None:
         futures.wait([self._queued[0][0]])  # first, so that an interrupt leaves it in the queue
@@ -82,9 +107,24 @@ class BackgroundWriter(RowWriter):
             self._finish_oldest()
 
     def wait(self, seconds: float | None = None) -> None:
-        if threading.get_ident() != self._thread:
-            futures.wait([future for future, _ in list(self._queued)], seconds)
+        if threading.current_thread() is self._worker:
+            return
+        queued = [future for future, _ in list(self._queued)]
+        if not self._waits_are_limited:
+            futures.wait(queued, seconds)
+        elif not all(futures.wait([future], PATIENCE_SECONDS).done for future in queued):
+            self._is_stuck = True
+            self._queued.clear()
+            for future in queued:
+                future.cancel()
+            warn(f"A logger has not returned for {PATIENCE_SECONDS} s, so the last rows are not written.", True)
+
+    def limit_waits(self) -> None:
+        self._waits_are_limited = True
 
     def close(self) -> None:
-        self._executor.shutdown()
+        self.wait()
         self._queued.clear()
+        self._worker.stop()
+        if self._worker.is_alive() and not self._is_stuck:
+            self._worker.join()

@@ -12,6 +12,7 @@ from lightning_logfix._model.keys import AXIS
 from lightning_logfix._model.values import Number, StepValue, plain
 
 SAVE_EVERY_SECONDS = 1
+PATIENCE_SECONDS = 10  # with a logger that may be stuck, as when a signal handler has broken into its lock
 Row = dict[str, Number]
 CallbackRows = Mapping[int, Row]  # what a callback has meant for each logger, by the logger's id
 Occasion = Literal["training_step", "training_epoch", "evaluation_step", "evaluation", "callback"]
@@ -146,6 +147,9 @@ class RowWriter:
 
     def wait(self, seconds: float | None = None) -> None:
         """The same from any thread or signal handler, without raising a logger's error."""
+
+    def limit_waits(self) -> None:
+        """After a Ctrl-C, when Lightning ignores a second one."""
 
     def close(self) -> None:
         """The run is over."""

@@ -16,14 +16,18 @@ class MergePlan:
     def __init__(self, keys: list[Key], known: KeyTable, size: int, device: Device) -> None:
         alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         for column, key in enumerate(keys):
-            members = known.members(key, size)
-            if not key.group or any(key.id in known.orders.get(rank, ()) for rank in members):
-                alike.setdefault((key.reduction, tuple(members)), []).append(column)
+            alike.setdefault((key.reduction, tuple(known.members(key, size))), []).append(column)
         self.keys = [keys[column] for columns in alike.values() for column in columns]
 
         def index(chosen: tuple[int, ...] | list[int], among: int) -> Tensor | slice:
             return slice(None) if len(chosen) == among else device.index(chosen)
 
+        def is_logged_here(key: Key) -> bool:
+            return not key.group or any(key.id in known.orders.get(rank, ()) for rank in known.members(key, size))
+
+        # Without a host read, only the table can tell a key that just another group of ranks logs.
+        columns = [column for column, key in enumerate(self.keys) if is_logged_here(key)]
+        self.logged_keys, self.logged_columns = [self.keys[column] for column in columns], index(columns, len(keys))
         self._groups = [
             (REDUCTIONS[name], index(ranks, size), index(columns, len(keys)))
             for (name, ranks), columns in alike.items()

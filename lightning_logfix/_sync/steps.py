@@ -93,7 +93,8 @@ class SyncedSteps:
     def tensors(self) -> tuple[list[Key], Tensor]:
         """The newest round's merged values, with no host read."""
         latest = self.rounds[-1]
-        return [self._known[key.id] for key in self._plan(latest.keys).keys], self._merged(latest)[0]
+        plan = self._plan(latest.keys)
+        return [self._known[key.id] for key in plan.logged_keys], self._merged(latest)[0, plan.logged_columns]
 
     def points(self, rounds: list[Round]) -> list[StepValue]:
         """The merged values on the host, oldest first. What is read does not grow with the ranks."""
@@ -102,7 +103,7 @@ class SyncedSteps:
         for each in rounds:
             by_id = {key.id: list(islice(numbers, 4)) for key in self._plan(each.keys).keys}
             for key in each.keys:
-                value, weight, step, epoch = by_id.get(key.id, (0, 0, 0, 0))
+                value, weight, step, epoch = by_id[key.id]
                 if step:
                     found[key.id, int(step) - 1] = StepValue(key.id, int(step) - 1, int(epoch), 0, value, weight)
         return list(found.values())

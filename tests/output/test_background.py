@@ -1,14 +1,19 @@
 """`writes="background"`."""
 
+import contextlib
 import math
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 import torch
 from real_loggers import everywhere, real_loggers
-from support import StatefulBatches, callback, csv_rows, fit, found, interruptible, logs
+from support import NAMESPACE, StatefulBatches, callback, csv_rows, fit, found, interruptible, logs
 
+from lightning_logfix import LogFixWarning
+from lightning_logfix._output import background
 from lightning_logfix._output.background import MAX_QUEUED
 from lightning_logfix._regression.lab import data
 from lightning_logfix._regression.one_process import HostReads
@@ -136,7 +141,7 @@ def test_nothing_is_lost_to_an_exception(lab, error):
 
 
 @pytest.mark.parametrize("failing", [2, 39])
-def test_a_loggers_error_ends_the_run_and_costs_only_its_own_row(lab, failing):
+def test_a_loggers_error_ends_the_run_and_costs_only_its_own_write(lab, failing):
     def before(step):
         if step == failing:
             raise OSError("disk full")
@@ -172,6 +177,88 @@ def test_a_rewound_csv_file_has_each_row_once(lab):
         trainer = lab.trainer(lab.checkpoint(every_n_train_steps=4), logger=logger, logfix=BACKGROUND)
         trainer.fit(lab.module(training_step=logs()), StatefulBatches(10), ckpt_path=path)
         assert [row["step"] for row in csv_rows(logger)] == list(range(10))
+
+
+@pytest.mark.filterwarnings("ignore:Resuming after")
+def test_a_late_row_belongs_to_its_own_batch_in_a_resumed_csv_file(lab):
+    def resumed(name, options):
+        def step(self, batch, i):
+            assert path or (self.current_epoch, i) != (1, 3)
+            self.log("t", float(self.global_step))
+
+        for path in (None, f"{name}/on_exception.ckpt"):
+            slow, _ = slowed(lab, lambda step: time.sleep(0.02))
+            logger, saver = lab.loggers.CSVLogger(name, version=0), lab.callbacks.OnExceptionCheckpoint(name)
+            trainer = lab.trainer(saver, logger=[slow, logger], logfix=options, max_epochs=2, accumulate_grad_batches=2)
+            with contextlib.suppress(AssertionError):
+                trainer.fit(lab.module(training_step=step), data(6), ckpt_path=path)
+        return [row["step"] for row in csv_rows(logger)]
+
+    assert resumed("background", BACKGROUND) == resumed("inline", {}) == list(range(6))
+
+
+@pytest.mark.parametrize("method", ["log_metrics", "save"])
+def test_the_users_own_call_waits_for_the_writes_before_it(lab, method):
+    logger, rows = slowed(lab, lambda step: time.sleep(0.02 * (step >= 0)))
+    seen = []
+
+    def step(self, batch, i):
+        self.log("t", batch.mean())
+        getattr(logger, method)(*([{"own": i}, -1] if method == "log_metrics" else []))
+        seen.append(sum("t" in row for _, row in rows))
+
+    before = dict(vars(logger))
+    fit(lab, step, 5, logger=logger, logfix=BACKGROUND)
+    assert seen == [0, 1, 2, 3, 4]
+    assert vars(logger) == before
+
+
+def test_a_row_goes_to_the_logger_of_its_own_step(lab):
+    (first, early), (second, late) = (slowed(lab, lambda step: time.sleep(0.02)) for _ in range(2))
+    swap = callback(on_train_batch_start=lambda _, trainer, *rest: rest[-1] == 4 and setattr(trainer, "logger", second))
+    fit(lab, logs(), 6, swap, logger=first, logfix=BACKGROUND)
+    assert ([x for x, _ in early], [x for x, _ in late]) == ([0, 1, 2, 3], [4, 5])
+
+
+def test_ctrl_c_ends_a_run_whose_logger_is_stuck(lab, monkeypatch):
+    def step(self, batch, i):
+        self.log("t", batch.mean())
+        if i == 5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(background, "PATIENCE_SECONDS", 0.5)
+    unstuck = threading.Event()
+    logger, rows = slowed(lab, lambda step: step == 2 and unstuck.wait(60))
+    with pytest.warns(LogFixWarning, match="last rows are not written"), interruptible():
+        fit(lab, step, 9, logger=logger, logfix=BACKGROUND)
+    assert [x for x, _ in rows] == [0, 1]
+    unstuck.set()
+
+
+IN_A_THREAD = """
+import sys, threading
+from lightning_logfix._regression.lab import Lab, data
+
+lab, started = Lab(sys.argv[1], sys.argv[2]), threading.Event()
+
+def step(self, batch, i):
+    started.set()
+    threading.main_thread().join(20)
+    self.log("t", batch.mean())
+
+def work():
+    lab.trainer(logfix={"writes": "background"}).fit(lab.module(training_step=step), data(3))
+    print("values", lab.values("t"))
+
+threading.Thread(target=work).start()
+started.wait(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_fit_in_a_thread_may_outlive_the_main_thread(lab):
+    command = [sys.executable, "-c", IN_A_THREAD, NAMESPACE, str(lab.folder)]
+    assert "values [0.0, 1.0, 2.0]" in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
 
 def test_a_test_run(lab):

@@ -87,6 +87,22 @@ def test_explicit_sync_and_process_groups(on_ranks):
         assert steps == [grouped] * 2
 
 
+def one_group_starts_late(lab):
+    group, seen = [dist.new_group([rank]) for rank in range(2)][lab.rank], []
+
+    def step(self, batch, i):
+        seen.append(self.trainer.progress_bar_metrics.get("t"))
+        if lab.rank or i >= 2:
+            self.log("t", batch.mean(), prog_bar=True, sync_dist=True, sync_dist_group=group)
+
+    fit(lab, step, 5, log_every_n_steps=50)
+    return seen
+
+
+def test_a_key_that_another_group_logged_first_is_on_the_bar_at_once(on_ranks):
+    assert on_ranks(one_group_starts_late) == [[None, None, None, 2, 3], [None, 0, 1, 2, 3]]
+
+
 def uneven_step(lab):
     trainer = lab.trainer()
     trainer.fit(lab.module(training_step=logs(sync_dist=True)), data([[0] * 4, [9] * 2][lab.rank], 2 - lab.rank))

@@ -2,11 +2,15 @@
 
 import inspect
 import os
+import threading
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.csv_files import Cells, CsvFiles, cells
+from lightning_logfix._lightning.overriding import override
 
 # How many rows a writer took over from earlier loggers. None once it has served a fit, whose rows a rewind may cut.
 _inherited: WeakKeyDictionary[object, int | None] = WeakKeyDictionary()
@@ -27,6 +31,17 @@ class CsvWriter:
         has_served = any(self.epoch_column in row for row in own)
         _inherited.setdefault(self.stock, None if has_served else len(rows) - len(own))
         self._hold(rows, held if self._appends else held[len(own) :])
+
+    def lock(self, undo: ExitStack) -> None:
+        """The user's calls may meet LogFix's from another thread, and a save drops a row that comes during it."""
+        lock, process = threading.RLock(), os.getpid()
+
+        def locked(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+            with lock if os.getpid() == process else nullcontext():  # a fork may have copied it while it was held
+                return method(*args, **kwargs)
+
+        for name in ("log_metrics", "save"):
+            override(self.stock, name, locked, undo)
 
     def start_fit(self) -> int | None:
         """How many of the rows are an earlier logger's, if this is the writer's first fit."""

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.control import TrainerControl
 from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
 from lightning_logfix._lightning.patches import Call
-from lightning_logfix._lightning.queued_writes import QueuedWrites
+from lightning_logfix._lightning.queued_writes import as_of_now
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
@@ -51,8 +52,10 @@ class FixRun(Run):
         self.capture = Capture(view, self._resolver, view.device)
         self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
         self._control = TrainerControl(view, partial(weights.tested_weights, view, state, options.x_axis))
-        self._writer = writer = (BackgroundWriter if options.writes == "background" else RowWriter)(
-            self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes
+        parts = self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes
+        in_background = options.writes == "background"
+        self._writer = writer = (
+            BackgroundWriter(partial(as_of_now, view), *parts) if in_background else RowWriter(*parts)
         )
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
         self.auditor.add(ChangeWatch(self.auditor.context, self.changes))
@@ -78,10 +81,6 @@ class FixRun(Run):
 
     def attach(self, on_end: Call) -> None:
         super().attach(on_end)
-        if isinstance(self._writer, BackgroundWriter):
-            queued = QueuedWrites(self.view, self._writer.wait)
-            self._writer.prepare = queued.prepare
-            self._undo.enter_context(queued.undo)
         self._undo.callback(self._writer.close)
         self._undo.callback(self._signals.release)
         self._undo.callback(self._order.resumed.uncover_gaps)
@@ -214,7 +213,7 @@ class FixRun(Run):
             join.refuse_if_uneven(self.view, self._exchange)
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
             self._signals.release()
-        if self._bar.skips(self.engine.training.epoch.batch_idx):
+        if self._bar.skips(cast(int, arguments[2])):  # with `dataloader_iter`, the last batch that the step took
             call = partial(call_with, self.view.trainer, {id(self._bar.bar): None}, call)
         self._order.around_batch_end(call, self.by_step, arguments)
 

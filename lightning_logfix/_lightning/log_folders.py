@@ -64,6 +64,7 @@ class LogFolders:
                     self._files.append(CsvRewind(writer, view, continues, undo))
                 else:
                     undo.callback(contained(_KEEP_ROWS)(writer.files.keep_spare))
+                writer.lock(undo)
         if view.fitting:
             undo.callback(self._close)
 

@@ -14,6 +14,9 @@ class _Override:
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._around(self.__wrapped__, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)  # such as the `__name__` that a user's decorator reads
+
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, self._place  # a copy of the owner is not in the run, so it gets its class's method
 

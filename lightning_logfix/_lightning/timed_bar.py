@@ -46,7 +46,7 @@ class TimedBar:
             return True  # stock would not draw either
         if (now := time.monotonic()) < self._due_at:
             self._owed = batch_idx
-            if self._is_tqdm:
+            if self._is_tqdm and self.bar.is_enabled:
                 self.bar.train_progress_bar.n = batch_idx + 1
             return True
         self._due_at = now + self._seconds

@@ -1,10 +1,12 @@
 """`writes="background"`: one thread does all the writing, in the order in which it was asked for."""
 
+import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -46,9 +48,9 @@ class _Worker(threading.Thread):
 class BackgroundWriter(RowWriter):
     """The thread alone moves the curves' last x. Its errors are raised by `save_if_due` and `drain`."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, prepare: Callable[[Callable[[], Any]], Callable[[], Any]], *args: Any) -> None:
         super().__init__(*args)
-        self.prepare: Callable[[Callable[[], Any]], Callable[[], Any]] = lambda work: work  # in the asking thread
+        self._prepare = prepare  # gives a write what it needs of the moment at which it is queued
         self._worker = _Worker()
         self._queued: deque[tuple[futures.Future[Any], Callable[[Any], None] | None]] = deque()
         self._follows_checkpoint = self._waits_are_limited = self._is_stuck = False
@@ -58,7 +60,7 @@ class BackgroundWriter(RowWriter):
         if threading.current_thread() is self._worker:
             work()
         elif not self._is_stuck:
-            self._queued.append((self._worker.submit(self.prepare(work)), then))
+            self._queued.append((self._worker.submit(self._prepare(work)), then))
             while len(self._queued) > MAX_QUEUED:
                 self._finish_oldest()
 
@@ -126,5 +128,8 @@ class BackgroundWriter(RowWriter):
         self.wait()
         self._queued.clear()
         self._worker.stop()
-        if self._worker.is_alive() and not self._is_stuck:
+        if self._is_stuck:  # Lightning is about to finalize the same logger, with Ctrl-C turned off
+            with suppress(ValueError):  # not the main thread
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        elif self._worker.is_alive():
             self._worker.join()

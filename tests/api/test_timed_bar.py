@@ -133,3 +133,18 @@ def test_its_keys_stand_in_the_order_in_which_they_were_first_logged(lab, clock)
                 self.log(name, 1.0, prog_bar=True)
 
     assert list(fit(lab, step, 9, make(lab, "TQDMProgressBar")).progress_bar_metrics) == ["a", "b", "c"]
+
+
+@KINDS
+@pytest.mark.skipif(RELEASE < (2, 1), reason="Lightning does not count the batches of `dataloader_iter` yet")
+def test_its_last_count_is_stocks_when_a_step_takes_two_batches(lab, clock, capsys, kind):
+    def count(logfix):
+        class TakesTwo(type(lab.module())):
+            def training_step(self, dataloader_iter):
+                next(dataloader_iter), next(dataloader_iter)
+                return self.weight * 1
+
+        lab.trainer(make(lab, kind), logfix=logfix).fit(TakesTwo(), data(12))
+        return re.findall(r"Epoch 0.*? (\d+/\d+)", capsys.readouterr().out)[-1]
+
+    assert count(True) == count(False)

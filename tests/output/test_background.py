@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import subprocess
 import sys
 import threading
@@ -197,20 +198,44 @@ def test_a_late_row_belongs_to_its_own_batch_in_a_resumed_csv_file(lab):
     assert resumed("background", BACKGROUND) == resumed("inline", {}) == list(range(6))
 
 
-@pytest.mark.parametrize("method", ["log_metrics", "save"])
-def test_the_users_own_call_waits_for_the_writes_before_it(lab, method):
-    logger, rows = slowed(lab, lambda step: time.sleep(0.02 * (step >= 0)))
-    seen = []
+def test_the_users_own_row_survives_a_save_of_the_csv_file(lab):
+    logger, saving = lab.loggers.CSVLogger(lab.folder, flush_logs_every_n_steps=1), threading.Event()
+
+    class SlowCell:
+        """Is turned into text in the middle of a save."""
+
+        def __str__(self):
+            if not saving.is_set():
+                saving.set()
+                time.sleep(0.3)
+            return "1"
+
+    def step(self, batch, i):
+        if i == 0:
+            logger.experiment.log_metrics({"slow": SlowCell()}, 0)
+            self.log("t", 1.0)
+        else:
+            assert saving.wait(20)
+            logger.experiment.log_metrics({"own": 2}, 1)
+
+    fit(lab, step, 2, logger=logger, logfix=BACKGROUND)
+    assert [name for row in csv_rows(logger) for name in ("slow", "t", "own") if name in row] == ["slow", "t", "own"]
+
+
+def test_a_logger_with_a_lock_may_call_itself_while_writes_are_waiting(lab):
+    def before(step):
+        time.sleep(0.01)
+        assert lock.acquire(timeout=5)
+        lock.release()
 
     def step(self, batch, i):
         self.log("t", batch.mean())
-        getattr(logger, method)(*([{"own": i}, -1] if method == "log_metrics" else []))
-        seen.append(sum("t" in row for _, row in rows))
+        with lock:
+            logger.save()
 
-    before = dict(vars(logger))
-    fit(lab, step, 5, logger=logger, logfix=BACKGROUND)
-    assert seen == [0, 1, 2, 3, 4]
-    assert vars(logger) == before
+    lock, (logger, rows) = threading.RLock(), slowed(lab, before)
+    fit(lab, step, 4, logger=logger, logfix=BACKGROUND)
+    assert [x for x, _ in rows] == [0, 1, 2, 3]
 
 
 def test_a_row_goes_to_the_logger_of_its_own_step(lab):
@@ -229,9 +254,11 @@ def test_ctrl_c_ends_a_run_whose_logger_is_stuck(lab, monkeypatch):
     monkeypatch.setattr(background, "PATIENCE_SECONDS", 0.5)
     unstuck = threading.Event()
     logger, rows = slowed(lab, lambda step: step == 2 and unstuck.wait(60))
+    handlers = []
+    logger.finalize = lambda status: handlers.append(signal.getsignal(signal.SIGINT))
     with pytest.warns(LogFixWarning, match="last rows are not written"), interruptible():
         fit(lab, step, 9, logger=logger, logfix=BACKGROUND)
-    assert [x for x, _ in rows] == [0, 1]
+    assert ([x for x, _ in rows], handlers) == ([0, 1], [signal.default_int_handler])
     unstuck.set()
 
 

@@ -57,6 +57,13 @@ def test_an_override_sees_every_row(lab, monkeypatch, where):
     assert (len(calls), stored(logger)["t"]) == (6 if where == "writer" else 3, [(0, 1), (1, 1), (2, 1)])
 
 
+def test_the_loggers_method_keeps_its_name_during_a_run(lab):
+    names = []
+    logger = lab.loggers.TensorBoardLogger(lab.folder)
+    fit(lab, lambda *_: names.append(logger.log_metrics.__name__), 1, logger=logger)
+    assert names == ["log_metrics"]
+
+
 def with_a_writer_on_each_rank(lab):
     writer = SummaryWriter(lab.folder / f"rank{lab.rank}")
     logger = type("Own", (lab.loggers.TensorBoardLogger,), {"experiment": writer})(lab.folder)

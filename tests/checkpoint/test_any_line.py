@@ -11,8 +11,9 @@ import signal
 import warnings
 from collections import Counter, defaultdict
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import count, zip_longest
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from support import EPOCH_ONLY, RELEASE, callback
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
+from lightning_logfix._lightning import timed_bar
 from lightning_logfix._regression.lab import data
 
 LINES = os.environ.get("LOGFIX_TEST_LINES", "16")
@@ -29,6 +31,13 @@ EPOCHS, BATCHES, WRITE_EVERY = 2, 5, 2
 SUMMED = {"reduce_fx": "sum", **EPOCH_ONLY}
 
 pytestmark = [pytest.mark.slow, *([pytest.mark.timeout(0)] if "LOGFIX_TEST_LINES" in os.environ else [])]
+
+
+@pytest.fixture(autouse=True)
+def bar_draws_every_other_batch(monkeypatch):
+    """By the real clock, the slow fit that lists the lines would run some that the others skip."""
+    ticks = count(step=0.6 * timed_bar.SECONDS_BETWEEN_DRAWS)
+    monkeypatch.setattr(timed_bar, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
 
 
 def value(epoch, batch):
@@ -154,7 +163,7 @@ class Search:
         points = Counter((tag, x if tag.endswith("_step") else row["epoch"]) for x, row in rows for tag in row)
         # Before 2.5 a resume can run a validation a second time.
         once = {tag for tag, _ in points if tag != "epoch" and not (RELEASE < (2, 5) and tag.startswith("val"))}
-        return found + [f"{tag} twice at {at}" for (tag, at), count in points.items() if count > 1 and tag in once]
+        return found + [f"{tag} twice at {at}" for (tag, at), times in points.items() if times > 1 and tag in once]
 
     def resume(self, path):
         """What is wrong, and the epoch values that are withheld."""
@@ -240,8 +249,10 @@ def test_ctrl_c_at_any_line_writes_no_wrong_row_and_resumes(lab, accumulate):
     search = Search(lab, accumulate)
     lines = search.lines("ctrl-c")
     for line in lines:
+        injector = Injector([line], interrupt)
         with suppress(SystemExit):  # from 2.4 on
-            search.fit(Injector([line], interrupt), lab.callbacks.OnExceptionCheckpoint(lab.folder, "last"))
+            search.fit(injector, lab.callbacks.OnExceptionCheckpoint(lab.folder, "last"))
+        assert search.trainer.interrupted == bool(injector.reached), line
         if search.trainer.interrupted:
             trained = search.trainer.lightning_module.trained
             cut_step = trained[-1][1] // accumulate if trained else None

@@ -19,6 +19,7 @@ from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.check import check
 from lightning_logfix._lightning.fix_run import FixRun
 from lightning_logfix._lightning.patches import run_of
+from lightning_logfix._lightning.routing import trainer_of
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._lightning.weights import tested_weights
@@ -131,7 +132,7 @@ class LogFix(Callback):
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         # Lightning binds `log` as a run starts. No hook comes before it has had CSVLogger erase its file.
-        trainer = getattr(getattr(value, "__self__", None), "_trainer", None) if name == "log" else None
+        trainer = trainer_of(value) if name == "log" else None
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
             log_folders.before_setup(trainer)
 

@@ -50,7 +50,7 @@ class Capture:
     def __init__(self, module: LoggingModule, resolver: Resolver, device: Device) -> None:
         self._module = module
         self.outer: Any = module.module
-        self.nested = resolver.nested
+        self.nested = module.nested
         self._left_out: set[tuple[str, str]] = set()  # by nested module and name
         self._resolver = resolver
         self.buffer = CallBuffer(device)

@@ -1,6 +1,6 @@
 """Checks a `self.log` call and resolves it to a `Key`. Runs once per call site."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,6 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture import location
 from lightning_logfix._capture.convert import not_scalar
-from lightning_logfix._capture.nested import NestedModules
 from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
@@ -25,6 +24,13 @@ from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
 _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist", "rank_zero_only", "group", "metric")
 
 
+class Nested(Protocol):
+    """The LightningModules that the trained one holds, by their paths in it."""
+
+    def path_of(self, module: object) -> str | None: ...
+    def at(self, path: str) -> object: ...
+
+
 class LoggingModule(Protocol):
     """The LightningModule that logs, and Lightning's own rules for `self.log`."""
 
@@ -35,6 +41,9 @@ class LoggingModule(Protocol):
     predicting: bool
 
     @property
+    def nested(self) -> Nested: ...
+
+    @property
     def steps_over_iterator(self) -> bool:
         """`training_step` takes `dataloader_iter`."""
 
@@ -42,7 +51,6 @@ class LoggingModule(Protocol):
     def hooks(self) -> list[str]: ...
     def logging_levels(self, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]: ...
     def batch_size(self, batch: object) -> int: ...
-    def submodules(self) -> Mapping[str, object]: ...
     def metrics(self) -> dict[str, Metric]: ...
     def holders(self) -> list[Holder]: ...
     def step_value(self, metric: Metric) -> object: ...
@@ -86,7 +94,6 @@ class Resolver:
         self._keys = keys
         self._warn = warn
         self._attributes: dict[int, str] = {}
-        self.nested = NestedModules(module.module, module.submodules)
         self.loader_names: dict[int, str] = {}
         self.overrides = Overrides(options.keys)
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
@@ -222,7 +229,7 @@ class Resolver:
         return self._attributes[id(metric)]
 
     def locate(self, call: Arguments) -> Location | None:
-        module = self.nested.at(call.owner) if call.owner else self._module.module
+        module = self._module.nested.at(call.owner) if call.owner else self._module.module
         if self.has_frames:
             return location.caller(module or self._module.module)
         name, hook = call.whole or call.name, "forward" if call.owner else call.hook or ""

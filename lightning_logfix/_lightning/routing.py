@@ -32,6 +32,11 @@ _RESULTS_DEFAULTS = {
 }
 
 
+def trainer_of(log: object) -> Any:
+    """The Trainer of the module that this `log` is bound to, or None."""
+    return getattr(getattr(log, "__self__", None), "_trainer", None)
+
+
 def routed_log(stock: Function) -> Function:
     @never_compiled
     def log(

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lightning_logfix._capture.nested import plain_path
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._lightning import loader_names, monitors
 from lightning_logfix._lightning.destinations import destinations
 from lightning_logfix._lightning.loss_scaling import LossScaling
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._lightning.nested import NestedModules, plain_path
 from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
 from lightning_logfix._metrics.uncached import last_result
 from lightning_logfix._model.keys import is_batch_hook
@@ -49,6 +49,7 @@ class TrainerView:
         self.logging_levels = validator.check_logging_and_get_default_levels
         self.fit_loop, self.epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self.scaling = LossScaling(trainer)
+        self.nested = NestedModules(self.module)
 
     def position(self) -> LoopPosition:
         trainer, loop = self.trainer, self.epoch_loop
@@ -156,9 +157,6 @@ class TrainerView:
 
     def scaled_gradients(self, hook: str) -> ScaledGradients | None:
         return self.scaling.scaled_gradients(hook)
-
-    def submodules(self) -> dict[str, Module]:
-        return modules(self.module)
 
     def metrics(self) -> dict[str, Metric]:
         """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""

@@ -93,6 +93,7 @@ class Module:
 
     world_size, misconfiguration, run = 1, ValueError, "fit"
     predicting = steps_over_iterator = False
+    nested = None
 
     def __init__(self):
         self.module = self
@@ -107,9 +108,6 @@ class Module:
 
     def batch_size(self, batch):
         return batch
-
-    def submodules(self):
-        return {}
 
     def holders(self):
         return []

@@ -1,15 +1,16 @@
 """Finds where the trained module holds another LightningModule."""
 
 import weakref
-from collections.abc import Callable, Mapping
 from typing import Any
+
+from lightning_logfix._metrics.state import modules
 
 
 class NestedModules:
     """Looks a module up when it first logs, so it may be added at any time. Nothing is put on the modules."""
 
-    def __init__(self, outer: Any, submodules: Callable[[], Mapping[str, object]]) -> None:
-        self._outer, self._submodules = outer, submodules
+    def __init__(self, outer: Any) -> None:
+        self._outer = outer
         # By id: the path, and the modules along it that a Trainer could run. The last is the module itself.
         self._found: dict[int, tuple[str, list[weakref.ref[Any]]]] = {}
 
@@ -17,7 +18,7 @@ class NestedModules:
         """None if it is not held, or is part of a module that another Trainer is running."""
         path, line = self._found.get(id(module), ("", []))
         if not line or line[-1]() is not module:
-            held = self._submodules()
+            held = modules(self._outer)
             if not (full := next((path for path, found in held.items() if found is module), None)):
                 return None
             holders = (found for start, found in held.items() if start and f"{full}.".startswith(f"{start}."))

@@ -64,7 +64,7 @@ class _Events:
         self.logfix_run.end_evaluation()
 
 
-REPLACED = {name: method for name, method in vars(_Events).items() if callable(method)}
+REPLACED = {name: method for name, method in vars(_Events).items() if callable(method) and not name.startswith("__")}
 
 
 @cache

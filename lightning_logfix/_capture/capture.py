@@ -28,7 +28,7 @@ from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.expand import expand
 
-# `extra` is a Metric's step value, or the tensor that the value is a copy of.
+# `extra` is a Metric's step value, or the tensor that the value is a copy of: in a tuple if it had a gradient.
 TracedCall = tuple[RawCall, object, object, object]  # also copies of the value and the batch size, and `extra`
 Traced = tuple[list[TracedCall], "Traced | None"]  # one graph's calls, and those of earlier graphs
 
@@ -59,6 +59,7 @@ class Capture:
         self.size: Number | None = None  # inferred from the batch when a call first needs it
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
         self.watches_state = False  # only with accumulation, to keep the cost off other runs
+        self.watches_metrics = False  # a value may be a Metric's result
         self.states = StateWatch(module.holders)
         self._original: object = None  # of the copy that is being logged for compiled code
         self._recorded = {True: RecordedCalls(), False: RecordedCalls()}  # by whether it is training
@@ -228,7 +229,7 @@ class Capture:
             self._log_slowly(call, value, batch_size, ... if self._resolver.has_frames else extra)
             return
         try:
-            self._original = extra
+            self._original = extra[0].detach().requires_grad_() if isinstance(extra, tuple) else extra
             self.log(call, value, batch_size)
         finally:
             self._original = None

@@ -146,6 +146,7 @@ class _Patches:
                 call, evaluation = find("trainer.call"), find("loops.evaluation_loop")._EvaluationLoop
                 log = self._replace(module, "log", routing.routed_log)
                 self._replace(module, "log_dict", partial(routing.routed_log_dict, log=log))
+                self._replace(module, "_LightningModule__to_tensor", routing.unrounded)
                 self._replace(self._namespace.root.Trainer, "save_checkpoint", _save_checkpoint)
                 self._replace(call, "_call_callback_hooks", _callback_hooks)
                 self._replace(call, "_call_teardown_hook", _teardown_hook)

@@ -12,7 +12,7 @@ from lightning_logfix._lightning.namespace import Namespace
 _EPOCH_LOOP = "fit_loop.epoch_loop"
 _EVALUATION_LOOPS = (f"{_EPOCH_LOOP}.val_loop", "validate_loop", "test_loop")
 _IN_TRAINER = {
-    "": ("_evaluation_loop", "_run", "_callback_connector._attach_model_logging_functions"),
+    "": ("_evaluation_loop", "_results", "_run", "_callback_connector._attach_model_logging_functions"),
     "fit_loop": ("_can_stop_early", "_combined_loader", "_data_fetcher"),
     _EPOCH_LOOP: (
         "_batches_that_stepped",
@@ -29,7 +29,7 @@ _IN_TRAINER = {
         _EVALUATION_LOOPS,
         ("_combined_loader", "_logged_outputs", "_results", "max_batches", "skip", "batch_progress.current.completed"),
     ),
-    "lightning_module": ("_current_fx_name", "_trainer"),
+    "lightning_module": ("_current_fx_name", "_trainer", "_LightningModule__to_tensor"),
     "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
     "_checkpoint_connector": ("_loaded_checkpoint",),
     "profiler": ("_write_stream",),

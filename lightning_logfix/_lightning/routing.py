@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torchmetrics import Metric, MetricCollection
 
 from lightning_logfix._capture.capture import Capture, TracedCall
@@ -78,9 +79,8 @@ def routed_log(stock: Function) -> Function:
         # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
-            entries = _traced_entries(
-                call if owner is None else (*call, owner), value, batch_size, capture.watches_state
-            )
+            keeps_original = capture.watches_state or capture.watches_metrics
+            entries = _traced_entries(call if owner is None else (*call, owner), value, batch_size, keeps_original)
             # Each graph starts a list of its own: Dynamo would guard on the length of an older one.
             if is_first_in_graph():
                 capture.traced = entries, capture.traced
@@ -185,16 +185,28 @@ def results_class(stock: type) -> type:
     return type(stock.__name__, (stock,), {"log": log, "logfix_stock": stock, "__reduce_ex__": __reduce_ex__})
 
 
+def unrounded(stock: Function) -> Function:
+    """For the method by which stock's `log` makes a tensor, which would round a Python number to float32."""
+
+    def to_tensor(self: Any, value: object, name: str) -> object:
+        results = None if self._trainer is None else self._trainer._results
+        return value if hasattr(results, "logfix_capture") else stock(self, value, name)
+
+    return to_tensor
+
+
 @with_changing_ints
-def _traced_entries(call: RawCall, value: object, batch_size: object, watches_state: bool) -> list[TracedCall]:
-    return [_traced_entry(part, entry, batch_size, watches_state) for part, entry in split(call, value)]
+def _traced_entries(call: RawCall, value: object, batch_size: object, keeps_original: bool) -> list[TracedCall]:
+    return [_traced_entry(part, entry, batch_size, keeps_original) for part, entry in split(call, value)]
 
 
-def _traced_entry(call: RawCall, value: object, batch_size: object, watches_state: bool) -> TracedCall:
+def _traced_entry(call: RawCall, value: object, batch_size: object, keeps_original: bool) -> TracedCall:
+    extra = None
     if isinstance(value, Metric):
         extra = _copy(value._forward_cache)
-    else:  # only its identity is used. A tensor with a gradient would be one more output of the backward graph.
-        extra = value if watches_state and isinstance(value, Tensor) and not value.requires_grad else None
+    elif keeps_original and isinstance(value, Tensor):
+        # A tensor with a gradient would be one more output of the backward graph.
+        extra = (value.detach(),) if value.requires_grad and not isinstance(value, Parameter) else value
     return call, _copy(value), _copy(batch_size), extra
 
 

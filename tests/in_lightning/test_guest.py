@@ -37,6 +37,18 @@ def test_callback_log_and_a_reference_bound_before_the_run(lab):
     assert (lab.values("t_step"), lab.values("t_epoch"), lab.values("n")) == ([2], [2], [BIG])
 
 
+@pytest.mark.parametrize(("mode", "expected"), [("fix", BIG), ("audit", BIG - 1)])
+def test_a_reference_bound_before_the_run_keeps_numbers_exact(lab, mode, expected):
+    def step(self, batch, i):
+        self.early("n", BIG)
+        self.early_dict({"m": BIG})
+
+    model = lab.module(training_step=step)
+    model.early, model.early_dict = partial(model.log, prog_bar=True), partial(model.log_dict)
+    lab.trainer(logfix={"mode": mode}).fit(model, data(1))
+    assert lab.values("n") == lab.values("m") == [expected]
+
+
 def test_another_trainer_keeps_stock_even_inside_a_run(lab):
     other = Lab(NAMESPACE, lab.folder, fix=False)
 

@@ -84,6 +84,7 @@ class MetricTally(Tally):
         added, self._updates = count - self._updates, count
         if added not in (0, 1):
             raise Irregular
+        self._weight = means.sum_of_weights(self.metric).clone()  # now, as fix mode weighs it when the batches end
         return means.sum_of_values(self.metric).detach().clone() if added else None
 
     def feeds(self, trace: Trace) -> list[Feed]:
@@ -98,7 +99,7 @@ class MetricTally(Tally):
         return found
 
     def is_unweighted(self) -> bool:
-        return float(means.sum_of_weights(self.metric)) == self._updates
+        return float(self._weight) == self._updates
 
 
 class _OnModule(Tally):

@@ -41,6 +41,9 @@ class Listener(Protocol):
     def value_logged(self, key: Key, value: object) -> None:
         """Called for the first value from a batch-level call site, and for each one from an epoch-level hook."""
 
+    def follows(self, key: Key, value: object, original: object) -> bool:
+        """Hears of a batch-level call, and says whether it has to hear of the next. `value` may be a copy."""
+
 
 class Capture:
     """Takes `self.log` calls in place of stock, and keeps them until `pack`. `enter` must come first."""
@@ -57,6 +60,7 @@ class Capture:
         self.traced: Traced | None = None  # calls that compiled code has left
         self.batch: object = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
+        self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # mends Lightning's guess of it
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
         self.watches_state = False  # only with accumulation, to keep the cost off other runs
         self.watches_metrics = False  # a value may be a Metric's result
@@ -250,7 +254,7 @@ class Capture:
         if key is None or self.batch is None:
             return
         try:
-            self.size = self._module.batch_size(self.batch)
+            self.size = self.weight(self.batch, self._module.batch_size(self.batch))
         except self._module.misconfiguration as error:
             if key.on_epoch:  # else a synced step key, which stock accepts
                 place = f" ({key.location})" if key.location else ""
@@ -291,8 +295,10 @@ class Capture:
         dtype = value.dtype if isinstance(value, Tensor) else None
         known = len(self._sites.signatures)
         signature = self._signature(key, dtype, plain, size)
+        original = value if self._original is None else self._original
         if not key.per_batch or len(self._sites.signatures) > known:
             self._listener.value_logged(key, value)
+        is_followed = self.watches_metrics and key.per_batch and self._listener.follows(key, value, original)
         if signature.infers_size and self.size is None:
             self._infer_size(key)
         self.buffer.add([self._classified(signature, value) if self.watches_state else signature], plain, size)
@@ -301,7 +307,7 @@ class Capture:
             is_quick = is_tensor and size is batch_size
         else:
             is_quick = (is_tensor or isinstance(value, Real)) and (batch_size is None or isinstance(batch_size, Real))
-        if key.per_batch and is_quick and "batch_size" not in overrides:
+        if key.per_batch and is_quick and not is_followed and "batch_size" not in overrides:
             with suppress(TypeError):  # an argument that cannot be hashed
                 self._fast[raw, dtype or type(value), type(batch_size)] = signature
                 self._latest[call.name] = raw, dtype or type(value), type(batch_size), signature

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_logfix._checkpoint.arrays import from_plain
-from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress
+from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress, SavedResult
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
@@ -47,6 +47,9 @@ class ResumePlan:
     totals: dict[str, tuple[str, Total]] = field(default_factory=dict)
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
     metrics: dict[str, list[MetricState]] = field(default_factory=dict)  # to merge; a new rank gets none
+    means: dict[str, list[list[float]]] = field(default_factory=dict)
+    results: dict[str, list[SavedResult]] = field(default_factory=dict)
+    without_results: set[str] = field(default_factory=set)  # keys of which a rank has totals, but no such state
     ahead: set[str] = field(default_factory=set)
     logged: list[str] = field(default_factory=list)
     due: dict[str, int] = field(default_factory=dict)  # as in `RankSums`, the earliest of all ranks
@@ -80,6 +83,11 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
         plan.ahead.update(part.ahead)
         for path, state in part.metrics.items():
             plan.metrics[path].append(from_plain(state))
+        for path, sums in part.means.items():
+            plan.means.setdefault(path, []).append(sums)
+        for key_id, result in part.results.items():
+            plan.results.setdefault(key_id, []).append(from_plain(result))
+        plan.without_results |= part.totals.keys() - part.results.keys()
         for key_id, count in part.nonfinite.items():
             plan.nonfinite[key_id] = count.plus(plan.nonfinite.get(key_id))
         for key_id, (reduction, total) in part.totals.items():

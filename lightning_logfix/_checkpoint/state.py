@@ -11,6 +11,7 @@ from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, 
 # What can be withheld, besides a key by its id: the training keys of all batch-level hooks, of `on_train_batch_end`
 # or of `on_train_epoch_end`, and METRIC followed by a Metric's path.
 ALL_BATCH_KEYS, BATCH_END_KEYS, ALL_END_KEYS, METRIC = "*batches", "*batch_end", "*end", "metric:"
+SavedResult = tuple[str, list[str | int], MetricState]  # the Metric's path, the entry of its result, and the state
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class RankSums:
     # For each key of this epoch, the number of batches by which it should be logged again; 0 if it has ceased.
     due: dict[str, int] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # what is known only in part, and must be withheld
+    means: dict[str, list[float]] = field(default_factory=dict)  # a `MeanMetric`'s two sums, weighed by samples
+    results: dict[str, SavedResult] = field(default_factory=dict)  # for the keys that get a Metric's own result
 
 
 @dataclass(frozen=True)

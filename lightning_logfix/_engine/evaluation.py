@@ -1,9 +1,13 @@
 """Fix mode's evaluation stage: when step values, results and the row go out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from torchmetrics import Metric
+
 from lightning_logfix._engine.evaluation_stage import EvaluationStage
+from lightning_logfix._engine.fixing_stage import FixingStage
+from lightning_logfix._engine.mending import Mending
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
 from lightning_logfix._engine.state import Phase, Rollback
@@ -29,20 +33,25 @@ class _LoadersEnd:
     loaders_of: dict[str, set[int]]
 
 
-class Evaluation(EvaluationStage):
+def _ids(metrics: Iterable[Metric]) -> set[int]:
+    return set(map(id, metric_state.holders(metrics)))
+
+
+class Evaluation(FixingStage, EvaluationStage):
     """Writes each batch's step values, and merges the epoch values before the epoch-end hooks read them."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
         self._exchange, self._writer, _, self._control = outputs
-        super().__init__(inputs, training)
+        EvaluationStage.__init__(self, inputs, training)
+        self.mending = Mending(self, outputs, training.mending.run)
+        self._sharing, self._trained = training.mending.run.sharing, training.metrics
         self._x_axis = training.x_axis
         self._take_colliding_steps, self._write_training_steps = training.take_colliding_steps, training.write_points
         self._restored, self._counters = training.resumer.restored, training.counters
-        self.publisher = Publisher(self, outputs, self._counters)
+        self.publisher = Publisher(self, outputs, self._counters, self.mending)
         self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
         self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
         self._noted_layout: Layout | None = None
-        self._before_sanity_check: dict[int, dict[str, dict[str, object]]] = {}
 
     def locate(self) -> LoopPosition:
         if not super().locate().fitting:
@@ -52,8 +61,14 @@ class Evaluation(EvaluationStage):
 
     def start_epoch(self) -> None:
         super().start_epoch()
-        if self.at.sanity:  # a wrapper's best-so-far lasts through a `reset`, and must not have the check's value
-            self._before_sanity_check = {id(m): metric_state.extras(m) for m in self._control.metrics().values()}
+        self._sharing.start_evaluation(self.mending.find_metrics(), self.at.sanity)
+
+    def prepare_batch(self, is_first: bool) -> None:
+        if is_first:
+            own = [metric for key, metric, _ in self.metrics.in_epoch() if key.loader is not None and key.per_batch]
+            self._sharing.start_loader(self.mending.find_metrics(), own)
+            self.mending.start_batches(self.epoch.loader, 0)
+        self.mending.start_batch()
 
     def counts(self, loader: int, index: int) -> bool:
         """A batch of padding still runs, as the model may use collectives, but nothing it adds to a Metric stays."""
@@ -128,12 +143,17 @@ class Evaluation(EvaluationStage):
 
     def end_loader(self) -> None:
         one_of_several = self.phase is Phase.BETWEEN_BATCHES and self.epoch.loader is not None
+        if self.phase is Phase.BETWEEN_BATCHES:
+            apart = set(map(id, self._sharing.end_loader()))
+            self.mending.weigh_means(always=one_of_several)
+            self.metrics.hold(lambda entry: entry.key.loader is not None and not apart.isdisjoint(_ids([entry.metric])))
+            self._sharing.join_loaders()
         super().end_loader()
         self._noted_layout = None
         if one_of_several and self._exchange.size == 1:
             self.publisher.finalize(Topic.EVALUATION_BATCHES, (), None, batches_only=True)
         elif one_of_several:
-            self.metrics.hold(lambda key: key.per_batch)
+            self.metrics.hold(lambda entry: entry.key.per_batch)
 
     def finish_loaders(self) -> None:
         epoch = self.epoch
@@ -181,7 +201,7 @@ class Evaluation(EvaluationStage):
         for key in self.epoch.numbers():
             moves = key.metric or (key.per_batch and REDUCTIONS[key.reduction].additive)
             if moves and (key.loader is None or key.loader in self.unpadded):
-                self._writer.changes.note(key, "padding", "padded samples count once (drop_padding=True)")
+                self._writer.changes.note(key, "padding", "padded samples count once")
 
     def hook_results(self) -> Row:
         return self._row_of(None) if self.phase is Phase.VALUES_FINAL else {}
@@ -215,13 +235,15 @@ class Evaluation(EvaluationStage):
             self.publisher.write_last_hooks(self._row_place, self.at.step)
 
     def end_epoch(self) -> None:
+        self.mending.end_epoch()
         self.publisher.end_epoch()
         self._counters.own.fetch()
         self._counters.own.forget_steps(False, None)
-        before, self._before_sanity_check = self._before_sanity_check, {}
-        for metric in self.metrics.objects():
-            if id(metric) in before:
-                metric_state.load_extras(metric, before[id(metric)])
+        # Stock's reset would cost training a Metric that this stage has only read.
+        metrics, is_last = self.mending.find_metrics(), self._training.at.epoch_is_over
+        kept = _ids(self.metrics.objects())
+        kept &= kept if is_last else _ids(self._trained.objects())
+        self._sharing.end_evaluation(metrics, kept, self.at.fitting)
         super().end_epoch()
 
     def rescue(self) -> None:

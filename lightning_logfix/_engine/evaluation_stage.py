@@ -26,12 +26,14 @@ class EvaluationStage(Stage):
     def start_batch(self, batch: object, loader: int | None) -> None:
         self._leave_batch()
         epoch = self.epoch
-        if loader != epoch.loader or self.phase is not Phase.BETWEEN_BATCHES:
+        if is_first := loader != epoch.loader or self.phase is not Phase.BETWEEN_BATCHES:
             self.end_loader()
             if self.phase is Phase.START_HOOKS:
                 epoch.missing_batches = self.locate().evaluated_batches
             epoch.loader = loader
             self.capture.enter(self, False, loader)
+        self.prepare_batch(is_first)
+        if is_first:
             self.audit.emit(events.BatchesStarted(self.at, loader, from_start=epoch.batches == 0))
         place = loader or 0
         epoch.batch_idx = epoch.batch_counts.get(place, 0)
@@ -39,6 +41,9 @@ class EvaluationStage(Stage):
         self.steps.open = Step(epoch.batch_idx, self.at.epoch, place)
         self.move_to(Phase.BATCH if self.counts(place, epoch.batch_idx) else Phase.SKIPPED_BATCH)
         self.capture.batch = batch
+
+    def prepare_batch(self, is_first: bool) -> None:
+        """Runs before the batch is opened. `is_first` of its dataloader."""
 
     def counts(self, loader: int, index: int) -> bool:
         return True

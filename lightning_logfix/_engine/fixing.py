@@ -83,7 +83,7 @@ class FixingEngine(Engine[Training, Evaluation]):
             with contained("put its sums into the checkpoint"):
                 self.refresh(bar=True)
                 own = saving.own_progress(
-                    training, self.evaluation, training.stopped, moment, self._exchange.interrupted
+                    training, training.mending, self.evaluation, training.stopped, moment, self._exchange.interrupted
                 )
                 return replace(own, published=saving.read_published(self._dicts(), training.device))
             return saving.without_sums(training)

@@ -7,6 +7,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._engine.nonfinite import NonFiniteLog
+from lightning_logfix._metrics.calls import MetricCalls
 from lightning_logfix._model.events import Event
 from lightning_logfix._model.history import History
 from lightning_logfix._model.key_table import KeyTable
@@ -31,6 +32,18 @@ class Loop(Protocol):
     def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...
 
 
+class BatchSizes(Protocol):
+    """The numbers of samples in one pass over a dataloader."""
+
+    index: int  # of the current batch
+    usual: int | None  # the dataloader's batch size, if its batches are made of that many samples
+    one_by_one: bool  # its batch size is 1
+    has_mended: bool  # `weight` has not returned the guess
+
+    def samples(self, batch: object) -> int | None: ...
+    def weight(self, batch: object, guess: Number) -> Number: ...
+
+
 class LoopControl(Protocol):
     """What fix mode corrects in the Trainer's loops, and what it must know for that."""
 
@@ -42,6 +55,7 @@ class LoopControl(Protocol):
     def late_hooks_may_log(self) -> bool: ...
     def stock_validation_batches(self, loader: int) -> int: ...
     def count_samples(self, batch: object, given: Mapping[str, Number]) -> Number | None: ...
+    def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes: ...
     def tested_weights(self) -> Weights: ...
     def metrics(self) -> dict[str, Metric]: ...
     def all_metrics(self) -> dict[str, Metric]: ...
@@ -66,6 +80,7 @@ class Inputs(NamedTuple):
     nonfinite: NonFiniteLog
     history: History
     audit: Audit
+    metric_calls: MetricCalls
 
 
 class Outputs(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from lightning_logfix._engine.counting import Counters
+from lightning_logfix._engine.mending import Mending, RankMends
 from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.stage import Stage, Wanted
 from lightning_logfix._metrics.logged import Status
@@ -37,13 +38,14 @@ class RankValues(Generic[Body]):
     steps: SentSteps = field(default_factory=SentSteps)
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)
     counters: RankCounters = field(default_factory=dict)
+    mends: RankMends = field(default_factory=RankMends)
 
 
 class Publisher:
     """`refresh` never starts a collective. `merge_steps` and `finalize` always do, on several ranks."""
 
-    def __init__(self, stage: Stage, outputs: Outputs, counters: Counters) -> None:
-        self._stage, self._counters = stage, counters
+    def __init__(self, stage: Stage, outputs: Outputs, counters: Counters, mending: Mending) -> None:
+        self._stage, self._counters, self._mending = stage, counters, mending
         self._exchange = outputs.exchange
         self._writer = outputs.writer
         self._metric_results = MetricResults(
@@ -146,8 +148,10 @@ class Publisher:
         stage.collect()
         epoch.hooks_logged = False
         stage.fetch_totals()
+        mends = self._mending.own_part()
         totals, epoch.changed = {key_id: stage.total(key_id) for key_id in epoch.changed}, {}
-        own = RankValues(extra, totals=totals, metrics=stage.metrics.due(batches_only), withheld=set(epoch.withheld))
+        due = stage.metrics.due(batches_only)
+        own = RankValues(extra, totals=totals, metrics=due, withheld=set(epoch.withheld), mends=mends)
         merged, sent = self._send(topic, own, points)
         if len(sent) < self._exchange.size:  # the others are out of reach
             sent = [own if rank == self._exchange.rank else RankValues(extra) for rank in range(self._exchange.size)]
@@ -159,6 +163,7 @@ class Publisher:
         keys = map(stage.keys.__getitem__, dict.fromkeys(i for values in (own, *sent) for i in values.totals))
         by_rank = list(epoch.rank_totals.values())
         numbers = {key: n for key in keys if (n := merged_number(key, stage.keys, by_rank)) is not None}
+        numbers = self._mending.mended(numbers, [values.mends for values in sent])
         results, spoiled = self._metric_results.compute([values.metrics for values in sent], final)
         if spoiled and not stage.at.sanity:
             stage.nonfinite.add_result(spoiled[0], stage.at.epoch)
@@ -220,7 +225,7 @@ class Publisher:
 
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()
-        stage.report_epoch(numbers)
+        stage.report_epoch(numbers, frozenset(self._mending.made))
         for key in numbers:
             if (
                 key.reduction != "cumsum"

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
 from lightning_logfix._engine.counting import Counters, shown_name
+from lightning_logfix._engine.mending import Mending
 from lightning_logfix._engine.parts import Outputs
 from lightning_logfix._engine.restored import RestoredValues
 from lightning_logfix._engine.state import EpochState, Rollback
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._engine.x_axis import axis_names
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.means import is_plain_mean
 from lightning_logfix._model import history
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
@@ -20,9 +22,14 @@ class Resumer:
     """`write_epoch(epoch, step)` publishes and writes an epoch whose end Lightning skips."""
 
     def __init__(
-        self, stage: TrainingStage, outputs: Outputs, counters: Counters, write_epoch: Callable[[int, int], None]
+        self,
+        stage: TrainingStage,
+        outputs: Outputs,
+        counters: Counters,
+        mending: Mending,
+        write_epoch: Callable[[int, int], None],
     ) -> None:
-        self._stage, self._counters = stage, counters
+        self._stage, self._counters, self._mending = stage, counters, mending
         self._exchange, writer, dicts, self._control = outputs
         self._changes = writer.changes
         self.restored = RestoredValues(dicts, stage.keys)
@@ -154,11 +161,16 @@ class Resumer:
                 stage.withhold(METRIC + path, "it has changed, is gone, or cannot be merged over ranks")
                 continue
             epoch.usage.trained.add(path)
+            if is_plain_mean(metrics[path]):
+                sums = plan.means.get(path, [])
+                self._mending.means.resume(metrics[path], sums if len(sums) == len(states) else [])
             if plan.replay_below:  # an update cannot be taken back, so the batch's second one is left out instead
                 below = plan.replay_below + (path in plan.ahead)
                 epoch.rollbacks.append(Rollback(metrics[path], metric_state.snapshot(metrics[path]), below))
+        self._mending.load_results(plan.results, plan.without_results)
         for key in map(stage.keys.__getitem__, plan.logged):
             if key.metric in epoch.usage.trained:
+                self._mending.metric_logged(key, metrics[key.metric])
                 stage.metrics.log(key, metrics[key.metric])
             else:
                 stage.withhold(f"{METRIC}{key.metric}", "it is not an attribute of the module")

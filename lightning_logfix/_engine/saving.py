@@ -18,6 +18,7 @@ from lightning_logfix._checkpoint.state import (
     RankSums,
 )
 from lightning_logfix._engine.evaluation_stage import EvaluationStage
+from lightning_logfix._engine.mending import Mending
 from lightning_logfix._engine.state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._metrics import state as metric_state
@@ -35,7 +36,7 @@ class StoppedEpoch(NamedTuple):
     complete: bool  # else it has this rank's only
 
 
-def own_sums(stage: TrainingStage, moment: SaveMoment) -> RankSums:
+def own_sums(stage: TrainingStage, mending: Mending, moment: SaveMoment) -> RankSums:
     stage.fetch_totals()
     epoch, usage, logged = stage.epoch, stage.epoch.usage, [entry.key for entry in stage.metrics.in_epoch()]
     paths = sorted((usage.all_trained() | {key.metric or "" for key in logged}) & usage.metrics.keys())
@@ -44,14 +45,20 @@ def own_sums(stage: TrainingStage, moment: SaveMoment) -> RankSums:
     cut_short = stage.phase is Phase.BATCH and not owed and (moment.abrupt or moment.before_batch_end)
     # A resume can leave out a batch's second run, but it cannot finish a batch.
     unfinished = usage.unfinished() & usage.updated_in_batch() if owed else usage.unfinished() if cut_short else set()
-    metrics = {}
+    metrics, means = {}, {}
     for path in paths:
         if not moment.in_metric and path not in unfinished:
             with suppress(TypeError):  # it holds objects that a checkpoint must not
-                metrics[path] = to_plain(metric_state.snapshot(usage.metrics[path], "cpu"))
+                metric = usage.metrics[path]
+                aside = mending.run.sharing.trainings_state(metric)
+                state = metric_state.on_cpu(aside) if aside else metric_state.snapshot(metric, "cpu")
+                metrics[path] = to_plain(state)
+                if weighted := mending.means.weighted(metric, state):
+                    means[path] = list(map(float, weighted[""]["states"].values()))
     lost = [METRIC + path for path in paths if path not in metrics]
     if set(paths) - metrics.keys() - {key.metric for key in logged}:
         lost.append(ALL_END_KEYS)  # the user computes it, most likely there
+    results, unsaved = mending.saved_results()
     return RankSums(
         totals={key.id: (key.reduction, total) for key, total in stage.totals().items()},
         nonfinite=dict(stage.unreported if stage.changing else stage.count_nonfinite()),
@@ -59,7 +66,9 @@ def own_sums(stage: TrainingStage, moment: SaveMoment) -> RankSums:
         metrics=metrics,
         ahead=sorted(usage.updated_in_batch().intersection(metrics)) if owed else [],
         due=epoch.due | epoch.cadence.due(epoch.batches + (in_batch and not owed)),
-        lost=lost + (_yet_to_be_logged(stage) if cut_short else []),
+        lost=lost + unsaved + (_yet_to_be_logged(stage) if cut_short else []),
+        means=means,
+        results=results,
     )
 
 
@@ -73,7 +82,12 @@ def _yet_to_be_logged(stage: TrainingStage) -> list[str]:
 
 
 def own_progress(
-    stage: TrainingStage, evaluation: EvaluationStage, stopped: StoppedEpoch | None, moment: SaveMoment, failed: bool
+    stage: TrainingStage,
+    mending: Mending,
+    evaluation: EvaluationStage,
+    stopped: StoppedEpoch | None,
+    moment: SaveMoment,
+    failed: bool,
 ) -> Progress:
     """This rank's part. If the run has `failed`, the step values of a trained batch have been written."""
     at, epoch = stage.locate(), stage.epoch
@@ -86,7 +100,7 @@ def own_progress(
     else:
         if trained and not torn:
             stage.commit_batch()
-        batches, sums, complete = _trained_batches(stage), [] if torn else [own_sums(stage, moment)], not torn
+        batches, sums, complete = _trained_batches(stage), [] if torn else [own_sums(stage, mending, moment)], not torn
         finished = at.saw_all_batches if trained else epoch.finished
     ends_step = trained and not stage.loop.accumulating()
     steps = RankSteps() if torn or stage.changing else _own_steps(stage, ends_step, failed)

@@ -11,10 +11,10 @@ from lightning_logfix._engine.one_move import changes_everything, changes_step_v
 from lightning_logfix._engine.parts import Inputs
 from lightning_logfix._engine.state import IN_BATCH, MOVES, Changing, EpochState, Phase
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.groups import close_shadows
 from lightning_logfix._metrics.logged import LoggedMetrics
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import BatchValues, CallSignature
+from lightning_logfix._model.changes import Kind
 from lightning_logfix._model.errors import report_fault, warn
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition
@@ -57,7 +57,8 @@ class Stage(ABC):
     training: ClassVar[bool]
 
     def __init__(self, inputs: Inputs) -> None:
-        self.capture, self.keys, self.device, self.loop, self.options, self.nonfinite, self.history, self.audit = inputs
+        self.capture, self.keys, self.device, self.loop, self.options, self.nonfinite, self.history = inputs[:7]
+        self.audit = inputs.audit
         self.skip = self.options.nonfinite == "skip"
         self.phase, self.changing = Phase.NOT_STARTED, Changing.NOTHING
         self.epoch = EpochState()
@@ -109,6 +110,9 @@ class Stage(ABC):
 
     def value_logged(self, key: Key, value: object) -> None:
         self.audit.emit(events.ValueLogged(self.at, key, value))
+
+    def follows(self, key: Key, value: object, original: object) -> bool:
+        return False
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
         epoch, skipped = self.epoch, self.phase is Phase.SKIPPED_BATCH
@@ -170,9 +174,13 @@ class Stage(ABC):
                     metric_state.load(metric, state)
             epoch.rollbacks = [rollback for rollback in epoch.rollbacks if epoch.batch_idx + 1 < rollback.below]
         self.commit_batch()
+        self.forget_batch()
         epoch.batches += self.phase is Phase.BATCH
         self.move_to(Phase.BETWEEN_BATCHES)
         self.capture.batch = self.capture.size = None
+
+    def forget_batch(self) -> None:  # noqa: B027 - only fix mode keeps anything of it
+        """The current batch is over."""
 
     def commit_batch(self) -> None:
         """Let the current batch's calls count."""
@@ -280,8 +288,7 @@ class Stage(ABC):
             self.audit.emit(events.NonFiniteFound(key, self.nonfinite.add(key, count)))
 
     def report_last_nonfinite(self) -> None:
-        """After an exception: count the failed batch too, and take the audit's stand-ins off the Metrics."""
-        close_shadows(self.keys)
+        """After an exception: count the failed batch too."""
         self._bad.add(self.epoch.open)
         self.fetch_totals()
         self.report_nonfinite(self.take_nonfinite())
@@ -290,10 +297,10 @@ class Stage(ABC):
         self.move_to(Phase.VALUES_FINAL)
         self.audit.emit(events.EpochHooksEnded(self.at, [*keys, *(logged.key for logged in self.metrics.in_epoch())]))
 
-    def report_epoch(self, published: Mapping[Key, Number]) -> None:
+    def report_epoch(self, published: Mapping[Key, Number], mends: frozenset[tuple[str, Kind]] = frozenset()) -> None:
         epoch, metrics = self.epoch, self.metrics.in_epoch()
         self.audit.emit(
-            events.EpochEnded(self.at, epoch.batches, epoch.missing_batches, published, self.totals(), metrics)
+            events.EpochEnded(self.at, epoch.batches, epoch.missing_batches, published, self.totals(), metrics, mends)
         )
 
     def write_epoch(self) -> None:

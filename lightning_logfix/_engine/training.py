@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from lightning_logfix._engine.counting import Counters
+from lightning_logfix._engine.fixing_stage import FixingStage
 from lightning_logfix._engine.handover import Handover
+from lightning_logfix._engine.mending import Mending, RunMetrics
 from lightning_logfix._engine.one_move import changes_everything, changes_step_values
 from lightning_logfix._engine.parts import Inputs, Outputs
 from lightning_logfix._engine.publisher import Publisher
@@ -37,7 +39,7 @@ class _BatchesEnd:
     late_hooks: bool  # one rank alone may have a bar
 
 
-class Training(TrainingStage):
+class Training(FixingStage, TrainingStage):
     """Writes step values every `log_every_n_steps`, and one row at each epoch's end."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
@@ -45,8 +47,9 @@ class Training(TrainingStage):
         self._exchange, self._writer, _, self._control = outputs
         own = OwnCounters(self.device, self.skip, self.options.is_x_axis)
         self.counters = Counters(own, self.keys, self._exchange.size)
-        self.publisher = Publisher(self, outputs, self.counters)
-        self.resumer = Resumer(self, outputs, self.counters, self._write_skipped_epoch)
+        self.mending = Mending(self, outputs, RunMetrics(inputs.metric_calls))
+        self.publisher = Publisher(self, outputs, self.counters, self.mending)
+        self.resumer = Resumer(self, outputs, self.counters, self.mending, self._write_skipped_epoch)
         self.x_axis = XAxis(self.options.x_axis, self.counters, self.audit.emit)
         self._callback_rows: dict[int, dict[int, Row]] = {}  # by step and logger, until that step is written
         self.stopped: StoppedEpoch | None = None
@@ -59,9 +62,16 @@ class Training(TrainingStage):
             return lambda key: wanted(key) and not key.shares_steps  # rank 0 sends none, so a merge would lack its part
         return wanted
 
+    def start_epoch(self) -> None:
+        super().start_epoch()
+        self.mending.run.sharing.start_training(self.mending.find_metrics())
+
     def prepare_batch(self, index: int, is_first: bool) -> None:
         if self.resumer.start_batch(index) or is_first:
             self.epoch.usage.watch(self._control.metrics())
+            self.mending.find_metrics()
+            self.mending.start_batches(None, index if self._control.loaders_have_state() else 0)
+        self.mending.start_batch()
         if self.epoch.usage.metrics:
             self.epoch.usage.start_batch()
 
@@ -201,6 +211,9 @@ class Training(TrainingStage):
         self.publisher.show_last_steps()
         if self.locate().epoch_is_over:
             self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(False, False), final=False)
+            for entry in self.metrics.entries.values():  # a validation hook may reset them
+                if entry.stale and entry.key.per_batch:
+                    entry.keep_state()
             self._expire_restored("training batches")
         self.audit.emit(ValidationStarted(self.at, self.epoch.numbers()))
 
@@ -236,7 +249,7 @@ class Training(TrainingStage):
         )
         self.stopped = None
         if any(end.stopped for end in ends):
-            sums = own_sums(self, SaveMoment())
+            sums = own_sums(self, self.mending, SaveMoment())
             by_rank = self._exchange.collect(sums)
             self.stopped = StoppedEpoch(epoch.batch_idx + 1 if epoch.batches else 0, by_rank or [sums], bool(by_rank))
         self._expire_restored("training batches")
@@ -260,7 +273,7 @@ class Training(TrainingStage):
 
     def end_callback_hooks(self) -> None:
         """In stock the bar's read computes the Metrics that the callbacks have logged, before the module's hook."""
-        self.metrics.hold(lambda key: not key.per_batch)
+        self.metrics.hold(lambda entry: not entry.key.per_batch)
 
     def end_module_hooks(self) -> None:
         points, _ = self.publisher.finalize(Topic.TRAINING_HOOKS, self.take_colliding_steps(), None)
@@ -296,7 +309,9 @@ class Training(TrainingStage):
         self._write_row()
 
     def end_epoch(self) -> None:
+        self.mending.end_epoch()
         self.publisher.end_epoch()
+        self.mending.run.sharing.end_training_epoch()
         self.resumer.restored.renew(self.epoch.values)
         super().end_epoch()
 
@@ -311,6 +326,7 @@ class Training(TrainingStage):
         """What `on_train_end` or `on_fit_end` has logged."""
         epoch, step = self._control.tested_weights().epoch, max(self.loop.step(), self.resumer.saved_step, 1) - 1
         self.publisher.write_last_hooks(lambda: RowPlace(self.x_axis.now(step), epoch, "training_epoch"), step)
+        self.mending.end_epoch()
         self.publisher.end_epoch()
         super().end_epoch()
 

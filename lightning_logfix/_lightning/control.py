@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from lightning_logfix._lightning.batch_sizes import BatchSizes
 from lightning_logfix._lightning.samples import SampleCounter
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.loop import Weights
@@ -16,6 +17,16 @@ class TrainerControl:
         self._view, self._trainer = view, view.trainer
         self.metrics, self.all_metrics = view.metrics, view.all_metrics
         self.count_samples, self.tested_weights = SampleCounter(view).count, tested_weights
+
+    def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes:
+        loaders = self._view.dataloaders(training)
+        loaders = loaders if loader is None else loaders[loader : loader + 1]
+        return BatchSizes(loaders[0] if len(loaders) == 1 and not self._draws_own_batches(training) else None, index)
+
+    def _draws_own_batches(self, training: bool) -> bool:
+        """The step takes `dataloader_iter`."""
+        loop = self._view.fit_loop if training else self._trainer._evaluation_loop
+        return "DataLoaderIter" in type(loop._data_fetcher).__name__
 
     def set_step(self, step: int) -> None:
         self._view.epoch_loop._batches_that_stepped = step

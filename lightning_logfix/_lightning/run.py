@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 from lightning_logfix._audit import comments
@@ -28,7 +29,8 @@ from lightning_logfix._lightning.loggers import Loggers
 from lightning_logfix._lightning.metric_reads import MetricReads
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.view import TrainerView
-from lightning_logfix._metrics.uncached import note_results
+from lightning_logfix._metrics.calls import MetricCalls, caches_result
+from lightning_logfix._metrics.groups import close_shadows
 from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.errors import LogFixError, contained, warn
 from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
@@ -73,7 +75,7 @@ class Run(ABC):
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
         self._checks = {rule.name for rule in rules if view.fitting and rule.name not in options.ignore}
-        self._reads = MetricReads(view)
+        self._reads, self._metric_calls = MetricReads(view), MetricCalls()
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
         self.is_trial = False
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
@@ -103,12 +105,13 @@ class Run(ABC):
 
     def inputs(self) -> Inputs:
         view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)
-        return Inputs(
-            self.capture, self.keys, view.device, view, self.options, nonfinite, self.state.history, self.auditor
-        )
+        parts = self.options, nonfinite, self.state.history, self.auditor, self._metric_calls
+        return Inputs(self.capture, self.keys, view.device, view, *parts)
 
     def attach(self, on_end: Call) -> None:
         self._undo = patches.attach(self.view.trainer, self.view.namespace, self)
+        self._undo.callback(self._metric_calls.close)
+        self._undo.callback(close_shadows, self.keys)
         self._undo.callback(on_end)
         if self.options.fixes and self.view.rank == 0 and not self.is_trial:
             self._folders.attach(self._undo)
@@ -229,7 +232,7 @@ class Run(ABC):
         self.follow(self._start_epoch)
         call()
         if self.view.trainer.accumulate_grad_batches > 1:  # a scheduler sets it in this hook
-            self.follow(lambda: note_results(self.view.metrics().values(), self._undo))
+            self.follow(lambda: self._metric_calls.watch(filterfalse(caches_result, self.view.metrics().values())))
 
     def _start_epoch(self) -> None:
         checkpoints = monitors.checkpoints(self.view.trainer, self.view.namespace)

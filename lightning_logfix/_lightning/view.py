@@ -18,8 +18,8 @@ from lightning_logfix._lightning.destinations import destinations
 from lightning_logfix._lightning.loss_scaling import LossScaling
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.nested import NestedModules, plain_path
+from lightning_logfix._metrics.calls import last_result
 from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
-from lightning_logfix._metrics.uncached import last_result
 from lightning_logfix._model.keys import is_batch_hook
 from lightning_logfix._model.loop import Destination, LoopPosition, Monitor, ScaledGradients, StageName
 from lightning_logfix._model.values import Number

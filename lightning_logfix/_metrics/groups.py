@@ -88,13 +88,15 @@ def can_shadow(metric: Metric) -> bool:
 
 
 class Shadow:
-    """A private copy of a follower, which is updated with whatever its leader is, until `close`."""
+    """A private copy of a Metric, which is updated with whatever `leader` is, until `close`."""
 
-    def __init__(self, follower: Follower, run: object) -> None:
-        self.metric: Metric | None = copy.copy(follower.metric)
-        metric_state.load(self.metric, metric_state.snapshot(follower.metric))
+    def __init__(self, metric: Metric, leader: Metric, run: object, empty: bool = False) -> None:
+        self.metric: Metric | None = copy.copy(metric)
+        metric_state.load(self.metric, metric_state.snapshot(metric))
+        if empty:
+            self.metric.reset()
         vars(self.metric)["validate_args"] = False  # the checks wait for the device
-        self._leader = follower.leader
+        self._leader = leader
         self._update: Callable[..., object] = vars(self._leader)["update"]
         vars(self._leader)["update"] = self  # a copy or a pickle of a Metric leaves this attribute out
         _open.setdefault(run, []).append(self)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.state import Mark
 from lightning_logfix._model.events import LoggedMetric
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import MetricState
@@ -27,11 +28,25 @@ class Entry:
     metric: Metric
     in_epoch: bool = False  # logged since the last reset
     stale: bool = False  # and since its result was last computed
-    held: MetricState | None = None
+    held: MetricState | None = None  # to compute, in place of what the Metric has
+    at_call: tuple[MetricState, Mark] | None = None  # the same, but only if the Metric is reset before then
     has_step_value: bool | None = None  # at the last call in this epoch
+
+    def keep_state(self) -> None:
+        self.at_call = metric_state.snapshot(self.metric), Mark(self.metric)
+
+    def was_reset_early(self) -> bool:
+        """More updates than at the call are a later addition, which stock would include too."""
+        if self.at_call is None or not self.stale:
+            return False
+        state, mark = self.at_call
+        if self.held is None and 0 < mark.updates >= metric_state.updates(self.metric) and not mark.is_current():
+            self.held = state
+        return self.held is state
 
     @property
     def status(self) -> Status:
+        self.was_reset_early()
         if self.held is not None:
             return Status(max(part["count"] for part in self.held.values()), False)
         return Status(metric_state.updates(self.metric), metric_state.cached_result(self.metric) is not None)
@@ -48,7 +63,7 @@ class LoggedMetrics:
         if entry is None or entry.metric is not metric:
             entry = self.entries[key.id] = Entry(key, metric)
         if counts and key.on_epoch:
-            entry.in_epoch, entry.stale, entry.held = True, True, None
+            entry.in_epoch, entry.stale, entry.held, entry.at_call = True, True, None, None
         return entry
 
     def objects(self) -> list[Metric]:
@@ -57,10 +72,10 @@ class LoggedMetrics:
     def in_epoch(self) -> list[LoggedMetric]:
         return [LoggedMetric(e.key, e.metric, e.held is not None) for e in self.entries.values() if e.in_epoch]
 
-    def hold(self, which: Callable[[Key], bool]) -> None:
+    def hold(self, which: Callable[[Entry], bool]) -> None:
         """Keep the present state for a later `compute`: the user may reset or refill the Metric before then."""
         for entry in self.entries.values():
-            if entry.stale and entry.held is None and which(entry.key):
+            if entry.stale and which(entry) and not entry.was_reset_early() and entry.held is None:
                 entry.held = metric_state.snapshot(entry.metric)
 
     def due(self, batches_only: bool) -> dict[str, Status]:

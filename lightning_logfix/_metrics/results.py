@@ -71,6 +71,7 @@ class MetricResults:
         results = {}
         for entry in self._logged.entries.values():
             if entry.stale and which(entry.key):
+                entry.was_reset_early()
                 with _lenient_if_nested(entry.key):
                     results[entry.key] = self._compute(entry, [], together=alone)
                 entry.stale = not alone

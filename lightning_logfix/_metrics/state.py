@@ -1,7 +1,8 @@
 """Copies, restores, merges and computes the state of torchmetrics objects."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch.nn import Module
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
+from lightning_logfix._model.randomness import random_state_kept
 from lightning_logfix._model.values import MetricState
 from lightning_logfix._reduce.device import moved
 
 # What Running and MinMaxMetric keep outside their registered states.
 _EXTRAS = ("_num_vals_seen", "min_val", "max_val")
+_EXACT = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
 
 
 def modules(root: Module, prefix: str = "") -> dict[str, Module]:
@@ -75,6 +78,52 @@ def may_use_collectives(metric: Metric) -> bool:
     return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
 
 
+def is_single(metric: Metric) -> bool:
+    """It has states, and no other Metric inside."""
+    return bool(metric._defaults) and len(parts(metric)) == 1
+
+
+def holders(metrics: Iterable[Metric]) -> list[Metric]:
+    """The Metrics with states among these and inside them, so that each state is in just one."""
+    found = {id(part): part for metric in metrics for part in parts(metric).values() if part._defaults}
+    inner = {id(part) for metric in found.values() for part in parts(metric).values() if part is not metric}
+    return [metric for known, metric in found.items() if known not in inner]
+
+
+def has_only_states(metric: Metric) -> bool:
+    """All its data is in registered states. A `reset` of the user's suggests that there is more."""
+    return all(type(part).reset.__module__.startswith("torchmetrics.") for part in parts(metric).values())
+
+
+def can_merge(metric: Metric) -> bool:
+    """The states after some updates and after others give, merged, the state after them all."""
+    return all(
+        not (part._defaults and part.full_state_update)
+        and vars(part).keys().isdisjoint(_EXTRAS)
+        and all(isinstance(part._defaults[name], list) or kind in _EXACT for name, kind in part._reductions.items())
+        for part in parts(metric).values()
+    )
+
+
+class Mark:
+    """Tells whether a Metric has been updated or reset since. It copies nothing, and does not read the device."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.updates = metric, updates(metric)
+        self._counts, self._objects = self._look()
+
+    def _look(self) -> tuple[list[int], list[object]]:
+        """An update raises a count. A reset replaces the tensors, and empties the lists."""
+        inside = parts(self.metric).values()
+        states = [getattr(part, name) for part in inside for name in part._defaults]
+        states += [vars(part)[name] for part in inside for name in _EXTRAS if name in vars(part)]
+        return [part._update_count for part in inside], [s[-1] if isinstance(s, list) and s else s for s in states]
+
+    def is_current(self) -> bool:
+        counts, objects = self._look()
+        return counts == self._counts and all(map(operator.is_, objects, self._objects))
+
+
 def elements(metric: Metric) -> int:
     """The size of the tensors that `snapshot` would copy."""
     states = (getattr(part, name) for part in parts(metric).values() for name in part._defaults)
@@ -92,6 +141,35 @@ def snapshot(metric: Metric, device: str | None = None) -> MetricState:
     }
 
 
+def on_cpu(state: MetricState) -> MetricState:
+    return {
+        path: {
+            "count": part["count"],
+            "states": {name: _copied(value, "cpu") for name, value in part["states"].items()},
+            "extras": {name: _copied(value, "cpu") for name, value in part["extras"].items()},
+        }
+        for path, part in state.items()
+    }
+
+
+def of_one_update(metric: Metric, states: dict[str, Any]) -> MetricState:
+    """From the states of a single Metric inside `forward`, which may have gradients."""
+    place = "cpu" if metric.compute_on_cpu else metric.device
+    kept = {name: _copied(value, place if isinstance(value, list) else None) for name, value in states.items()}
+    return {"": {"count": 1, "states": kept, "extras": {}}}
+
+
+def after_updates(metric: Metric, state: MetricState, calls: Sequence[tuple[Any, Any]]) -> MetricState:
+    """What these calls of `update` make of a state. The Metric and the random generators stay as they are."""
+    with preserved(metric), random_state_kept(metric.device):
+        load(metric, state)
+        if "validate_args" in vars(metric):  # the checks wait for the device, and have passed
+            vars(metric)["validate_args"] = False
+        for args, kwargs in calls:
+            metric.update(*args, **kwargs)
+        return snapshot(metric)
+
+
 def _copied(state: Any, device: str | torch.device | None) -> Any:
     if isinstance(state, Tensor):
         return moved(state.detach(), torch.device(device or state.device))
@@ -105,11 +183,6 @@ def extras(metric: Metric) -> dict[str, dict[str, object]]:
     return {path: {n: vars(part)[n] for n in _EXTRAS if n in vars(part)} for path, part in parts(metric).items()}
 
 
-def load_extras(metric: Metric, saved: dict[str, dict[str, object]]) -> None:
-    for path, part in parts(metric).items():
-        vars(part).update({name: value for name, value in saved.get(path, {}).items() if isinstance(value, Tensor)})
-
-
 def _fits(metric: Metric, state: MetricState) -> bool:
     """The state came from a Metric of this shape."""
     own = parts(metric)
@@ -120,6 +193,7 @@ def _fits(metric: Metric, state: MetricState) -> bool:
     return all(not isinstance(d, Tensor) or d.numel() <= 1 or d.shape == getattr(s, "shape", None) for d, s in pairs)
 
 
+@torch.inference_mode(False)  # or no later update could change the copies
 def load(metric: Metric, state: MetricState) -> None:
     for path, part in parts(metric).items():
         part._update_count, part._computed = state[path]["count"], None
@@ -133,10 +207,14 @@ def restore(metric: Metric, states: Sequence[MetricState]) -> bool:
     if not states:
         metric.reset()
         return True
-    state = _merge_states(metric, states) if all(_fits(metric, state) for state in states) else None
-    if state is not None:
+    if (state := joined(metric, states)) is not None:
         load(metric, state)
     return state is not None
+
+
+def joined(metric: Metric, states: Sequence[MetricState]) -> MetricState | None:
+    """One state from those of a checkpoint's ranks. None if they do not fit or merge."""
+    return merged(metric, states) if all(_fits(metric, state) for state in states) else None
 
 
 def _moved(entry: object, device: str | torch.device) -> object:
@@ -179,15 +257,19 @@ def gathering_with(metric: Metric, gather: Callable[..., list[Tensor]]) -> Itera
             part.dist_sync_fn = None
 
 
-def _merge_states(metric: Metric, states: Sequence[MetricState]) -> MetricState | None:
-    """One state from several ranks' states, or None where the Metric does not say how."""
+def merged(metric: Metric, states: Sequence[MetricState], as_ranks: bool = False) -> MetricState | None:
+    """One state from several, or None where the Metric does not say how.
+
+    `as_ranks` then stacks them, as a sync does: such a state can be computed, but not updated.
+    """
     if len(states) == 1:
         return states[0]
     result: MetricState = {}
+    unmerged = torch.clone if as_ranks else None
     for path, part in parts(metric).items():
         counts = [state[path]["count"] for state in states]
         values = {
-            name: _merge_values(kind, [state[path]["states"][name] for state in states], counts)
+            name: _merge_values(kind or unmerged, [state[path]["states"][name] for state in states], counts)
             for name, kind in part._reductions.items()
         }
         if any(value is None for value in values.values()):
@@ -205,6 +287,8 @@ def _merge_values(kind: Any, values: list[Any], counts: list[int]) -> object:
         return torch.cat(values)
     if kind is dim_zero_mean:
         return sum(value * count for value, count in zip(values, counts, strict=True)) / max(sum(counts), 1)
+    if kind is dim_zero_sum:  # a default of one element may have grown on some ranks only
+        return sum(values[1:], values[0])
     return None if kind is None else kind(torch.stack(values))
 
 

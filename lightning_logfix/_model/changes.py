@@ -16,8 +16,13 @@ Kind = Literal[
     "ranks",
     "refused",
     "repeats",
+    "reset",
+    "result",
     "resume",
+    "sanity",
+    "sharing",
     "steps",
+    "weight",
 ]
 Changes = dict[tuple[str, Kind], "Change"]
 

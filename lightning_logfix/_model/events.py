@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from torchmetrics import Metric
 
 from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.changes import Kind
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import FileNaming, LoopPosition, MetricRead, Padding, When
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
@@ -150,6 +151,10 @@ class EpochEnded(NamedTuple):
     published: Mapping[Key, Number]  # what the user gets: LogFix's values, or in audit mode stock's
     totals: Mapping[Key, Total]  # this rank's
     metrics: Sequence[LoggedMetric]
+    mends: frozenset[tuple[str, Kind]]  # what fix mode has mended, by key id
+
+    def has_mended(self, key: Key, *kinds: Kind) -> bool:
+        return any((key.root, kind) in self.mends for kind in kinds)
 
 
 class RankTotals(NamedTuple):

@@ -171,7 +171,7 @@ def on_two_ranks(lab):
     found = differing(lab, lambda logfix: fit(lab, step, [1 + 4 * lab.rank], logfix=logfix))
     trainer = lab.trainer(logfix={"drop_padding": True}, use_distributed_sampler=True)
     trainer.validate(lab.module(validation_step=logs(sync_dist=True)), data([9, 0, 0], 2), verbose=False)
-    return found, ("t", "padded samples count once (drop_padding=True)") in reasons(lab)
+    return found, ("t", "padded samples count once") in reasons(lab)
 
 
 def test_ranks(on_ranks):

@@ -10,6 +10,8 @@ from lightning_logfix._capture.resolve import Arguments, Resolver
 from lightning_logfix._engine.fixing import FixingEngine
 from lightning_logfix._engine.nonfinite import NonFiniteLog
 from lightning_logfix._engine.parts import Inputs, LoopControl, Outputs
+from lightning_logfix._lightning.batch_sizes import BatchSizes
+from lightning_logfix._metrics.calls import MetricCalls
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.loop import LoopPosition
@@ -128,10 +130,10 @@ class Fit:
         audit = SimpleNamespace(watches_batches=False, emit=lambda event: None)
         exchange = Exchange(SimpleNamespace(rank=0, size=1, device=device.device, gather=None), keys, None)
         writer = RowWriter(lambda: [self.sink], keys, Axes(), options.epoch_axis)
-        control = Mock(LoopControl, metrics=dict, all_metrics=dict)
+        control = Mock(LoopControl, metrics=dict, all_metrics=dict, batch_sizes=lambda *_: BatchSizes(None, 0))
         nonfinite = NonFiniteLog(options.nonfinite, 0)
         self.engine = FixingEngine(
-            Inputs(self._capture, keys, device, self.loop, options, nonfinite, self.history, audit),
+            Inputs(self._capture, keys, device, self.loop, options, nonfinite, self.history, audit, MetricCalls()),
             Outputs(exchange, writer, lambda: self._dicts, control),
         )
         self.engine.start_training()

@@ -105,10 +105,11 @@ def test_the_sanity_check_sets_no_record(lab, place, in_collection):
 
 
 @pytest.mark.parametrize("mode", ["fix", "audit"])
-def test_a_record_from_the_sanity_check_that_the_user_computes_is_reported(lab, mode):
+def test_a_record_from_the_sanity_check_that_the_user_computes_is_mended_or_reported(lab, mode):
     def at_end(self):
         self.log("max", self.best.compute()["max"])
         self.best.reset()
 
     fit_after_a_sanity_check_of_40(lab, MinMaxMetric(MeanMetric()), at_end=at_end, logfix={"mode": mode})
-    assert (largest(lab), set(found(lab))) == ([40, 40], {("metric-never-reset", "max")})
+    right = ([5, 5], set()) if mode == "fix" else ([40, 40], {("metric-never-reset", "max")})
+    assert (largest(lab), set(found(lab))) == right

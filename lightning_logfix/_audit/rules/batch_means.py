@@ -16,7 +16,7 @@ from lightning_logfix._audit.flow.meaning import Kind
 from lightning_logfix._audit.flow.trace import Logged, Trace
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.tallies import Feed, Irregular, ListTally, MetricTally, Path, SumTally, Tally
-from lightning_logfix._audit.watcher import Findings, words
+from lightning_logfix._audit.watcher import Findings, differs, words
 from lightning_logfix._audit.weighing import Counter, Means, Scalar, Weighing
 from lightning_logfix._metrics.means import is_plain_mean
 from lightning_logfix._metrics.state import updates
@@ -185,9 +185,10 @@ class UnweightedMeanMetric(_MeanOfMeans):
     """A `MeanMetric` is given each batch's mean, and no weight.
 
     It then weighs all batches alike, so each sample of a short last batch counts for more than the others.
-    Lightning's `batch_size` does not reach a Metric. LogFix reads from your source whether the value is a
-    mean over the batch, or else goes by its name and says "likely". It reports only if the right weights
-    give another number.
+    Fix mode weighs each batch by its samples, if the Metric or what its `compute()` returns is logged. It
+    still reports a mean over tokens, or a number that you derive from the result. LogFix reads from your
+    source whether the value is a mean over the batch, or else goes by its name and says "likely". It
+    reports only if the right weights give another number.
     """
 
     name = "unweighted-mean-metric"
@@ -213,8 +214,12 @@ class UnweightedMeanMetric(_MeanOfMeans):
         uses = self.metrics.uses(event.at.training)
         computed = [use.key for use in uses if use.origin.metric is metric and use.certain]
         keys = [key for key in objects + computed if key in event.published]
+        weighed = [key for key in keys if event.has_mended(key, "weight")]
+        if weighed and measured.suspect.counter.unit == "samples":
+            return []
         if self.trainer.world_size == 1:
-            keys = [key for key in keys if measured.means.is_plain(event.published[key])]
+            wrong = [key for key in weighed if differs(event.published[key], measured.means.weighted)]
+            keys = [key for key in keys if key in wrong or measured.means.is_plain(event.published[key])]
         return keys + _with_the_plain_mean(measured.means, event)
 
     def account(self, measured: _Measured, key: Key) -> tuple[str, str]:

@@ -62,8 +62,9 @@ class BatchSizeGuess(Rule):
 
     Without `batch_size`, Lightning takes the length of the first tensor in the batch. That is the
     sequence length in time-major data, the channels in a list of images, and the nodes in a batch of
-    graphs. LogFix compares the guess with the dataloader's batch size and the batch's structure, and
-    reports only if the right weights give another mean.
+    graphs. Fix mode mends a guess that never changes. One that varies may be the weight that you want, so
+    LogFix compares it with the dataloader's batch size and the batch's structure, and reports it if the
+    numbers of samples give another mean.
     """
 
     name = "batch-size-guess"

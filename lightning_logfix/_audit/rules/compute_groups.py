@@ -82,7 +82,7 @@ class MergedComputeGroup(Rule):
                 count = updates(follower.leader)
                 # The `update` that forms the groups still reaches each Metric. A shadow would be compiled into a step.
                 can = count <= are_new and groups.can_shadow(follower.metric) and not _is_compiled(self.trainer.module)
-                shadow = Shadow(follower, self.keys) if can else None
+                shadow = Shadow(follower.metric, follower.leader, self.keys) if can else None
                 self._suspects[training].append(_Suspect(path, follower, shadow, 0 if are_new else count))
 
     def _let_go(self, training: bool, used_too: bool) -> None:

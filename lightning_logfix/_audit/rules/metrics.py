@@ -8,6 +8,7 @@ from lightning_logfix._audit.metric_watch import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.groups import Shadow, can_shadow, close_shadows
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -30,15 +31,16 @@ class _Postponed(Rule):
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         for key in [key for key in self._waiting if key.training == event.at.training]:
             message, fix, correct = self._waiting.pop(key)
-            yield self.finding(key, message, fix, event.published.get(key), correct)
+            if not event.has_mended(key, "sharing", "reset"):
+                yield self.finding(key, message, fix, event.published.get(key), correct)
 
 
 class MetricNeverReset(_Postponed):
     """A Metric's `compute()` is logged at the epoch's end, and the Metric is not reset.
 
     Lightning resets only Metrics that are logged as objects. Any other keeps the data of all earlier
-    epochs, and of the sanity check. A best-so-far, such as a `MaxMetric`, is meant to last, so it is
-    reported only if the sanity check's value is in it.
+    epochs. A best-so-far, such as a `MaxMetric`, is meant to last, and is not reported. Stock also leaves
+    the sanity check's data in all of them, which fix mode takes out and audit mode reports.
     """
 
     name = "metric-never-reset"
@@ -49,9 +51,15 @@ class MetricNeverReset(_Postponed):
         super().start()
         self._counts: dict[int, int] = {}  # each Metric's updates when its result was last logged
         self._sanity_records: list[tuple[str, Tensor]] = []
+        self._unchecked: dict[int, Shadow] = {}  # each best-so-far as it would be without the sanity check
 
     def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
+        close_shadows(self.keys, list(self._unchecked.values()))
+        self._unchecked = {}
         if event.at.sanity:
+            for metric in self.metrics.metrics.values():
+                if updates(metric) and metric_state.keeps_extremes(metric) and can_shadow(metric):
+                    self._unchecked[id(metric)] = Shadow(metric, metric, self.keys, empty=True)
             self._sanity_records = [
                 (path, record)
                 for path, metric in self.metrics.metrics.items()
@@ -97,7 +105,9 @@ class MetricNeverReset(_Postponed):
             if span.from_sanity_check:
                 message = f"{includes} the sanity check's value, from before any training."
                 resets = not metric_state.extras(metric)[""]  # a `MinMaxMetric` would keep its records
-                self.postpone(key, message, (resets and advice.reset_before_training()) or _NO_SANITY_CHECK, None)
+                shadow = self._unchecked.get(id(metric)) if use.certain else None
+                alone = None if shadow is None or shadow.metric is None else self.metrics.result(shadow.metric, None)
+                self.postpone(key, message, (resets and advice.reset_before_training()) or _NO_SANITY_CHECK, alone)
         elif span.from_sanity_check or span.start >= self._counts.get(id(metric), span.start + 1):
             source = "the sanity check" if span.from_sanity_check else "earlier epochs"
             message = f"{includes} data from {source}, because `{advice.code}` is not reset."
@@ -116,7 +126,8 @@ class MetricResetEarly(Rule):
     """A Metric object is logged, and reset before its result is computed.
 
     Logging an object does not compute it yet. That happens after the hook, when a `reset()` has already
-    emptied it. Lightning then resets it for you.
+    emptied it. Fix mode computes what the Metric held at a call in an epoch's hook, or after the last
+    batch. It cannot mend a reset in each batch. Leave the reset out: Lightning does it for you.
     """
 
     name = "metric-reset-early"
@@ -208,7 +219,8 @@ class SharedMetric(_Postponed):
     """One Metric object serves training and validation, or several dataloaders.
 
     A Metric has one state. The second user's result includes the first's data, and validation's reset
-    wipes what training had gathered.
+    wipes what training had gathered. Fix mode keeps their data apart, and reports only where it cannot,
+    as for a Metric with a `reset` of your own.
     """
 
     name = "shared-metric"

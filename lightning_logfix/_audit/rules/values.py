@@ -61,13 +61,14 @@ class BatchAveragedMetric(Rule):
 
     The mean of per-batch scores is not the score of the data set. It depends on the batch size and on
     the order of the rows, and can be far off when rows are sorted by label. The mean of a running
-    `compute()` is wrong too. If the value comes from a Metric of the module, LogFix measures the true
-    score. If not, it goes by the name, and says "likely".
+    `compute()` is wrong too. Where the value is the very tensor that a Metric of the module has returned
+    for the batch, fix mode logs the true score, and audit mode measures it. For any other value, LogFix
+    goes by the name, and says "likely".
     """
 
     name = "batch-averaged-metric"
     varies_with = "batches"
-    bad = 'self.log("f1", self.f1(preds, y))'
+    bad = 'self.log("f1", f1_score(preds, y, task="binary"))'
     good = 'self.f1.update(preds, y)\nself.log("f1", self.f1)'
     _TRIES = 3  # epochs in which to measure; `compute` can be costly
 
@@ -116,8 +117,10 @@ class BatchAveragedMetric(Rule):
         keys = [key for key in self._suspects if key.training == event.at.training]
         published = event.published if keys and not event.at.sanity else {}
         for key in keys:
+            if event.has_mended(key, "result"):
+                del self._suspects[key]
             # `fast_dev_run` shows one batch of a loop that has more.
-            if key in published and self._calls(key) > (not self.trainer.fast_dev_run):
+            elif key in published and self._calls(key) > (not self.trainer.fast_dev_run):
                 yield from self._judge(event, key, published[key])
         self._measured = {key: number for key, number in self._measured.items() if key.training != event.at.training}
         self._layouts = Counter(

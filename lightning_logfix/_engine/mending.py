@@ -1,0 +1,241 @@
+"""Fix mode: gives a stage's batches their weights, and its Metrics their own results."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchmetrics import Metric
+
+from lightning_logfix._checkpoint.arrays import to_plain
+from lightning_logfix._checkpoint.state import SavedResult
+from lightning_logfix._engine.parts import BatchSizes, Outputs
+from lightning_logfix._engine.stage import Stage
+from lightning_logfix._engine.state import Phase
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.calls import MetricCalls
+from lightning_logfix._metrics.means import MeanWeights, is_plain_mean
+from lightning_logfix._metrics.own_results import (
+    ComputedResults,
+    Offer,
+    OwnResults,
+    Source,
+    is_same,
+    offers_of,
+    own_numbers,
+)
+from lightning_logfix._metrics.sharing import SharedMetrics
+from lightning_logfix._model.changes import Kind
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
+
+_BY_SAMPLES = "each batch weighs as much as its samples"
+_BY_STAGE = "its Metric is kept apart from the other stage"
+
+
+@dataclass(frozen=True)
+class RankMends:
+    """One rank's part of an exchange."""
+
+    offers: dict[str, Offer] = field(default_factory=dict)
+    changes: dict[tuple[str, Kind], str] = field(default_factory=dict)  # only some ranks may have a short batch
+
+
+class _Computed(NamedTuple):
+    """A logged result of `compute()`. The source has a state if the key is to get that one's result."""
+
+    source: Source
+    needs_reset: bool  # or training's data may be meant to be in it
+
+
+class RunMetrics:
+    """What both stages know of the Metrics."""
+
+    def __init__(self, calls: MetricCalls) -> None:
+        self.calls, self.sharing = calls, SharedMetrics(calls)
+        self.logged: dict[int, None] = {}  # those whose result is an epoch value, after which they are reset
+
+
+class Mending:
+    """The stage tells it of its batches and calls. `Publisher.finalize` asks it for the numbers."""
+
+    def __init__(self, stage: Stage, outputs: Outputs, run: RunMetrics) -> None:
+        self._stage, self.run, self._calls = stage, run, run.calls
+        self._exchange, self._control, self._changes = outputs.exchange, outputs.control, outputs.writer.changes
+        self.means, self.results = MeanWeights(), OwnResults(run.calls)
+        self._sizes: BatchSizes | None = None
+        self._batch = 0  # counts them
+        self._mended: dict[tuple[str, Kind], str] = {}
+        self._computed: dict[str, _Computed | None] = {}  # for the keys of epoch-level hooks
+        self._sources = ComputedResults(run.calls)
+        self._offered: dict[str, Source] = {}
+        self.made: set[tuple[str, Kind]] = set()  # this epoch's mends by key, also those that moved no number
+
+    def find_metrics(self) -> list[Metric]:
+        self._calls.watch(found := list(self._control.all_metrics().values()))
+        self._stage.capture.watches_metrics |= bool(found)  # never unset, which would compile again
+        return found
+
+    def start_batches(self, loader: int | None, index: int) -> None:
+        """Of a training epoch, or of one dataloader."""
+        self._sizes = self._control.batch_sizes(self._stage.training, loader, index)
+
+    def start_batch(self) -> None:
+        if (sizes := self._sizes) is not None:
+            sizes.index += 1
+            self._stage.capture.weight = sizes.weight
+        self._batch += 1
+        self._calls.in_batch, self._calls.between_batches = True, False
+
+    def follows(self, key: Key, value: object, original: object) -> bool:
+        """Whether each of the key's calls has to come here."""
+        if not (key.on_epoch and key.reduction == "mean" and key.group is None and self._calls.in_batch):
+            return False
+        if self._sizes is not None and self._sizes.one_by_one:  # the mean over the samples may be meant
+            self.results.partial.add(key.id)
+        return self.results.add_call(key, value, original, self._stage.phase is Phase.BATCH)
+
+    def commit_batch(self) -> None:
+        """A checkpoint may ask for this ahead of the batch's end."""
+        calls, stage, sizes = self._calls, self._stage, self._sizes
+        if stage.phase is Phase.BATCH and sizes is not None:
+            if sizes.has_mended:
+                sizes.has_mended = False
+                signatures = (call.signature for values in stage.epoch.open for call in values.layout.calls)
+                self._mended |= {(s.key.id, "weight"): _BY_SAMPLES for s in signatures if s.infers_size}
+            if calls.means or calls.updates or calls.results:
+                was_in_batch, calls.in_batch = calls.in_batch, False
+                means, updates, calls.means, calls.updates = calls.means, calls.updates, [], []
+                if means:
+                    self.means.add_batch(means, self._batch, sizes.samples(stage.capture.batch), sizes.usual)
+                self.run.sharing.add_batch(updates)
+                self.results.end_batch()
+                calls.in_batch = was_in_batch
+
+    def end_batch(self) -> None:
+        self._calls.in_batch, self._calls.between_batches = False, True
+        self._calls.clear()
+
+    def metric_logged(self, key: Key, metric: Metric) -> None:
+        if not key.on_epoch:
+            return
+        if id(metric) not in self.run.logged:
+            self._note_logged(metric)
+        if not key.training:
+            self.run.sharing.take_training_out(metric)
+        if not key.per_batch:
+            self.weigh_means(map(id, metric_state.parts(metric).values()))
+
+    def _note_logged(self, metric: Metric) -> None:
+        parts = dict.fromkeys(map(id, metric_state.parts(metric).values()))
+        self.run.logged |= parts
+        self.run.sharing.per_epoch.update(parts)
+
+    def weigh_means(self, metrics: Iterable[int] | None = None, always: bool = False) -> None:
+        """Of the logged Metrics, or of these."""
+        self.means.apply(self.run.logged if metrics is None else metrics, always or self._exchange.size > 1)
+
+    def hook_value_logged(self, key: Key, value: object) -> None:
+        """If it is what a Metric's `compute()` has returned, it may lack a mend that could not be made in time."""
+        found = self._sources.source_of(value) if key.reduction in ("mean", "min", "max", "last") else None
+        if key.id in self._computed or found is None:  # the key's values are reduced with each other
+            self._computed[key.id] = None
+            return
+        metric = found.metric
+        state = None if key.training else self.run.sharing.without_training(metric)
+        needs_reset = state is not None
+        if state is None and is_plain_mean(metric) and id(metric) not in self.run.logged:
+            state = self.means.weighted(metric)
+        is_global = self._exchange.size == 1 or (metric.sync_on_compute and metric.process_group is None)
+        self._computed[key.id] = _Computed(found._replace(state=state if is_global else None), needs_reset)
+
+    def _computed_keys(self) -> dict[str, _Computed]:
+        return {key_id: computed for key_id, computed in self._computed.items() if computed is not None}
+
+    def own_part(self) -> RankMends:
+        """The stage's batches, or its hooks, are over."""
+        stage, sharing = self._stage, self.run.sharing
+        self.weigh_means()
+        self._offered = {} if stage.at.sanity else self.results.whole()
+        uses = [(key, metric) for key, metric, _ in stage.metrics.in_epoch()]
+        for key_id, (source, needs_reset) in self._computed_keys().items():
+            if source.state is None:
+                uses.append((stage.keys[key_id], source.metric))
+            elif not (stage.at.sanity or (needs_reset and metric_state.updates(source.metric))):
+                self._offered[key_id] = source
+        for key, metric in uses if not stage.at.sanity else ():
+            for part in metric_state.parts(metric).values():
+                if id(part) in self.run.logged and self.means.is_uneven(part):
+                    self._mended[key.id, "weight"] = _BY_SAMPLES
+                if id(part) in sharing.apart_by_stage:
+                    self._mended[key.id, "sharing"] = _BY_STAGE
+                elif id(part) in sharing.apart_by_loader and key.loader:
+                    self._mended[key.id, "sharing"] = "its Metric is kept apart from the other dataloaders"
+                if id(part) in sharing.sanity_checked:
+                    self._mended[key.id, "sanity"] = "its Metric leaves the sanity check out"
+        for entry in stage.metrics.entries.values():
+            if entry.was_reset_early() and not (entry.key.per_batch and id(entry.metric) in sharing.apart_by_stage):
+                self._mended[entry.key.id, "reset"] = "computed from what its Metric held before the reset"
+        changes, self._mended = {} if stage.at.sanity else self._mended, {}
+        fresh = {i: source for i, source in self._offered.items() if i in stage.epoch.changed}
+        return RankMends(offers_of(fresh, stage.keys.__getitem__), changes)
+
+    def mended(self, numbers: Mapping[Key, Number], by_rank: Sequence[RankMends]) -> dict[Key, Number]:
+        """The numbers, with each Metric's own result in its place. It may start a collective."""
+        stage, mended = self._stage, dict(numbers)
+        for (key_id, kind), reason in {slot: why for part in by_rank for slot, why in part.changes.items()}.items():
+            self.made.add((key_id, kind))
+            self._changes.note(stage.keys[key_id], kind, reason)
+        offers, logged = [part.offers for part in by_rank], list(stage.epoch.rank_totals.values())
+        for key, number in own_numbers(self._offered, offers, logged, self._exchange, stage.keys.__getitem__).items():
+            if key not in numbers or (stage.skip and not math.isfinite(number)):
+                continue
+            kind, reason = self._reason(key)
+            self.made.add((key.id, kind))
+            if not is_same(number, numbers[key]):
+                mended[key] = number
+                self._changes.note(key, kind, reason)
+        return mended
+
+    def _reason(self, key: Key) -> tuple[Kind, str]:
+        if key.per_batch:
+            return "result", "its Metric's result over all the data, not the mean of the batches' results"
+        if (computed := self._computed[key.id]) and computed.needs_reset:
+            return "sharing", _BY_STAGE
+        return "weight", _BY_SAMPLES
+
+    def end_epoch(self) -> None:
+        """The hooks are over. A Metric whose result they have logged, and which they have reset, serves one epoch."""
+        for source, _ in self._computed_keys().values():
+            if not metric_state.updates(source.metric):
+                self._note_logged(source.metric)
+        self._sources.clear()
+        self.results.end_epoch()
+        self._computed, self._offered, self._mended, self.made = {}, {}, {}, set()
+
+    def saved_results(self) -> tuple[dict[str, SavedResult], list[str]]:
+        """For a checkpoint, and the keys whose state it cannot hold."""
+        saved, unsaved, states = {}, [], {}
+        sources = self.results.whole()
+        paths = {id(metric): path for path, metric in self._control.all_metrics().items()} if sources else {}
+        for key_id, (metric, entry, state) in sources.items():
+            try:
+                if id(state) not in states:
+                    states[id(state)] = to_plain(metric_state.on_cpu(state or {}))
+                saved[key_id] = paths[id(metric)], list(entry), states[id(state)]
+            except (KeyError, TypeError):
+                unsaved.append(key_id)
+        return saved, unsaved
+
+    def load_results(self, saved: Mapping[str, list[SavedResult]], partial: set[str]) -> None:
+        """`saved` has the parts of the ranks that this one goes on for."""
+        self.results.partial |= partial
+        metrics = self._control.all_metrics() if saved else {}
+        for key_id, parts in saved.items():
+            path, entry, _ = parts[0]
+            if path in metrics and (state := metric_state.joined(metrics[path], [state for *_, state in parts])):
+                with metric_state.preserved(metric := metrics[path]):  # this brings it to the Metric's device
+                    metric_state.load(metric, state)
+                    self.results.sources[key_id] = Source(metric, tuple(entry), metric_state.snapshot(metric))
+            else:
+                self._stage.withhold(key_id, "its Metric has changed, is gone, or cannot be merged over ranks")

@@ -1,0 +1,152 @@
+"""Notes the calls of a Metric's `update` and `compute`, which `forward` makes too.
+
+torchmetrics keeps both as attributes of the object, and leaves them out of copies and pickles. So the stand-ins reach
+no checkpoint. They only copy and append, which `torch.compile` can trace.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.means import is_plain_mean
+
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+# The Metric, what it returned and a copy of that; its states after that batch alone, and what `_Update` has noted.
+BatchResult = tuple[Metric, object, object, dict[str, Any], Any]
+
+
+class MetricCalls:
+    """What the watched Metrics have done in the current batch, or since the last one."""
+
+    def __init__(self) -> None:
+        self.in_batch = self.between_batches = False  # nothing is noted until one is set
+        self.computed: list[tuple[Metric, object, object]] = []  # between batches: each result, and a copy of it
+        self.results: list[BatchResult] = []
+        self.means: list[tuple[Metric, object]] = []  # a `MeanMetric`'s value; None unless it is one without a weight
+        self.updates: list[tuple[Metric, Arguments]] = []  # of the Metrics whose states cannot be merged
+        self._computes: dict[int, _Compute] = {}
+        self._stand_ins: list[_StandIn] = []
+
+    def watch(self, metrics: Iterable[Metric]) -> None:
+        """Until `close`."""
+        for metric in metrics:
+            if id(metric) not in self._computes and "compute" in vars(metric):
+                self._computes[id(metric)] = compute = _Compute(self, metric)
+                self._stand_ins.append(compute)
+                if is_plain_mean(metric):
+                    self._stand_ins.append(_MeanUpdate(compute))
+                elif metric_state.is_single(metric) and not metric_state.can_merge(metric):
+                    self._stand_ins.append(_Update(compute))
+
+    def close(self) -> None:
+        self.in_batch, self.between_batches, self._computes = False, False, {}
+        self.clear()
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+
+    def before_empty_read(self, metric: Metric, action: Callable[[], None] | None) -> None:
+        """`action` runs if the Metric is computed while it has no data."""
+        if (compute := self._computes.get(id(metric))) is not None:
+            compute.before_empty_read = action
+
+    def clear(self) -> None:
+        self.results, self.means, self.updates, self.computed = [], [], [], []
+
+
+class _StandIn:
+    name: str
+
+    def __init__(self, calls: MetricCalls, metric: Metric) -> None:
+        self.calls, self.metric, self.method = calls, metric, vars(metric)[self.name]
+        self.__wrapped__ = self.method  # for `inspect.signature`
+        vars(metric)[self.name] = self
+
+    def remove(self) -> None:
+        if vars(self.metric).get(self.name) is self:
+            vars(self.metric)[self.name] = self.method
+
+
+class _Compute(_StandIn):
+    name = "compute"
+
+    def __init__(self, calls: MetricCalls, metric: Metric) -> None:
+        self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
+        self.result: object = None
+        self.given: object = None  # to the last `update`
+        self.before_empty_read: Callable[[], None] | None = None
+        super().__init__(calls, metric)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        metric = self.metric
+        if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
+            states = {name: _kept(getattr(metric, name)) for name in metric._defaults}
+            result = self.method(*args, **kwargs)
+            self.calls.results.append((metric, result, _copied(result), states, self.given))
+        else:
+            if self.before_empty_read is not None and not metric._update_count:
+                self.before_empty_read()
+            result = self.method(*args, **kwargs)
+            if self.calls.between_batches and metric._should_unsync and self.is_single:
+                self.calls.computed.append((metric, result, _copied(result)))
+        if not self.caches:
+            self.result = result
+        return result
+
+
+class _Update(_StandIn):
+    name = "update"
+
+    def __init__(self, compute: _Compute) -> None:
+        self.compute = compute
+        super().__init__(compute.calls, compute.metric)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        metric = self.metric
+        updates_twice = metric.full_state_update is not False or metric.dist_sync_on_step  # in each `forward`
+        if self.calls.in_batch and (metric._should_unsync or not updates_twice):
+            self.note(args, kwargs)
+        return self.method(*args, **kwargs)
+
+    def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = self.compute.given = _copied(args), _copied(kwargs)
+        self.calls.updates.append((self.metric, given))
+
+
+class _MeanUpdate(_Update):
+    def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        value = args[0] if args else kwargs.get("value")
+        weight = args[1] if len(args) > 1 else kwargs.get("weight")
+        is_one = isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
+        given = self.compute.given = _copied(value) if is_one and weight is None else None
+        self.calls.means.append((self.metric, given))
+
+
+def _kept(state: object) -> object:
+    """`forward` goes on to replace a tensor, and never changes it. A list it may empty."""
+    return list(state) if isinstance(state, list) else state
+
+
+def _copied(value: Any) -> Any:
+    """The caller may go on to change its tensors in place."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if type(value) is list or type(value) is tuple:
+        return type(value)([_copied(entry) for entry in value])
+    return {name: _copied(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
+
+
+def caches_result(metric: Metric) -> bool:
+    """A wrapper such as `RunningMean` does not, nor does arithmetic on Metrics."""
+    if isinstance(compute := vars(metric).get("compute"), _Compute):
+        return compute.caches
+    return getattr(metric, "compute_with_cache", True) and hasattr(compute, "__wrapped__")
+
+
+def last_result(metric: Metric) -> object:
+    """What `compute` last returned, unless it ran inside `forward`, for one batch."""
+    if not isinstance(compute := vars(metric).get("compute"), _Compute) or compute.caches:
+        return metric_state.cached_result(metric)
+    return None if compute.result is metric_state.step_value(metric) else compute.result

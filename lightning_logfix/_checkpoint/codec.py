@@ -1,4 +1,4 @@
-"""Turns the state into plain data with a version and a checksum, and back. Each version has a module."""
+"""Turns the state into plain data with a version and a checksum, and back."""
 
 import json
 import zlib
@@ -9,7 +9,7 @@ from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._model.errors import LogFixError
 
-VERSION = 2
+VERSION = 3
 _WAY_OUT = "To resume without it, delete checkpoint['callbacks']['LogFix']; the weights are not affected."
 
 

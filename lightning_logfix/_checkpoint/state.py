@@ -67,6 +67,7 @@ class Progress:
     published: Published = field(default_factory=Published)
     counters: list[RankCounters] = field(default_factory=list)
     guessed: list[str] = field(default_factory=list)  # counters of which the other ranks' last steps are not known
+    records: dict[str, dict[str, float]] = field(default_factory=dict)  # each best-so-far, by attribute path
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Version 2 of the stored state, as docs/formats.md describes it."""
+"""The stored state since version 2, as docs/formats.md describes it. What version 3 has added has defaults."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy

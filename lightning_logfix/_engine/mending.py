@@ -12,6 +12,7 @@ from lightning_logfix._checkpoint.state import SavedResult
 from lightning_logfix._engine.parts import BatchSizes, Outputs
 from lightning_logfix._engine.stage import Stage
 from lightning_logfix._engine.state import Phase
+from lightning_logfix._metrics import records
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import MetricCalls
 from lightning_logfix._metrics.means import MeanWeights, is_plain_mean
@@ -54,6 +55,7 @@ class RunMetrics:
     def __init__(self, calls: MetricCalls) -> None:
         self.calls, self.sharing = calls, SharedMetrics(calls)
         self.logged: dict[int, None] = {}  # those whose result is an epoch value, after which they are reset
+        self.resumed: set[int] = set()  # each best-so-far that has its record back from a checkpoint
 
 
 class Mending:
@@ -173,6 +175,8 @@ class Mending:
                     self._mended[key.id, "sharing"] = "its Metric is kept apart from the other dataloaders"
                 if id(part) in sharing.sanity_checked:
                     self._mended[key.id, "sanity"] = "its Metric leaves the sanity check out"
+                if id(part) in self.run.resumed:
+                    self._mended[key.id, "resume"] = "carried through a resume"
         for entry in stage.metrics.entries.values():
             if entry.was_reset_early() and not (entry.key.per_batch and id(entry.metric) in sharing.apart_by_stage):
                 self._mended[entry.key.id, "reset"] = "computed from what its Metric held before the reset"
@@ -226,6 +230,12 @@ class Mending:
             except (KeyError, TypeError):
                 unsaved.append(key_id)
         return saved, unsaved
+
+    def saved_records(self) -> records.Records:
+        return records.records_of(self._control.all_metrics(), self.run.sharing.per_epoch)
+
+    def load_records(self, saved: records.Records) -> None:
+        self.run.resumed = records.put_back(saved, self._control.all_metrics())
 
     def load_results(self, saved: Mapping[str, list[SavedResult]], partial: set[str]) -> None:
         """`saved` has the parts of the ranks that this one goes on for."""

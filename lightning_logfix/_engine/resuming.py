@@ -13,6 +13,7 @@ from lightning_logfix._engine.training_stage import TrainingStage
 from lightning_logfix._engine.x_axis import axis_names
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.means import is_plain_mean
+from lightning_logfix._metrics.records import Records
 from lightning_logfix._model import history
 from lightning_logfix._model.errors import warn
 from lightning_logfix._reduce.steps import Step
@@ -37,6 +38,7 @@ class Resumer:
         self.pending: Progress | None = None  # loaded, and not yet applied
         self._before_first_batch: Progress | None = None
         self._next_step: int | None = None
+        self._records: Records = {}
         self.saved_step = 0  # Lightning's own count may lack the checkpoint's last step
         self._lacks_axis = False
         self.uncounted_batches = 0  # from before this run, whose samples nobody has counted
@@ -45,7 +47,7 @@ class Resumer:
         self._next_step = None
         self.pending = self._before_first_batch = saved
         self._counters.load(saved.counters if saved else ())
-        self.saved_step = saved.next_step if saved else 0
+        self.saved_step, self._records = (saved.next_step, saved.records) if saved else (0, {})
         if saved is not None:
             for key in saved.keys:
                 self._stage.keys.remember(key)
@@ -81,6 +83,12 @@ class Resumer:
             for path, metric in self._control.metrics().items():
                 if path in saved.evaluation_metrics:
                     metric.reset()
+
+    def put_records_back(self) -> None:
+        """After `on_train_start`, where users empty a best-so-far of the sanity check, and ahead of any other hook."""
+        if records := self._records:
+            self._records = {}
+            self._mending.load_records(records)
 
     def check_axis(self) -> None:
         """After a step, when it is known how the axis is logged. A counter of the user's may have its own state."""
@@ -127,6 +135,7 @@ class Resumer:
         stage, saved, ranks = self._stage, self.pending, self._exchange
         if saved is None:
             return
+        self.put_records_back()
         at = ResumePoint(stage.locate().epoch, batch_idx, self._control.loaders_have_state(), ranks.rank, ranks.size)
         if (plan := plan_resume(saved, at, stage.skip)) is None:
             return

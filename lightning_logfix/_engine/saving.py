@@ -120,6 +120,7 @@ def own_progress(
         # The module's own state may bring back what an open validation has put into these.
         evaluation_metrics=sorted(evaluated | epoch.usage.filled_by_validation()),
         nonfinite=nonfinite,
+        records=mending.saved_records(),
     )
     used = [*nonfinite, *(point.key for point in steps.unwritten + steps.open), *progress.withheld]
     used += [key_id for part in sums for key_id in (*part.totals, *part.nonfinite, *part.logged, *part.due)]

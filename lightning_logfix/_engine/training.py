@@ -63,6 +63,8 @@ class Training(FixingStage, TrainingStage):
         return wanted
 
     def start_epoch(self) -> None:
+        if self.phase is Phase.START_HOOKS:  # those of training are over, and the first epoch's follow
+            self.resumer.put_records_back()
         super().start_epoch()
         self.mending.run.sharing.start_training(self.mending.find_metrics())
 

@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.codec import Encoder
-from lightning_logfix._checkpoint.state import Logs, Progress, SavedState
+from lightning_logfix._checkpoint.state import Logs, Progress, RankSums, SavedState
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.changes import Changes
 from lightning_logfix._model.findings import Finding
@@ -61,3 +61,5 @@ class CallbackState:
         vars(self).update(vars(CallbackState()), **attributes)
         if isinstance(progress := attributes["progress"], dict):  # pickled by 0.1.0
             self.progress = v2.decode(v1.migrate({"axes": {}, "history": {}, "progress": progress})).progress
+        elif progress is not None:  # fields that are newer than the pickle get their defaults
+            self.progress = Progress(**{**vars(progress), "sums": [RankSums(**vars(part)) for part in progress.sums]})

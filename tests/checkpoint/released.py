@@ -5,6 +5,7 @@ File names after the folder choose among the files.
 """
 
 import math
+import pickle
 import shutil
 import sys
 import tempfile
@@ -150,11 +151,21 @@ def write_report(lab):
     return "logfix-report.json"
 
 
+def write_objects(lab):
+    """The callback, its history and its findings, from a fit that stopped after four batches of its second epoch."""
+    trainer = lab.trainer(logfix={"epoch_axis": "epoch"}, max_epochs=EPOCHS, max_steps=BATCHES + 4)
+    trainer.fit(model(lab), data(BATCHES), data(2))
+    objects = {"callback": lab.logfix, "history": lab.logfix.history, "findings": lab.logfix.findings}
+    Path("objects.pickle").write_bytes(pickle.dumps({**objects, "changes": lab.logfix.changes}))
+    return "objects.pickle"
+
+
 def main(target, *files):
     target.mkdir(parents=True, exist_ok=True)
     programs = {f"{name}.ckpt": (partial(write_checkpoint, name), cut.ranks) for name, cut in CUTS.items()}
     programs["logfix-report.json"] = write_report, 1
     programs["by_tokens"] = write_csv_folder, 1
+    programs["objects.pickle"] = write_objects, 1
     for file in files or programs:
         program, ranks = programs[file]
         with tempfile.TemporaryDirectory() as folder:

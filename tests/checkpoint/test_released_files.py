@@ -163,3 +163,16 @@ def test_pickles_from_the_first_release_load(lab):
     assert stored["callback"].state_dict()["progress"]["closed"]
     fit(lab, logs(), [1, 5], stored["callback"], logfix=False, log_every_n_steps=2)
     assert lab.values("t") == [3]  # by its step_values="mean"
+
+
+def test_pickles_from_the_second_release_load_and_resume(lab):
+    stored = pickle.loads((V2 / "objects.pickle").read_bytes())
+    for points in (stored["history"]["total"], stored["callback"].history["total"]):
+        assert [point.value for point in points] == [whole("total", 0), 11 + 12 + 13 + 14]
+    assert [(finding.rule, finding.key) for finding in stored["findings"]] == [("nonfinite-value", "spiky")]
+    assert ("total", "plotted by epoch") in [(change.key, change.reason) for change in stored["changes"]]
+    checkpoint = torch.load(V2 / "mid_epoch.ckpt", weights_only=True)  # from the same batch
+    checkpoint["callbacks"]["LogFix"] = stored["callback"].state_dict()
+    torch.save(checkpoint, "again.ckpt")
+    released.fit(lab, "mid_epoch", ckpt_path="again.ckpt")
+    assert [lab.values(key)[0] for key in ("total", "mean")] == [whole("total", 1), whole("mean", 1)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import EPOCH_ONLY, StatefulBatches, callback, found
-from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMetric, SumMetric
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMaxMetric, MinMetric, SumMetric
 
 from lightning_logfix._regression.lab import data
 
@@ -230,3 +230,41 @@ def test_audit_mode_reports_a_shared_metric_with_both_numbers(lab):
     stages(lab, "steps", 0, logfix={"mode": "audit"})
     assert [found(lab)["shared-metric", name].correct for name in "tv"] == [2.5, 20]
     assert torch.tensor(lab.values("t")).isnan().all()
+
+
+def resumed_records(lab, at_validation_end=False):
+    """The scores are 9, 2 and 4 on rank 0, and 1 more on rank 1."""
+
+    def step(self, batch, i):
+        score = [9.0, 2.0, 4.0][self.current_epoch] + lab.rank
+        for metric in (self.each_epoch, self.extremes):
+            metric.update(score)
+
+    def hook(self):
+        self.best.update(self.each_epoch.compute())
+        self.log_dict({"best": self.best.compute(), "each_epoch": self.each_epoch.compute()})
+        self.log("max", self.extremes.compute()["max"])
+        self.extremes.reset()
+
+    def fit(*callbacks, **arguments):
+        metrics = {"best": MaxMetric(), "each_epoch": MaxMetric(), "extremes": MinMaxMetric(MeanMetric())}
+        resets = {
+            "on_train_start": lambda self: self.best.reset(),
+            "on_train_epoch_start": lambda self: self.each_epoch.reset(),
+        }
+        model = lab.module(validation_step=step, on_validation_epoch_end=hook, **resets, **metrics)
+        lab.trainer(*callbacks, max_epochs=3).fit(model, data(1), data(1), **arguments)
+
+    fit(lab.checkpoint(save_on_train_epoch_end=not at_validation_end))
+    fit(ckpt_path=lab.folder / "1.ckpt")
+    return [lab.values(name)[-2:] for name in ("best", "each_epoch", "max")]
+
+
+@pytest.mark.parametrize("at_validation_end", [False, True])
+def test_a_best_so_far_goes_on_after_a_resume(lab, at_validation_end):
+    assert resumed_records(lab, at_validation_end) == [[9, 9], [2, 4], [9, 9]]
+    assert ("best", "carried through a resume") in reasons(lab)
+
+
+def test_a_best_so_far_goes_on_after_a_resume_on_ranks(on_ranks):
+    assert on_ranks(resumed_records)[0] == [[10, 10], [3, 5], [9.5, 9.5]]

@@ -64,7 +64,7 @@ class Evaluation(FixingStage, EvaluationStage):
         self._sharing.start_evaluation(self.mending.find_metrics(), self.at.sanity)
 
     def prepare_batch(self, is_first: bool) -> None:
-        if is_first:
+        if is_first and self.mending.is_on:
             own = [metric for key, metric, _ in self.metrics.in_epoch() if key.loader is not None and key.per_batch]
             self._sharing.start_loader(self.mending.find_metrics(), own)
             self.mending.start_batches(self.epoch.loader, 0)

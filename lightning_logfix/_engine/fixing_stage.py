@@ -23,7 +23,7 @@ class FixingStage(Stage):
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
         self.mending.metric_logged(key, metric)
         super().metric_logged(key, metric, has_step_value)
-        if not key.per_batch and key.on_epoch:  # the next line may reset it
+        if not key.per_batch and key.on_epoch and self.mending.is_on:  # the next line may reset it
             self.metrics.entries[key.id].keep_state()
 
     def commit_batch(self) -> None:

@@ -32,6 +32,7 @@ from lightning_logfix._model.values import Number
 
 _BY_SAMPLES = "each batch weighs as much as its samples"
 _BY_STAGE = "its Metric is kept apart from the other stage"
+_UNCHECKED = "its Metric leaves the sanity check out"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Mending:
     """The stage tells it of its batches and calls. `Publisher.finalize` asks it for the numbers."""
 
     def __init__(self, stage: Stage, outputs: Outputs, run: RunMetrics) -> None:
-        self._stage, self.run, self._calls = stage, run, run.calls
+        self._stage, self.run, self._calls, self.is_on = stage, run, run.calls, stage.options.mends
         self._exchange, self._control, self._changes = outputs.exchange, outputs.control, outputs.writer.changes
         self.means, self.results = MeanWeights(), OwnResults(run.calls)
         self._sizes: BatchSizes | None = None
@@ -74,13 +75,13 @@ class Mending:
         self.made: set[tuple[str, Kind]] = set()  # this epoch's mends by key, also those that moved no number
 
     def find_metrics(self) -> list[Metric]:
-        self._calls.watch(found := list(self._control.all_metrics().values()))
+        self._calls.watch(found := list(self._control.all_metrics().values()) if self.is_on else [])
         self._stage.capture.watches_metrics |= bool(found)  # never unset, which would compile again
         return found
 
     def start_batches(self, loader: int | None, index: int) -> None:
         """Of a training epoch, or of one dataloader."""
-        self._sizes = self._control.batch_sizes(self._stage.training, loader, index)
+        self._sizes = self._control.batch_sizes(self._stage.training, loader, index) if self.is_on else None
 
     def start_batch(self) -> None:
         if (sizes := self._sizes) is not None:
@@ -139,6 +140,8 @@ class Mending:
 
     def hook_value_logged(self, key: Key, value: object) -> None:
         """If it is what a Metric's `compute()` has returned, it may lack a mend that could not be made in time."""
+        if self.run.sharing.is_checked_record(value):
+            self._mended[key.id, "sanity"] = _UNCHECKED
         found = self._sources.source_of(value) if key.reduction in ("mean", "min", "max", "last") else None
         if key.id in self._computed or found is None:  # the key's values are reduced with each other
             self._computed[key.id] = None
@@ -174,7 +177,7 @@ class Mending:
                 elif id(part) in sharing.apart_by_loader and key.loader:
                     self._mended[key.id, "sharing"] = "its Metric is kept apart from the other dataloaders"
                 if id(part) in sharing.sanity_checked:
-                    self._mended[key.id, "sanity"] = "its Metric leaves the sanity check out"
+                    self._mended[key.id, "sanity"] = _UNCHECKED
                 if id(part) in self.run.resumed:
                     self._mended[key.id, "resume"] = "carried through a resume"
         for entry in stage.metrics.entries.values():

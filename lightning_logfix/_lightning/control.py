@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable
 
+from torchmetrics import Metric
+
 from lightning_logfix._lightning.batch_sizes import BatchSizes
 from lightning_logfix._lightning.samples import SampleCounter
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.loop import Weights
 from lightning_logfix._output.writer import Row
 
@@ -15,8 +18,13 @@ class TrainerControl:
 
     def __init__(self, view: TrainerView, tested_weights: Callable[[], Weights]) -> None:
         self._view, self._trainer = view, view.trainer
-        self.metrics, self.all_metrics = view.metrics, view.all_metrics
+        self.metrics = view.metrics
         self.count_samples, self.tested_weights = SampleCounter(view).count, tested_weights
+
+    def all_metrics(self) -> dict[str, Metric]:
+        with contained("look for Metrics outside the module's submodules"):
+            return self._view.all_metrics()
+        return self.metrics()
 
     def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes:
         loaders = self._view.dataloaders(training)

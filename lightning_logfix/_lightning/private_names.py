@@ -61,7 +61,7 @@ _IN_CALLBACKS_AND_LOGGERS = {
     "TensorBoardLogger": ("_prefix", "_default_hp_metric", "_fs"),
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
-_IN_METRIC = ("_computed", "_defaults", "_forward_cache", "_reductions", "_to_sync", "_update_count")
+_IN_METRIC = ("_computed", "_defaults", "_forward_cache", "_reductions", "_should_unsync", "_to_sync", "_update_count")
 # Older releases lack these, and LogFix does without them there.
 _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_defer_save_until_validation": (2, 6)}
 

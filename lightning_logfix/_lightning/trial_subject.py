@@ -11,6 +11,7 @@ from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.options import Options
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Subject:
         # Autocast means something else on another device.
         moved = self.trainer.strategy.root_device.type != self.device.type
         return "32-true" if moved and "mixed" in self.trainer.precision else self.trainer.precision
+
+    @property
+    def is_mended(self) -> bool:
+        """The user's Trainer has a LogFix in fix mode, so what that mends is no mistake."""
+        options = (vars(callback).get("_options") for callback in getattr(self.trainer, "callbacks", ()))
+        return any(isinstance(found, Options) and found.fixes for found in options)
 
     @property
     def is_sharded(self) -> bool:

@@ -55,6 +55,7 @@ class SharedMetrics:
         self.apart_by_stage: set[int] = set()
         self.apart_by_loader: set[int] = set()
         self.sanity_checked: dict[int, Mark] = {}  # those from which the sanity check was taken out
+        self._checked_records: list[Metric] = []  # of those, each `MinMaxMetric`, whose records outlast a reset
         self._marks: list[Mark] = []  # from when training last took over
         self._trained: dict[int, _Trained] = {}
         self._aside: dict[int, _Held] = {}  # for the length of one dataloader
@@ -82,6 +83,10 @@ class SharedMetrics:
     def trainings_state(self, metric: Metric) -> MetricState | None:
         """During an evaluation, for a checkpoint."""
         return trained.state if (trained := self._trained.get(id(metric))) else None
+
+    def is_checked_record(self, value: object) -> bool:
+        """It is a minimum or maximum from which the sanity check was taken out."""
+        return any(value is record for m in self._checked_records for record in metric_state.extras(m)[""].values())
 
     def start_evaluation(self, metrics: Sequence[Metric], is_sanity_check: bool) -> None:
         """Ahead of its start hooks."""
@@ -184,7 +189,9 @@ class SharedMetrics:
                 if (held := before.get(id(metric))) is None:
                     metric.reset()
                 elif not held.mark.is_current():
-                    has_lasted = updates(metric) > held.mark.updates
+                    has_records = "max_val" in vars(metric)
+                    has_lasted = has_records or updates(metric) > held.mark.updates
+                    self._checked_records += [metric] * has_records
                     held.put_back()
                     self.sanity_checked |= {id(metric): held.mark} if has_lasted else {}
         returning = [

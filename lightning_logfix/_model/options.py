@@ -35,6 +35,7 @@ class Options:
     x_axis: str = "step"
     loader_names: bool = False
     writes: str = "inline"
+    mends: bool = True  # not the user's: `verify` turns it off to weigh batches and compute Metrics as stock does
 
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():

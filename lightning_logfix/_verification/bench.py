@@ -78,7 +78,9 @@ class Bench:
     ) -> None:
         self.subject, self.folder, self._trials, self._state, self._progress = subject, folder, trials, state, progress
         nonfinite, names = options.nonfinite.replace("raise", "keep"), options.loader_names and options.fixes
-        self._options = Options(keys=options.keys, sync=options.sync, nonfinite=nonfinite, loader_names=names)
+        self._options = Options(
+            keys=options.keys, sync=options.sync, nonfinite=nonfinite, loader_names=names, mends=subject.is_mended
+        )
         self.skips_nonfinite = options.nonfinite == "skip"
         self.overrides = options.keys
         self._padding = padding_values(subject.module)

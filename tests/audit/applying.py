@@ -110,6 +110,15 @@ def mend(lab, source, mode="fix", path="script"):
     return before, now
 
 
+def right_in_the_end(lab, source, mode, by_itself, path="script"):
+    """The run after the printed fixes. With `by_itself`, fix mode must need none, and list its mend instead."""
+    if not (by_itself and mode == "fix"):
+        return mend(lab, source, mode, path)[1]
+    outcome = Script(textwrap.dedent(source), mode, path)(lab)
+    assert not outcome.findings and lab.logfix.changes
+    return outcome
+
+
 def is_comment(fix):
     """The fix says what to do, and has no code."""
     return bool(fix.strip()) and not ast.parse(fix).body

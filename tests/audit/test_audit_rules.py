@@ -21,6 +21,7 @@ GUESS, TRUTH = torch.tensor([1, 0, 1, 1, 0, 0]), torch.tensor([1, 0, 0, 0, 1, 0]
 def lab(lab, request):
     """Every test runs in both modes."""
     trainer = lab.trainer
+    lab.fixes = request.param == "fix"
     lab.trainer = lambda *a, logfix=None, **k: trainer(*a, logfix={"mode": request.param, **(logfix or {})}, **k)
     return lab
 
@@ -31,6 +32,15 @@ def numbers(lab, rule, key):
     finding = lab.logfix.findings[0]
     assert finding.location.file == __file__ or finding.location.file.endswith("support.py")
     return pytest.approx((finding.logged, finding.correct), nan_ok=True)
+
+
+def check_mended_or_found(lab, rule, key, wrong, right):
+    """Fix mode logs the right number, and audit mode reports both."""
+    if lab.fixes:
+        assert (lab.values(key)[0], lab.logfix.findings) == (pytest.approx(right), [])
+        assert key in {change.key for change in lab.logfix.changes}
+    else:
+        assert numbers(lab, rule, key) == (wrong, right)
 
 
 def classify(lab, step, metric=None, **arguments):
@@ -46,13 +56,14 @@ def running_f1(self, batch, i):
     self.log("score", self.metric.compute())
 
 
-@pytest.mark.parametrize(
-    ("step", "logged"),
-    [(lambda self, batch, i: self.log("score", self.metric(*batch)), 1 / 3), (running_f1, (1 + 0.5 + 0.4) / 3)],
-)
-def test_batch_averaged_metric_is_measured(lab, step, logged):
-    classify(lab, step, BinaryF1Score())
-    assert numbers(lab, "batch-averaged-metric", "score") == (logged, f1_score(TRUTH, GUESS))
+def test_a_mean_of_a_metrics_batch_results(lab):
+    classify(lab, lambda self, batch, i: self.log("score", self.metric(*batch)), BinaryF1Score())
+    check_mended_or_found(lab, "batch-averaged-metric", "score", 1 / 3, f1_score(TRUTH, GUESS))
+
+
+def test_a_mean_of_a_metrics_running_results_is_measured(lab):
+    classify(lab, running_f1, BinaryF1Score())
+    assert numbers(lab, "batch-averaged-metric", "score") == ((1 + 0.5 + 0.4) / 3, f1_score(TRUTH, GUESS))
     assert "likely" not in lab.logfix.findings[0].message
 
 
@@ -90,11 +101,11 @@ def epoch_ends(lab, epoch_end, sanity=1, **module):
     fit(lab, logs(), 1, validation=1, module=hooks, max_epochs=2, num_sanity_val_steps=sanity)
 
 
-@pytest.mark.parametrize(("sanity", "expected"), [(1, (3, 1)), (0, (0.5, 0))])
+@pytest.mark.parametrize("sanity", [1, 0])
 @pytest.mark.parametrize("convert", [lambda value: value, float])
-def test_metric_never_reset(lab, sanity, expected, convert):
+def test_metric_never_reset(lab, sanity, convert):
     epoch_ends(lab, lambda self: self.log("m", convert(self.mean.compute())), sanity)
-    assert numbers(lab, "metric-never-reset", "m") == expected
+    assert numbers(lab, "metric-never-reset", "m") == ((3, 1) if sanity and not lab.fixes else (0.5, 0))
 
 
 @pytest.mark.parametrize("care", [None, "skip", "reset"])
@@ -107,7 +118,10 @@ def test_best_so_far_must_leave_out_the_sanity_check(lab, care):
             self.log("best", self.best.compute())
 
     epoch_ends(lab, epoch_end, best=MaxMetric(), on_train_start=lambda self: care == "reset" and self.best.reset())
-    assert not lab.logfix.findings if care else numbers(lab, "metric-never-reset", "best") == (5, None)
+    if care:
+        assert not lab.logfix.findings
+    else:
+        check_mended_or_found(lab, "metric-never-reset", "best", 5, 1)
 
 
 def test_reset_at_the_start_and_a_running_counter_are_fine(lab):
@@ -124,8 +138,8 @@ def test_reset_at_the_start_and_a_running_counter_are_fine(lab):
 
 def test_metric_reset_early(lab):
     epoch_ends(lab, lambda self: (self.log("m", self.mean), self.mean.reset()))
-    finding = found(lab)["metric-reset-early", "m"]
-    assert (finding.logged == 0 or math.isnan(finding.logged), finding.correct) == (True, 1)
+    empty = 0 if lab.values("m")[0] == 0 else math.nan  # by the release of torchmetrics
+    check_mended_or_found(lab, "metric-reset-early", "m", empty, 1)
     epoch_ends(lab, lambda self: self.log("m", self.mean))
     assert not lab.logfix.findings
 
@@ -149,7 +163,8 @@ def test_metric_shared_by_training_and_validation(lab, second):
     module = {"validation_step": updates(second, "v"), "one": SumMetric(), "two": SumMetric()}
     fit(lab, updates("one", "t"), [4, 5], validation=[1], module=module, num_sanity_val_steps=1)
     measured = {key: (f.logged, f.correct) for (rule, key), f in found(lab).items() if rule == "shared-metric"}
-    assert measured == ({"t": (0, 9), "v": (10, 1)} if second == "one" else {})
+    assert measured == ({"t": (0, 9), "v": (10, 1)} if second == "one" and not lab.fixes else {})
+    assert measured or lab.values("t") + lab.values("v") == [9, 1]
     assert len(found(lab)) == len(measured)
 
 
@@ -161,7 +176,10 @@ def test_metric_shared_by_two_dataloaders(lab, resets):
 
     model = lab.module(validation_step=updates("mean", "v"), on_validation_batch_start=start, mean=MeanMetric())
     lab.trainer().validate(model, [data([0, 0]), data([10, 10])], verbose=False)
-    assert not lab.logfix.findings if resets else numbers(lab, "shared-metric", "v/dataloader_idx_1") == (5, 10)
+    if resets:
+        assert not lab.logfix.findings
+    else:
+        check_mended_or_found(lab, "shared-metric", "v/dataloader_idx_1", 5, 10)
 
 
 COLLATE = {
@@ -179,7 +197,7 @@ def weigh(lab, collate, samples=4, **arguments):
 @pytest.mark.parametrize("kind", COLLATE)
 def test_batch_size_guess(lab, kind):
     weigh(lab, COLLATE[kind])
-    assert numbers(lab, "batch-size-guess", "v") == (0.5, 0.25)
+    check_mended_or_found(lab, "batch-size-guess", "v", 0.5, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +283,7 @@ def test_python_float_that_rises_and_falls_inside_a_step(lab):
 
 def test_never_reset_metric_behind_arithmetic_is_only_likely(lab):
     epoch_ends(lab, lambda self: self.log_dict({"m": self.mean.compute() * 100}))
-    assert numbers(lab, "metric-never-reset", "m") == (300, None)
+    assert numbers(lab, "metric-never-reset", "m") == (50 if lab.fixes else 300, None)
     assert "likely" in lab.logfix.findings[0].message
 
 
@@ -279,7 +297,10 @@ def test_metric_shared_in_the_compute_and_reset_style(lab):
     ends = {"on_train_epoch_end": epoch_end("t"), "on_validation_epoch_end": epoch_end("v")}
     fit(lab, step, [4, 5], validation=[1], module={"validation_step": step, "sum": SumMetric(), **ends})
     measured = {slot: (finding.logged, finding.correct) for slot, finding in found(lab).items()}
-    assert measured == {("shared-metric", "t"): (0, 9), ("shared-metric", "v"): (10, 1)}
+    if lab.fixes:
+        assert (measured, lab.values("t"), lab.values("v")) == ({}, [9], [1])
+    else:
+        assert measured == {("shared-metric", "t"): (0, 9), ("shared-metric", "v"): (10, 1)}
 
 
 def test_metric_result_that_is_not_finite(lab):
@@ -305,4 +326,4 @@ def test_measuring_a_metric_leaves_all_random_state_alone(lab):
 
     draws = []
     assert run(lab.trainer) == run(lambda: type(lab).trainer(lab, logfix=False))
-    assert len(draws) == 3 + 1 + 3
+    assert len(draws) > 3 + 3

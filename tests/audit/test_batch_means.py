@@ -136,6 +136,9 @@ def summary(findings):
 def test_the_fix_gives_the_mean_of_the_samples(lab, name, mode, stage):
     source = program(*(IN_METRIC | IN_LIST)[name], stage=stage)
     values, findings = run(lab, source, data(SAMPLES, 3), mode, stage)
+    if mode == "fix" and name in IN_METRIC and name != "computed item":
+        assert (values["v"], findings) == (pytest.approx(5), [])
+        return
     rule = "unweighted-mean-metric" if name in IN_METRIC else "mean-of-batch-means"
     assert (values["v"], summary(findings)) == (pytest.approx(8), [(rule, "v", 8, 5)])
     assert "likely" not in findings[0].message
@@ -167,7 +170,7 @@ def test_an_unknown_function_goes_by_the_name(lab):
     source = program(
         MEAN, "self.mean(torch.dot(batch, batch / batch) .div(len(batch)))\nself.log('val_loss', self.mean)"
     )
-    _, findings = run(lab, source, data(SAMPLES, 3), "fix")
+    _, findings = run(lab, source, data(SAMPLES, 3), "audit")
     assert summary(findings) == [("unweighted-mean-metric", "val_loss", 8, 5)]
     assert "likely" in findings[0].message
 
@@ -197,7 +200,8 @@ def test_an_unknown_function_goes_by_the_name(lab):
 def test_several_dataloaders(lab, mode, parts, expected):
     source, loaders = program(*parts), [data(SAMPLES, 3), data([3, 3, 12], 2)]
     _, findings = run(lab, source, loaders, mode)
-    assert {f.key: pytest.approx((f.logged, f.correct)) for f in findings} == expected
+    is_mended = mode == "fix" and "MeanMetric" in parts[0]
+    assert {f.key: pytest.approx((f.logged, f.correct)) for f in findings} == ({} if is_mended else expected)
     values, findings = run(lab, mended(source, findings), loaders, mode)
     assert (values, findings) == (pytest.approx({name: right for name, (_, right) in expected.items()}), [])
 
@@ -206,7 +210,9 @@ def test_many_batches_of_many_sizes(lab):
     samples = torch.rand(1500, generator=torch.Generator().manual_seed(0))
     batches = [part.tolist() for part in samples.argsort().split([1] * 300 + [40] * 30)]
     loader = DataLoader(TensorDataset(samples, samples), batch_sampler=batches)
-    _, findings = run(lab, program(MEAN, "x, y = batch\nself.mean.update(x.mean())" + LOG), loader, "fix")
+    source = program(MEAN, "x, y = batch\nself.mean.update(x.mean())" + LOG)
+    assert run(lab, source, loader, "fix") == ({"v": pytest.approx(samples.mean().item(), rel=1e-5)}, [])
+    _, findings = run(lab, source, loader, "audit")
     assert findings[0].correct == pytest.approx(samples.mean().item(), rel=1e-5)
     assert findings[0].fix.startswith("self.mean.update(x.mean(), weight=len(x))  # in place of line ")
 
@@ -223,7 +229,11 @@ def test_training_and_validation_in_one_fit(lab, mode):
     lab.trainer(logfix={"mode": mode}, **arguments).fit(
         model_of(source, lab.folder), data(SAMPLES, 3), data([3, 3, 12], 2)
     )
-    assert {f.key: (f.logged, f.correct) for f in lab.logfix.findings} == {"v": (8, 5), "w": (7.5, 6)}
+    found = {f.key: (f.logged, f.correct) for f in lab.logfix.findings}
+    if mode == "fix":
+        assert (found, lab.values("v"), set(lab.values("w"))) == ({}, [5, 5], {6})
+    else:
+        assert found == {"v": (8, 5), "w": (7.5, 6)}
 
 
 def test_a_list_that_is_divided_by_another_length_is_not_lengthened(lab):
@@ -238,7 +248,7 @@ def test_without_source_the_name_decides(lab):
         "self.mean(batch.mean())\nself.log('val_loss', self.mean)\nself.other(batch.mean())\nself.log('v', self.other)"
     )
     exec(program(MEAN + "\nself.other = MeanMetric()", step), names)
-    lab.trainer().validate(names["Model"](), data(SAMPLES, 3))
+    lab.trainer(logfix={"mode": "audit"}).validate(names["Model"](), data(SAMPLES, 3))
     [finding] = lab.logfix.findings
     assert (finding.key, finding.correct, "likely" in finding.message, is_comment(finding.fix)) == (
         "val_loss",
@@ -263,7 +273,8 @@ def _on_two_ranks(lab):
 
 
 def test_two_ranks(on_ranks):
-    assert on_ranks(_on_two_ranks) == [[({"v": (6, None), "w": (6, None)}, {"v": 4.5, "w": 4.5}, [])] * 2] * 2
+    findings = [{"w": (6, None)}, {"v": (6, None), "w": (6, None)}]
+    assert on_ranks(_on_two_ranks) == [[(found, {"v": 4.5, "w": 4.5}, []) for found in findings]] * 2
 
 
 def test_two_lambdas_on_one_line_are_told_apart(lab):

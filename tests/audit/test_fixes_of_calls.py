@@ -4,7 +4,7 @@ import math
 import textwrap
 
 import pytest
-from applying import Script, is_comment, mend
+from applying import Script, is_comment, mend, right_in_the_end
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 LIBRARY = "site-packages/library"
@@ -184,20 +184,21 @@ Trainer().validate(Model(), data([2, 2, 2, 14], 3, collate_fn=lambda s: torch.st
 @BOTH_MODES
 @pytest.mark.parametrize("hooks", TIME_MAJOR)
 def test_a_batch_size_is_read_from_the_batch_by_the_name_that_it_has(lab, mode, hooks):
-    before, after = mend(lab, time_major(TIME_MAJOR[hooks]), mode)
+    program = time_major(TIME_MAJOR[hooks])
+    before, after = Script(program, "audit")(lab), right_in_the_end(lab, program, mode, True)
     assert (before.rules, before.values("v")) == (["batch-size-guess"], [8])
     assert (after.script.mode, after.values("v")) == (mode, [5])
 
 
 @pytest.mark.parametrize("path", [LIBRARY, None])
 def test_where_no_code_can_be_derived_the_fix_is_a_comment(lab, path):
-    (finding,) = Script(time_major(TIME_MAJOR["another name"]), path=path)(lab).findings
+    (finding,) = Script(time_major(TIME_MAJOR["another name"]), "audit", path)(lab).findings
     assert is_comment(finding.fix) and "batch.size(1)" in finding.fix
     assert ("No `keys=` override can mend it" in finding.fix) == (path == LIBRARY)
 
 
 def test_a_fault_in_writing_the_fix_does_not_cost_the_finding(lab, monkeypatch, faults):
     monkeypatch.setattr("lightning_logfix._audit.advice.with_code", None)
-    (finding,) = Script(time_major(TIME_MAJOR["another name"]))(lab).findings
+    (finding,) = Script(time_major(TIME_MAJOR["another name"]), "audit")(lab).findings
     assert (finding.correct, is_comment(finding.fix)) == (5, True)
     assert "TypeError" in faults.pop()

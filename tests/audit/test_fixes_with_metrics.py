@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from applying import Script, is_comment, mend
+from applying import Script, is_comment, mend, right_in_the_end
 from sklearn.metrics import f1_score, fbeta_score, mean_squared_error
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
@@ -101,8 +101,8 @@ F1 = "tm.classification.BinaryF1Score()"
 @pytest.mark.parametrize("source", ["score", "self.f1"])
 @pytest.mark.parametrize("kind", STAGES)
 def test_each_stage_gets_its_own_metric(lab, mode, source, kind):
-    before, after = mend(lab, script(STAGES[kind].replace("SCORE", source), made=f"self.f1 = {F1}"), mode)
-    assert [finding.key for finding in before.findings] == ["val_f1", "train_f1"]
+    program = script(STAGES[kind].replace("SCORE", source), made=f"self.f1 = {F1}")
+    after = right_in_the_end(lab, program, mode, source == "self.f1")
     assert after.values("train_f1") + after.values("val_f1") == pytest.approx([TRAIN_F1] * 2 + [VAL_F1] * 2)
 
 
@@ -123,7 +123,7 @@ def test_a_shared_step_is_mended_for_the_stages_that_have_not_run(lab):
 @pytest.mark.parametrize("source", ["score", "self.f1"])
 def test_each_dataloader_gets_its_own_metric(lab, mode, source):
     methods = f"def validation_step(self, batch, i, dataloader_idx):\n    self.log('f1', {source}(*batch))"
-    _, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
+    after = right_in_the_end(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode, source == "self.f1")
     assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
 
 
@@ -145,7 +145,8 @@ def test_a_callback_puts_its_metric_on_the_module(lab, mode, source):
             def on_validation_batch_end(self, trainer, pl_module, outputs, batch, i):
                 pl_module.log("f1", {source}(*batch))
         Trainer(callbacks=[Watch()], max_epochs=2, num_sanity_val_steps=1).fit(Model(), train, val)"""
-    assert mend(lab, script(step("pass"), run), mode)[1].values("f1") == pytest.approx([VAL_F1] * 2)
+    after = right_in_the_end(lab, script(step("pass"), run), mode, source == "self.f1")
+    assert after.values("f1") == pytest.approx([VAL_F1] * 2)
 
 
 OBJECTS = {
@@ -161,7 +162,8 @@ OBJECTS = {
 @pytest.mark.parametrize("kind", OBJECTS)
 def test_the_object_is_logged_in_place_of_its_results(lab, mode, kind):
     resets = "\ndef on_validation_epoch_end(self):\n    self.f1.reset()" * (kind == "running")
-    _, after = mend(lab, script(step(OBJECTS[kind]) + resets, made=f"self.f1 = {F1}"), mode)
+    program = script(step(OBJECTS[kind]) + resets, made=f"self.f1 = {F1}")
+    after = right_in_the_end(lab, program, mode, kind not in ("number", "running"))
     assert after.values("f1") + after.values("f1_epoch") == pytest.approx([VAL_F1] * 2)
     assert len(after.values("f1_step")) == 6 * (kind == "with steps")
 
@@ -170,7 +172,7 @@ def test_the_object_is_logged_in_place_of_its_results(lab, mode, kind):
 @pytest.mark.parametrize("body", ["self.log_dict(self.all(p, y))", "out = self.all(p, y)\nself.log_dict(out)"])
 def test_a_collection_is_logged_whole(lab, mode, body):
     made = f"self.all = tm.MetricCollection({{'f1': {F1}, 'p': tm.Precision('binary')}}, prefix='val/')"
-    _, after = mend(lab, script(step(body), made=made), mode)
+    after = right_in_the_end(lab, script(step(body), made=made), mode, True)
     assert after.values("val/f1") + after.values("val/p") == pytest.approx([VAL_F1] * 2 + [1 / 3] * 2)
 
 
@@ -194,7 +196,7 @@ def test_a_metric_is_copied_if_a_stage_that_has_not_run_feeds_it_too(lab):
         step(OBJECTS["inline"]) + "\ndef training_step(self, batch, i):\n    self.f1(*batch)",
         f"self.f1 = {F1}",
     )
-    found = Script(script(methods, VALIDATE, made))(lab).findings
+    found = Script(script(methods, VALIDATE, made), "audit")(lab).findings
     after = Script(script(methods, FIT, made)).fixed(found)[0](lab)
     assert (after.findings, after.values("f1")) == ([], pytest.approx([VAL_F1] * 2))
 
@@ -257,9 +259,9 @@ LIFE = {
 @pytest.mark.parametrize("kind", LIFE)
 def test_a_metrics_life_is_mended(lab, mode, kind):
     rule, methods = LIFE[kind]
-    before, after = mend(lab, script(methods, made=f"self.f1 = {F1}"), mode)
-    if before.rules != [rule]:
-        pytest.fail(str(before.findings))
+    program, by_itself = script(methods, made=f"self.f1 = {F1}"), kind in ("object skipped", "reset", "reset unseen")
+    assert Script(program, "audit")(lab).rules == [rule]
+    after = right_in_the_end(lab, program, mode, by_itself)
     assert (after.script.mode, after.values("f1") + after.values("f1_epoch")) == (mode, pytest.approx([VAL_F1] * 2))
 
 
@@ -286,7 +288,7 @@ def test_a_best_so_far_loses_the_sanity_checks_value(lab, mode, path, best):
         def on_validation_epoch_end(self):
             self.log("best", {result})
             {reset}"""
-    assert mend(lab, script(methods, made=f"self.best = {best}"), mode, path)[1].values("best") == [1, 1]
+    assert right_in_the_end(lab, script(methods, made=f"self.best = {best}"), mode, True, path).values("best") == [1, 1]
 
 
 @BOTH_MODES
@@ -326,7 +328,8 @@ SHARING = {
 @BOTH_MODES
 @pytest.mark.parametrize("kind", SHARING)
 def test_a_metric_that_stages_share_is_copied(lab, mode, kind):
-    before, after = mend(lab, script(SHARING[kind], made=f"self.m = ModuleList([{F1}])"), mode)
+    program = script(SHARING[kind], made=f"self.m = ModuleList([{F1}])")
+    before, after = Script(program, "audit")(lab), right_in_the_end(lab, program, mode, True)
     assert (before.rules, len({finding.fix for finding in before.findings})) == (["shared-metric"], 1)
     assert after.values("train_f1") + after.values("val_f1") == pytest.approx([TRAIN_F1] * 2 + [VAL_F1] * 2)
 
@@ -336,8 +339,9 @@ def test_a_metric_that_dataloaders_share_is_copied(lab, mode):
     methods = (
         "def validation_step(self, batch, i, dataloader_idx):\n    self.f1.update(*batch)\n    self.log('f1', self.f1)"
     )
-    before, after = mend(lab, script(methods, TWO_LOADERS, f"self.f1 = {F1}"), mode)
-    assert before.rules == ["shared-metric"]
+    program = script(methods, TWO_LOADERS, f"self.f1 = {F1}")
+    assert Script(program, "audit")(lab).rules == ["shared-metric"]
+    after = right_in_the_end(lab, program, mode, True)
     assert [after.values(f"f1/dataloader_idx_{i}")[0] for i in (0, 1)] == pytest.approx([TRAIN_F1, VAL_F1])
 
 
@@ -352,7 +356,7 @@ IN_LIBRARY = [
 
 @pytest.mark.parametrize("methods", IN_LIBRARY, ids=range(len(IN_LIBRARY)))
 def test_a_library_is_not_to_be_edited(lab, methods):
-    found = Script(script(methods, made=f"self.f1 = {F1}"), path="site-packages/library")(lab).findings
+    found = Script(script(methods, made=f"self.f1 = {F1}"), "audit", "site-packages/library")(lab).findings
     assert found and all(is_comment(f.fix) and f.fix.startswith("# No `keys=` override can") for f in found)
 
 

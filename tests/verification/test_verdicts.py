@@ -269,3 +269,14 @@ def test_shuffled_dropping_and_bucketed_loaders_raise_no_alarm(lab):
 def test_bad_arguments_are_named(lab, arguments, message):
     with pytest.raises(ValueError, match=message):
         verify(evaluating(lab, mean_and_rmse), **{"dataloaders": numbers(), **arguments})
+
+
+@pytest.mark.parametrize(("mode", "verdict", "logged"), [("fix", "stable", 5), ("audit", "unstable", 8)])
+def test_what_the_users_own_logfix_mends_is_stable(lab, mode, verdict, logged):
+    def step(self, batch):
+        self.meter(batch.mean())
+        self.log("meter", self.meter)
+
+    module, loader = evaluating(lab, step, meter=MeanMetric()), numbers(3, [2, 2, 2, 14])
+    assert lab.trainer(logfix={"mode": mode}).validate(module, loader, verbose=False) == [{"meter": logged}]
+    assert verify(module, loader).verdicts == {"meter": verdict}

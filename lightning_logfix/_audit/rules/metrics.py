@@ -49,7 +49,7 @@ class MetricNeverReset(_Postponed):
 
     def start(self) -> None:
         super().start()
-        self._counts: dict[int, int] = {}  # each Metric's updates when its result was last logged
+        self._counts: dict[int, int] = {}  # each Metric's updates when its result was last taken
         self._sanity_records: list[tuple[str, Tensor]] = []
         self._unchecked: dict[int, Shadow] = {}  # each best-so-far as it would be without the sanity check
 
@@ -88,6 +88,8 @@ class MetricNeverReset(_Postponed):
         if not event.at.sanity:
             for use in uses:
                 self._judge(use)
+        computed = (m for m in self.metrics.metrics.values() if metric_state.cached_result(m) is not None)
+        self._counts.update({id(metric): updates(metric) for metric in computed if updates(metric)})
         self._counts.update({id(use.origin.metric): use.updates for use in uses if use.updates})
         yield from super().on_epoch_end(event)
 

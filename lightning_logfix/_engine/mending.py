@@ -176,12 +176,13 @@ class Mending:
                     self._mended[key.id, "sharing"] = _BY_STAGE
                 elif id(part) in sharing.apart_by_loader and key.loader:
                     self._mended[key.id, "sharing"] = "its Metric is kept apart from the other dataloaders"
-                if id(part) in sharing.sanity_checked:
+                if sharing.lacks_sanity_check(part):
                     self._mended[key.id, "sanity"] = _UNCHECKED
                 if id(part) in self.run.resumed:
                     self._mended[key.id, "resume"] = "carried through a resume"
         for entry in stage.metrics.entries.values():
-            if entry.was_reset_early() and not (entry.key.per_batch and id(entry.metric) in sharing.apart_by_stage):
+            # A training Metric that was only set aside for a validation has its data back.
+            if entry.was_reset_early() and not (entry.key.per_batch and metric_state.updates(entry.metric)):
                 self._mended[entry.key.id, "reset"] = "computed from what its Metric held before the reset"
         changes, self._mended = {} if stage.at.sanity else self._mended, {}
         fresh = {i: source for i, source in self._offered.items() if i in stage.epoch.changed}

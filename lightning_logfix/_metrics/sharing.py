@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
@@ -54,7 +55,7 @@ class SharedMetrics:
         self.per_epoch: set[int] = set()  # Lightning or the user is known to reset them
         self.apart_by_stage: set[int] = set()
         self.apart_by_loader: set[int] = set()
-        self.sanity_checked: dict[int, Mark] = {}  # those from which the sanity check was taken out
+        self._checked: dict[int, _Held] = {}  # what the sanity check had left in those from which it was taken out
         self._checked_records: list[Metric] = []  # of those, each `MinMaxMetric`, whose records outlast a reset
         self._marks: list[Mark] = []  # from when training last took over
         self._trained: dict[int, _Trained] = {}
@@ -84,6 +85,14 @@ class SharedMetrics:
         """During an evaluation, for a checkpoint."""
         return trained.state if (trained := self._trained.get(id(metric))) else None
 
+    def lacks_sanity_check(self, metric: Metric) -> bool:
+        """With the sanity check it would have another result. Reads the device."""
+        if (held := self._checked.get(id(metric))) is None or not metric_state.keeps_extremes(metric):
+            return held is not None
+        own = metric_state.snapshot(metric)
+        both = metric_state.merged(metric, [held.state, own]) or own
+        return not all(map(torch.equal, own[""]["states"].values(), both[""]["states"].values()))
+
     def is_checked_record(self, value: object) -> bool:
         """It is a minimum or maximum from which the sanity check was taken out."""
         return any(value is record for m in self._checked_records for record in metric_state.extras(m)[""].values())
@@ -92,7 +101,7 @@ class SharedMetrics:
         """Ahead of its start hooks."""
         self.pause_training()
         # The user's own reset would have taken the sanity check out too.
-        self.sanity_checked = {k: m for k, m in self.sanity_checked.items() if updates(m.metric) or m.is_current()}
+        self._checked = {k: held for k, held in self._checked.items() if updates(held.metric) or held.mark.is_current()}
         self._before_check = {id(metric): _Held.of(metric) for metric in metrics} if is_sanity_check else None
         left = [m for m in holders(metrics) if 0 < updates(m) == _left_by_training.get(id(m)) and not is_sanity_check]
         self._trained = {id(m): _Trained(**vars(_Held.of(m))) for m in left if metric_state.has_only_states(m)}
@@ -192,8 +201,9 @@ class SharedMetrics:
                     has_records = "max_val" in vars(metric)
                     has_lasted = has_records or updates(metric) > held.mark.updates
                     self._checked_records += [metric] * has_records
+                    left = metric_state.snapshot(metric)
                     held.put_back()
-                    self.sanity_checked |= {id(metric): held.mark} if has_lasted else {}
+                    self._checked |= {id(metric): _Held(metric, left, held.mark)} if has_lasted else {}
         returning = [
             trained
             for known, trained in self._trained.items()

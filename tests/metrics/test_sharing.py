@@ -268,3 +268,14 @@ def test_a_best_so_far_goes_on_after_a_resume(lab, at_validation_end):
 
 def test_a_best_so_far_goes_on_after_a_resume_on_ranks(on_ranks):
     assert on_ranks(resumed_records)[0] == [[10, 10], [3, 5], [9.5, 9.5]]
+
+
+def test_what_stock_would_have_logged_alike_is_no_change(lab):
+    def hook(self):
+        self.best(-1.0 if self.trainer.sanity_checking else 1.0)
+        self.log("best", self.best.compute())
+
+    hooks = {"training_step": feeds("t"), "validation_step": lambda *_: None, "on_validation_epoch_end": hook}
+    model = lab.module(**hooks, m=MeanMetric(), best=MaxMetric())
+    lab.trainer(max_epochs=2, num_sanity_val_steps=1).fit(model, data([1, 3]), data(1))
+    assert (lab.values("t"), lab.values("best"), lab.logfix.changes) == ([2, 2], [1, 1], [])

@@ -1,4 +1,4 @@
-"""A classifier with three ordinary logging mistakes, and the report that LogFix prints for it.
+"""A classifier with three ordinary logging mistakes. LogFix mends one, and reports the two that only an edit can mend.
 
 The data is the UCI "Breast Cancer Wisconsin (Diagnostic)" set by W. Wolberg, W. Street and O. Mangasarian.
 """

@@ -89,7 +89,7 @@ class MetricWatch(Watcher):
         self.changed_by_validation: set[int] = set()
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
-        self._logged_as_objects: set[int] = set()
+        self.logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
         self._sanity_counts: dict[int, int] = {}
         self._paused: dict[int, int] = {}
@@ -192,14 +192,14 @@ class MetricWatch(Watcher):
             self._uses.append(Use(key, found, origin is not None, span, updates(found.metric), alone))
 
     def on_metric(self, event: events.MetricLogged) -> None:
-        self._logged_as_objects.add(id(event.metric))
+        self.logged_as_objects.add(id(event.metric))
 
     def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
         sure = {id(use.origin.metric) for use in self._uses if use.certain}
         explained = {use.key for use in self._uses if use.certain}
         candidates: dict[int, dict[Key, Use]] = {}
         for use in self._uses:
-            if use.key not in explained and id(use.origin.metric) not in sure | self._logged_as_objects:
+            if use.key not in explained and id(use.origin.metric) not in sure | self.logged_as_objects:
                 candidates.setdefault(id(use.origin.metric), {}).setdefault(use.key, use)
         guesses = [uses[key] for m, uses in candidates.items() if (key := likeliest_key(m, uses, self._evidence))]
         self._uses, self._evidence = [use for use in self._uses if use.certain] + guesses, {}

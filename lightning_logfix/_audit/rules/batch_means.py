@@ -67,6 +67,10 @@ class _MeanOfMeans(Rule, ABC):
         """False if there is nothing to look for."""
         return True
 
+    def is_weighed(self, tally: Tally) -> bool:
+        """Fix mode weighs its batches by their samples."""
+        return False
+
     @abstractmethod
     def new_tallies(self, training: bool) -> Iterator[Tally]:
         """Those that the first batch has begun."""
@@ -130,7 +134,7 @@ class _MeanOfMeans(Rule, ABC):
                 counter = weighing.entry_counter(tokens, batch, "targets")
             elif counter is None and samples_matter:
                 counter = weighing.sample_counter(batch, loader)
-            if counter is not None:
+            if counter is not None and not (counter.unit == "samples" and counter.is_sure and self.is_weighed(tally)):
                 kind = Kind.MEAN if kinds == {Kind.MEAN} else Kind.UNKNOWN
                 yield _Suspect(tally, feed, kind, counter, Weighing(self.trainer.device, tally.start))
 
@@ -204,6 +208,9 @@ class UnweightedMeanMetric(_MeanOfMeans):
         found = self.metrics.metrics.items()
         self._empty[training] = [MetricTally(path, m) for path, m in found if is_plain_mean(m) and not updates(m)]
         return bool(self._empty[training])
+
+    def is_weighed(self, tally: Tally) -> bool:
+        return self.options.fixes and self.options.mends and id(vars(tally)["metric"]) in self.metrics.logged_as_objects
 
     def new_tallies(self, training: bool) -> Iterator[Tally]:
         return (tally for tally in self._empty.pop(training) if updates(tally.metric) == 1)

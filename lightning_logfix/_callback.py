@@ -127,7 +127,14 @@ class LogFix(Callback):
 
     @property
     def state_key(self) -> str:
+        self._meet_new_trainer()
         return _STATE_KEY
+
+    def _meet_new_trainer(self) -> None:
+        """`Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file."""
+        trainer, loggers = log_folders.trainer_being_built()
+        if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
+            log_folders.guard(trainer, loggers)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
@@ -234,6 +241,7 @@ class LogFixFromEnvironment(LogFix):
 
     @property
     def state_key(self) -> str:
+        self._meet_new_trainer()
         # The Trainer refuses two callbacks with one key, before this one has a chance to leave.
         return _STATE_KEY if self._in_charge else f"{_STATE_KEY}[{self._token}]"
 

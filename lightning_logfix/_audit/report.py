@@ -15,6 +15,7 @@ from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.options import Options
+from lightning_logfix._output.files import Files
 
 VERSION = 1
 # For the whole process, so that a sweep of many fits says each thing once.
@@ -143,10 +144,5 @@ class Report:
 
 def _write_atomically(files: fsspec.AbstractFileSystem, path: str, content: str) -> None:
     files.makedirs(path.rpartition("/")[0], exist_ok=True)
-    draft = f"{path}.{uuid.uuid4().hex}.tmp"
-    try:
-        files.pipe_file(draft, content.encode())
-        files.mv(draft, path)
-    finally:
-        if files.exists(draft):
-            files.rm(draft)
+    with Files(files, draft=f"{path}.{uuid.uuid4().hex}.tmp").replacing(path) as file:
+        file.write(content.encode())

@@ -1,134 +1,249 @@
-"""A `metrics.csv` and the files that LogFix keeps beside it. A kill may come between any two lines here.
+"""Changes a `metrics.csv` so that a kill or a full disk, at any line here, destroys no row.
 
-CSVLogger erases the file when its `experiment` is first touched, which can be before LogFix exists. So the rows
-have a second name, the spare: a hard link where there are such, else a copy.
+- Rows leave the file only after they are in a `metrics.abandoned-N.csv`.
+- The file grows or shrinks at its end, or a whole draft takes its place.
+- A file that cannot be read or changed is moved aside whole, which takes no room.
+- Code that LogFix cannot reach erases the file: a CSVLogger ahead of any Trainer, or another program. So a copy, the
+  spare, follows each change. If the two differ, one has all rows of the other, or both are kept.
 """
 
-import csv
-import io
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import count, takewhile
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
 from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.core import strip_protocol
 
-Cells = dict[str, str]  # one row, without its empty cells
+from lightning_logfix._lightning.csv_sheet import Rows, Sheet, Unreadable, write_rows
+from lightning_logfix._model.errors import warn
+from lightning_logfix._output.files import Files
 
-
-def cells(row: Mapping[str, object]) -> Cells:
-    return {name: str(value) for name, value in row.items() if name is not None and value is not None and value != ""}
+FOUND = "found"  # noted when the file holds rows that LogFix did not write
+Note = tuple[str, int]
 
 
 class CsvFiles:
-    """With `appends`, the logger adds to the file, whose columns must then be sorted. Else it writes it all again."""
+    """The file, and those that LogFix keeps beside it."""
 
-    def __init__(self, fs: Any, path: str, appends: bool) -> None:
-        self._fs, self._path, self._appends = fs, path, appends
-        folder, name = os.path.split(path)
-        hidden = os.path.join(folder, f".{name}")
-        self._spare, self._notes, self._draft = f"{hidden}.spare", f"{hidden}.notes", f"{hidden}.draft"
+    sheet: Sheet  # from `load` on
 
-    def rows(self) -> list[Cells]:
-        return self._read(self._path)
+    def __init__(self, fs: Any, path: str, epoch_column: str) -> None:
+        self.path, self._epoch_column = strip_protocol(path), epoch_column
+        folder, slash, name = self.path.rpartition("/")
+        self._spare, self._notes, draft = (f"{folder}{slash}.{name}.{kind}" for kind in ("spare", "notes", "draft"))
+        self._files, self._is_loaded, self._has_spare = Files(fs, draft), False, False
 
-    def columns(self, rows: list[Cells]) -> list[str]:
-        names = list({name: None for row in rows for name in row})
-        return sorted(names) if self._appends else names
+    def locked(self) -> AbstractContextManager[None]:
+        return self._files.locked(self._notes)
 
-    def has_spare(self) -> bool:
-        """Of the file as it is now."""
-        return self._text(self._path) == self._text(self._spare)
+    def is_stale(self) -> bool:
+        """Whether the file is yet to be read, or someone else has written it since."""
+        return not self._is_loaded or self._files.size(self.path) != self.sheet.size
 
-    def recover(self, epoch_column: str) -> list[Cells]:
-        """Bring back what a new logger has erased, or a kill has cut off. Returns all rows."""
-        rows = self.rows()
-        spare = rows if self.has_spare() else self._read(self._spare)
-        if rows == spare[: len(rows)]:
-            rows = spare
-        elif spare != rows[: len(spare)] and not any(epoch_column in row for row in rows):
-            rows = spare + rows  # not another run's rows, but what the user has logged ahead of this one
-        self.write(rows)
-        return rows
+    def read(self) -> Sheet:
+        return Sheet(self._files, self.path)
 
-    def write(self, rows: list[Cells]) -> None:
-        if rows:
-            if (text := self._as_text(rows)) != self._text(self._path):
-                self._put(self._path, text)
-            self.keep_spare()
-        else:
-            self._remove(self._spare)
-            self._remove(self._path)
+    def load(self) -> None:
+        """Read the file, and bring back what was erased."""
+        is_first, self._is_loaded = not self._is_loaded, False
+        is_live = self._has_spare  # so the spare has this logger's own rows
+        self.sheet, spare_size = self._readable(self.path), self._files.size(self._spare)
+        self._has_spare = spare_size > 0 and self._matches_spare()
+        if not self._has_spare:
+            if spare_size:
+                self._reconcile(self._readable(self._spare), is_live)
+            elif self.sheet.count and is_first:
+                self.note(FOUND, self.sheet.count)
+            self._renew_spare()
+        self._is_loaded = True
+        if self.sheet.has_half_line:
+            with self._or_start_over():
+                self._set_aside(self.sheet.rows(self.sheet.count), "its last line has no end, and may be cut short")
+                self._shorten(self.sheet.count)
 
-    def keep_spare(self) -> None:
-        if not self._fs.isfile(self._path):
+    def _matches_spare(self) -> bool:
+        if self.sheet.size != self._files.size(self._spare):
+            return False
+        if self._files.is_local and os.path.samefile(self.path, self._spare):  # 0.2.0 made a link
+            self._renew_spare()
+            return self._has_spare
+        with self._files.fs.open(self._spare, "rb") as spare:
+            return all(block == spare.read(len(block)) for block in self.sheet.blocks(0, self.sheet.size))
+
+    def _readable(self, path: str) -> Sheet:
+        try:
+            return Sheet(self._files, path)
+        except Unreadable as error:
+            self._move_aside(path, f"it is not as CSVLogger writes it ({error}), so another program may have saved it")
+            return Sheet(self._files, path)
+
+    def _reconcile(self, spare: Sheet, is_live: bool) -> None:
+        """Afterwards the spare has no row that is not in another file."""
+        sheet, shared = self.sheet, self.sheet.rows().shared_with(spare.rows())
+        if shared == spare.count:
             return
-        self._remove(self._draft)
-        # A kill in the middle of a logger that writes everything again would cut a link short too.
-        if self._appends and isinstance(self._fs, LocalFileSystem):
+        if shared < sheet.count and self._epoch_column not in sheet.columns:  # logged by hand, after the erasing
             with suppress(OSError):
-                if os.path.exists(self._spare) and os.path.samefile(self._path, self._spare):
-                    return
-                os.link(self._path, self._draft)
-        if not self._fs.exists(self._draft):
-            self._fs.cp_file(self._path, self._draft)
-        self._fs.mv(self._draft, self._spare)
+                self._rewrite([spare.rows(), sheet.rows()])
+                return
+        if shared < sheet.count and not is_live:
+            self._move_aside(self._spare, "it has the rows that another program has replaced", comes_back=True)
+            self.note(FOUND, sheet.count)
+            return
+        if shared < sheet.count or (sheet.has_half_line and not spare.has_half_line):
+            self._move_aside(self.path, "another program has written it in place of this logger's rows")
+        self._files.move(self._spare, self.path)
+        spare.path, self.sheet = self.path, spare
 
-    def set_aside(self, rows: list[Cells], start: int) -> None:
-        """Into a new file. They were the rows from number `start` on."""
-        if rows:
-            number = len(self._asides()) + 1
-            self.note(f"abandoned-{number}", start)
-            self._put(self._aside(number), self._as_text(rows))
+    def append(
+        self, rows: Sequence[Mapping[str, object]], columns: list[str], write: Callable[[], None] | None
+    ) -> None:
+        """Add the rows, under these columns. `write` is stock's way to do that, if it has one."""
+        if self.sheet.size and (self.sheet.has_bom or columns != self.sheet.columns):
+            with self._or_start_over():
+                self._rewrite([self.sheet.rows()], columns)
+        if not self.sheet.size:
+            self._rewrite([], columns)
+        sheet, size = self.sheet, self.sheet.size
+        try:
+            if write is not None and self._files.can_append:
+                write()
+            else:
+                with self._files.appending(self.path) as file:
+                    write_rows(file, (map(row.get, columns) for row in rows))
+        except BaseException:
+            if self._files.is_local:  # the rows stay with the writer, and would be there twice
+                os.truncate(self.path, size)
+            raise
+        sheet.resize(sheet.count + len(rows))
+        if self._has_spare:
+            with self._or_no_spare(), self._files.appending(self._spare) as file:
+                for block in sheet.blocks(size, sheet.size):
+                    file.write(block)
 
-    def versions(self, rows: list[Cells]) -> Iterator[list[Cells]]:
-        """The file as it is, and as it was before each rewind, the latest first."""
-        yield rows
-        notes = self.notes()
-        for number in reversed(self._asides()):
-            rows = rows[: notes.get(f"abandoned-{number}")] + self._read(self._aside(number))
-            yield rows
+    def replace(self, stop: int, by: list[Rows], why: str) -> None:
+        """`by` takes the place of the first `stop` rows. Those that it lacks are set aside, for the reason `why`."""
+        sheet, shared, length = self.sheet, 0, sum(part.length for part in by)
+        stop = min(stop, sheet.count)
+        for part in by:
+            same = part.length if part.sheet is sheet else part.shared_with(sheet.rows(shared, stop))
+            shared += same
+            if same < part.length:
+                break
+        if length == 0 < stop == sheet.count:
+            self._start_over(why)
+        elif not shared == stop == length:
+            with self._or_start_over():
+                if shared < stop:
+                    self._set_aside(sheet.rows(shared, stop), why)
+                if shared == length and stop == sheet.count:
+                    self._shorten(shared)
+                else:
+                    self._rewrite([*by, sheet.rows(stop)])
+
+    def _shorten(self, count: int) -> None:
+        if not self._files.is_local:
+            self._rewrite([self.sheet.rows(0, count)])
+            return
+        size = self.sheet.offset(count)
+        for path in [self._spare] * self._has_spare + [self.path]:  # else the spare's last rows would look erased
+            os.truncate(path, size)
+        self.sheet.resize(count)
+
+    def _rewrite(self, parts: list[Rows], columns: list[str] | None = None) -> None:
+        if columns is None:  # rows from a file's end do not bring along the columns of those before them
+            names = (row for part in parts for row in (part.cells() if part.start else [part.sheet.columns]))
+            columns = list({name: None for row in names for name in row})
+        with self._files.replacing(self.path) as file:
+            write_rows(file, [columns])
+            for part in parts:
+                part.write(file, columns)
+        self.sheet = self.read()
+        self._renew_spare()
+
+    def _renew_spare(self) -> None:
+        self._has_spare = False
+        if self.sheet.size:
+            with self._or_no_spare():
+                with self._files.replacing(self._spare) as file:
+                    self._files.copy(self.path, file)
+                self._has_spare = True
+
+    @contextmanager
+    def _or_no_spare(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each file system has errors of its own
+            self._has_spare = False
+            warn(
+                f"LogFix could not keep a spare of {self.path}: {error!r}. A CSVLogger for this folder will erase "
+                "rows if you use it before you have passed it to a Trainer with LogFix.",
+                never_raise=True,
+            )
+
+    @contextmanager
+    def _or_start_over(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.is_stale():  # a store has broken off a move, and the next load mends that from the spare
+                raise
+            self._start_over(f"it could not be changed ({error!r})")
+
+    def _start_over(self, why: str) -> None:
+        self._move_aside(self.path, why, comes_back=True)
+        self.sheet, self._has_spare = self.read(), False
+        self._files.remove(self._spare)
+
+    def _move_aside(self, path: str, why: str, comes_back: bool = False) -> None:
+        name = self._unused_name()
+        self._files.move(path, self._beside(name))
+        if comes_back:
+            self.note(name, 0)
+        warn(f"LogFix has moved {path}, unchanged, to {self._beside(name)}: {why}.", never_raise=True)
+
+    def _set_aside(self, rows: Rows, why: str) -> None:
+        name, sheet = self._unused_name(), self.sheet
+        stop = sheet.size if rows.stop == sheet.count else sheet.offset(rows.stop)
+        with self._files.replacing(self._beside(name)) as file:
+            write_rows(file, [sheet.columns])
+            for block in sheet.blocks(sheet.offset(rows.start), stop):
+                file.write(block)
+        self.note(name, rows.start)
+        what = "1 row" if rows.length < 2 else f"{rows.length} rows"
+        warn(f"LogFix has moved {what} of {self.path} to {self._beside(name)}: {why}.", never_raise=True)
+
+    def _beside(self, name: str) -> str:
+        stem, extension = os.path.splitext(self.path)
+        return f"{stem}.{name}{extension}"
+
+    def _unused_name(self) -> str:
+        noted, names = dict(self.notes()), (f"abandoned-{number}" for number in count(1))
+        return next(name for name in names if name not in noted and not self._files.fs.exists(self._beside(name)))
 
     def note(self, name: str, number: int) -> None:
-        with self._fs.open(self._notes, "a" if self._fs.exists(self._notes) else "w", newline="") as file:
-            file.write(f"{name} {number}\n")
+        """No row depends on the notes, only the place where a resume cuts."""
+        with suppress(OSError), self._files.appending(self._notes) as file:
+            file.write(f"{name} {number}\n".encode())
 
-    def notes(self) -> dict[str, int]:
-        """The latest of each name."""
-        lines = (line.split() for line in self._text(self._notes).split("\n")[:-1])
-        return {words[0]: int(words[1]) for words in lines if len(words) == 2 and words[1].lstrip("-").isdigit()}
+    def notes(self) -> list[Note]:
+        """In the order of events."""
+        text = self._files.fs.cat_file(self._notes) if self._files.size(self._notes) else b""
+        lines = (line.split() for line in text.decode("ascii", "replace").split("\n")[:-1])
+        return [(words[0], int(words[1])) for words in lines if len(words) == 2 and words[1].lstrip("-").isdigit()]
 
-    def _aside(self, number: int) -> str:
-        stem, extension = os.path.splitext(self._path)
-        return f"{stem}.abandoned-{number}{extension}"
-
-    def _asides(self) -> list[int]:
-        return list(takewhile(lambda number: self._fs.exists(self._aside(number)), count(1)))
-
-    def _read(self, path: str) -> list[Cells]:
-        whole_lines = "".join(self._text(path).rpartition("\n")[:2])  # half a number would be a wrong one
-        reader = csv.DictReader(io.StringIO(whole_lines, newline=""))
-        if reader.fieldnames and "step" not in reader.fieldnames:
-            raise ValueError(f"{path} has no `step` column")
-        return list(map(cells, reader))
-
-    def _as_text(self, rows: list[Cells]) -> str:
-        text = io.StringIO(newline="")
-        table = csv.DictWriter(text, self.columns(rows))
-        table.writeheader()
-        table.writerows(rows)
-        return text.getvalue()
-
-    def _text(self, path: str) -> str:
-        return self._fs.read_text(path, newline="") if self._fs.isfile(path) else ""
-
-    def _put(self, path: str, text: str) -> None:
-        self._remove(self._draft)  # a kill may have left it as a link to the rows
-        with self._fs.open(self._draft, "w", newline="") as file:
-            file.write(text)
-        self._fs.mv(self._draft, path)
-
-    def _remove(self, path: str) -> None:
-        if self._fs.exists(path):
-            self._fs.rm_file(path)
+    def rows_before(self, later: list[Note], present: Rows, stop: int = sys.maxsize) -> list[Rows]:
+        """The first `stop` rows that the file had before these notes, up to the first that the user has deleted."""
+        asides = []
+        for name, start in later:
+            if name.startswith("abandoned-") and start < stop:
+                asides.append((name, start, stop))
+                stop = start
+        parts = [present.sheet.rows(0, min(stop, present.stop))]
+        for name, start, end in reversed(asides):
+            if sum(part.length for part in parts) == start:
+                with suppress(Unreadable):
+                    parts.append(Sheet(self._files, self._beside(name)).rows(0, end - start))
+        return parts

@@ -1,93 +1,150 @@
-"""Makes a CSVLogger's writer go on with the rows that are in its folder, where stock starts over."""
+"""Makes a CSVLogger's writer go on with the rows that are in its folder, where stock erases them."""
 
 import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
-from lightning_logfix._lightning.csv_files import Cells, CsvFiles, cells
+from lightning_logfix._lightning import namespace
+from lightning_logfix._lightning.csv_files import CsvFiles
+from lightning_logfix._lightning.csv_sheet import Unreadable, cells
 from lightning_logfix._lightning.overriding import override
 
-# How many rows a writer took over from earlier loggers. None once it has served a fit, whose rows a rewind may cut.
-_inherited: WeakKeyDictionary[object, int | None] = WeakKeyDictionary()
+_ERASE = "_check_log_dir_exists"  # a method of stock's writer, from Lightning 2.2 on
+_opening = threading.RLock()
+_writers: WeakValueDictionary[int, "CsvWriter"] = WeakValueDictionary()  # by the id of stock's, which keeps it alive
 
 
 class CsvWriter:
-    """Lightning 2.0 holds all rows in memory. Later releases hold the unsaved ones, and the file's columns."""
+    """Takes over the `save` of stock's writer for good, since that rewrites the only copy, also between runs.
+
+    Two counts are kept on stock's writer, so that a spawned worker's copy has them:
+
+    - `logfix_ahead`: the rows that it has saved ahead of its first fit, which stay. None from that fit on.
+    - `logfix_saved`: the rows in its memory that are saved. Only Lightning 2.0 keeps any.
+    """
 
     def __init__(self, logger: Any) -> None:
-        self.stock, self.epoch_column = logger.experiment, _epoch_column(logger)
+        self.stock, self._is_busy = logger.experiment, False
+        self.epoch_column = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}epoch" if logger._prefix else "epoch"
+        self.files = CsvFiles(logger._fs, str(self.stock.metrics_file_path), self.epoch_column)
         self._appends = hasattr(self.stock, "metrics_keys")
-        self.files = CsvFiles(logger._fs, str(self.stock.metrics_file_path), self._appends)
+        self._locks: dict[int, threading.RLock] = {}
+        if not hasattr(self.stock, "logfix_ahead"):
+            self._count_own_rows()
+        override(self.stock, "log_metrics", self._around_row, ExitStack())
+        override(self.stock, "save", self._around_save, ExitStack())
 
-    def take_over(self) -> None:
-        saved, held = self.files.rows(), self.stock.metrics
-        wrote_them = self.stock.metrics_keys if self._appends else list(map(cells, held[: len(saved)])) == saved
-        own, rows = saved if wrote_them else [], self.files.recover(self.epoch_column)
-        has_served = any(self.epoch_column in row for row in own)
-        _inherited.setdefault(self.stock, None if has_served else len(rows) - len(own))
-        self._hold(rows, held if self._appends else held[len(own) :])
+    def _count_own_rows(self) -> None:
+        """The writer may have saved some before it met LogFix."""
+        stock, saved, has_run = self.stock, 0, False
+        if stock.metrics_keys if self._appends else stock.metrics:
+            with suppress(Unreadable):
+                sheet = self.files.read()
+                rows = zip(sheet.rows().cells(), map(cells, stock.metrics), strict=False)
+                if self._appends or (sheet.count <= len(stock.metrics) and all(old == new for old, new in rows)):
+                    saved, has_run = sheet.count, self.epoch_column in sheet.columns
+        stock.logfix_ahead, stock.logfix_saved = None if has_run else saved, 0 if self._appends else saved
 
-    def lock(self, undo: ExitStack) -> None:
-        """The user's calls may meet LogFix's from another thread, and a save drops a row that comes during it."""
-        lock, process = threading.RLock(), os.getpid()
+    def lock(self) -> threading.RLock:
+        """The user's calls may meet LogFix's from another thread. A fork may have copied a lock while it was held."""
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
-        def locked(method: Callable[..., object], *args: object, **kwargs: object) -> object:
-            with lock if os.getpid() == process else nullcontext():  # a fork may have copied it while it was held
-                return method(*args, **kwargs)
+    def count(self) -> int:
+        """Of the rows, saved or not."""
+        return self.files.sheet.count + len(self.stock.metrics) - self.stock.logfix_saved
 
-        for name in ("log_metrics", "save"):
-            override(self.stock, name, locked, undo)
+    def earlier_rows(self) -> int:
+        """How many rows an earlier logger has left, until this one's first fit."""
+        with self.changing() as files:
+            return 0 if self.stock.logfix_ahead is None else max(0, files.sheet.count - self.stock.logfix_ahead)
 
-    def start_fit(self) -> int | None:
-        """How many of the rows are an earlier logger's, if this is the writer's first fit."""
-        inherited, _inherited[self.stock] = _inherited.get(self.stock), None
-        return inherited
+    def flush(self) -> None:
+        if len(self.stock.metrics) > self.stock.logfix_saved:
+            self.stock.save()
 
-    def rows(self) -> list[Cells]:
-        """Saved or not."""
-        return (self.files.rows() if self._appends else []) + list(map(cells, self.stock.metrics))
+    @contextmanager
+    def changing(self) -> Iterator[CsvFiles]:
+        """The files as they are now, with other threads and processes kept out."""
+        with self.lock():
+            self._is_busy = True
+            try:
+                with self.files.locked():
+                    if self.files.is_stale():
+                        self.files.load()
+                    yield self.files
+            finally:
+                self._is_busy = False
 
-    def replace(self, rows: list[Cells], end: int, by: list[Cells]) -> None:
-        """`by` takes the place of `rows[:end]`. Those that it lacks are set aside first."""
-        if by == rows[:end]:
-            return
-        same = next((i for i, (old, new) in enumerate(zip(rows[:end], by, strict=False)) if old != new), len(by))
-        self.files.set_aside(rows[same:end], same)
-        self.files.write(by + rows[end:])
-        self._hold(by + rows[end:], [])
+    def _around_row(self, log: Callable[..., None], *args: object, **kwargs: object) -> None:
+        with self.lock():
+            log(*args, **kwargs)
 
-    def _hold(self, saved: list[Cells], unsaved: list[Any]) -> None:
-        if self._appends:
-            self.stock.metrics_keys, self.stock.metrics = self.files.columns(saved), unsaved
-        else:
-            self.stock.metrics = saved + unsaved
+    def _around_save(self, save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        with self.lock():
+            if self._is_busy:  # a signal handler has broken into a save
+                return
+            stock, held, has_saved = self.stock, self.stock.metrics, False
+            try:
+                if rows := held[stock.logfix_saved :]:
+                    with self.changing() as files:
+                        columns = list({name: None for row in (files.sheet.columns, *rows) for name in row})
+                        if self._appends:  # with its sorted columns in place, stock's `save` only appends
+                            columns = stock.metrics_keys = sorted(columns)
+                        files.append(rows, list(columns), partial(save, *args, **kwargs) if self._appends else None)
+                        has_saved = stock.metrics is not held
+                        if self._appends:
+                            held = []
+                        else:
+                            stock.logfix_saved += len(rows)
+                        if stock.logfix_ahead is not None:
+                            stock.logfix_ahead += len(rows)
+                if not has_saved:  # it may save the hyperparameters too
+                    stock.metrics = []
+                    save(*args, **kwargs)
+            finally:
+                stock.metrics = held
 
 
-def has_stock_writer(logger: Any) -> bool:
-    """A subclass may have an `experiment` of another kind."""
-    writer = logger.experiment
-    if not (hasattr(writer, "metrics_file_path") and isinstance(getattr(writer, "metrics", None), list)):
-        return False
-    return list(inspect.signature(writer.log_metrics).parameters) == ["metrics_dict", "step"]
+def guard(logger: Any) -> None:
+    """Take the logger's writer over, ahead of a first touch of `experiment`, which would erase the file."""
+    is_new = logger._experiment is None
+    if is_new and (logger._version is None or not logger._fs.exists(logger.log_dir)):
+        return  # it will make a new folder
+    with _no_erasing():
+        if writer_of(logger) is None and is_new:
+            logger._experiment = None
 
 
-def keep_rows(logger: Any, appends: bool) -> None:
-    """Ahead of Lightning's first touch of `experiment`, which erases the file and warns of that."""
-    if logger._version is None:
-        return  # it will take a new folder
-    files = CsvFiles(logger._fs, os.path.join(logger.log_dir, "metrics.csv"), appends)
-    if logger._experiment is None and not files.has_spare():
-        files.recover(_epoch_column(logger))
-    with warnings.catch_warnings():
+def writer_of(logger: Any) -> CsvWriter | None:
+    """None on other ranks, and for a subclass with an `experiment` of another kind."""
+    stock = logger.experiment
+    if not (hasattr(stock, "metrics_file_path") and isinstance(getattr(stock, "metrics", None), list)):
+        return None
+    if id(stock) in _writers:
+        return _writers[id(stock)]
+    is_stock = list(inspect.signature(stock.log_metrics).parameters) == ["metrics_dict", "step"]
+    return _writers.setdefault(id(stock), CsvWriter(logger)) if is_stock else None
+
+
+@contextmanager
+def _no_erasing() -> Iterator[None]:
+    """A writer that this thread makes in the meantime leaves its folder alone."""
+    thread = threading.get_ident()
+
+    def check(erase: Callable[[object], None]) -> Callable[[object], None]:
+        return lambda writer: None if threading.get_ident() == thread else erase(writer)
+
+    with _opening, ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")
-        if has_stock_writer(logger):
-            CsvWriter(logger).take_over()
-
-
-def _epoch_column(logger: Any) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}epoch" if logger._prefix else "epoch"
+        for space in namespace.installed().values():
+            for base in space.module("loggers.csv_logs").ExperimentWriter.__mro__:
+                if erase := vars(base).get(_ERASE):
+                    setattr(base, _ERASE, check(erase))
+                    undo.callback(setattr, base, _ERASE, erase)
+        yield

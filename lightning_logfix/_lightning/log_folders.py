@@ -1,5 +1,6 @@
 """Fix mode: what a run does for the loggers' folders as a whole, beyond writing rows."""
 
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,27 +17,44 @@ _KEEP_ROWS = "keep the earlier rows of the CSV file"
 _SHOW_BEST = "show the best score in TensorBoard's HParams tab"
 
 
+def trainer_being_built() -> tuple[Any, Iterable[object]]:
+    """The Trainer whose `__init__` is running, if any, and the loggers that it has been given but not yet stored."""
+    arguments = _arguments_of_trainers("__init__")
+    if arguments is None or not hasattr(arguments["self"], "callbacks"):
+        return None, ()
+    logger = arguments.get("logger")
+    return arguments["self"], logger if isinstance(logger, Collection) else [logger]
+
+
+def guard(trainer: Any, loggers: Iterable[object]) -> None:
+    """Keep these loggers from erasing their CSV files."""
+    # A spawned worker does not know its global rank yet.
+    if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0:
+        for logger in _loggers(loggers, "CSVLogger"):
+            with contained(_KEEP_ROWS):
+                csv_writer.guard(logger)
+
+
 def before_setup(trainer: Any) -> None:
     """`Callback.log` has been set. If Lightning did that, a run is starting and has not yet touched its loggers."""
-    if all(frame.f_code.co_name != "_attach_model_logging_functions" for frame in current_frames()):
-        return
-    # A spawned worker does not know its global rank yet.
-    if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0 and _continues_logs(trainer):
-        for logger in _loggers(trainer, "CSVLogger"):
-            with contained(_KEEP_ROWS):
-                csv_writer.keep_rows(logger, appends=namespace.of(trainer).release >= (2, 1))
+    if any(frame.f_code.co_name == "_attach_model_logging_functions" for frame in current_frames()):
+        guard(trainer, trainer.loggers)
+
+
+def _arguments_of_trainers(method: str) -> Mapping[str, Any] | None:
+    frames = (f for f in current_frames() if f.f_code.co_name == method and module_of(f).endswith(".trainer.trainer"))
+    return next((frame.f_locals for frame in frames), None)
 
 
 def _continues_logs(trainer: Any) -> bool:
     """Any run but a fresh fit. The Trainer sets its `ckpt_path` only after `setup`."""
-    frames = (f for f in current_frames() if f.f_code.co_name == "_run" and module_of(f).endswith(".trainer.trainer"))
-    arguments = next((frame.f_locals for frame in frames), None)
+    arguments = _arguments_of_trainers("_run")
     return arguments is not None and (trainer.state.fn != "fit" or bool(arguments.get("ckpt_path")))
 
 
-def _loggers(trainer: Any, name: str) -> list[Any]:
+def _loggers(loggers: Iterable[object], name: str) -> list[Any]:
     classes = tuple(getattr(space.root.loggers, name) for space in namespace.installed().values())
-    return list({id(logger): logger for logger in trainer.loggers if isinstance(logger, classes)}.values())
+    return list({id(logger): logger for logger in loggers if isinstance(logger, classes)}.values())
 
 
 class LogFolders:
@@ -54,17 +72,17 @@ class LogFolders:
         view, continues = self._view, _continues_logs(self._view.trainer)
         if view.fitting and continues:
             self._owes_rewind, self._state.logs = True, Logs()  # until the checkpoint's are loaded
-        for logger in _loggers(view.trainer, "TensorBoardLogger"):
+        for logger in _loggers(view.trainer.loggers, "TensorBoardLogger"):
             with contained(_SHOW_BEST):
                 self._tabs.append(hp_metric.HpMetric(logger, undo))
-        for logger in filter(csv_writer.has_stock_writer, _loggers(view.trainer, "CSVLogger")):
+        for logger in _loggers(view.trainer.loggers, "CSVLogger"):
             with contained(_KEEP_ROWS):
-                writer = csv_writer.CsvWriter(logger)
+                if (writer := csv_writer.writer_of(logger)) is None:
+                    continue
+                        os.path.basename(writer.files.path), "kept the rows of earlier runs, which stock erases"
+                    )
                 if view.fitting:
                     self._files.append(CsvRewind(writer, view, continues, undo))
-                else:
-                    undo.callback(contained(_KEEP_ROWS)(writer.files.keep_spare))
-                writer.lock(undo)
         if view.fitting:
             undo.callback(self._close)
 

@@ -121,6 +121,14 @@ def test_report_on_an_fsspec_path(lab):
     assert json.loads(files.cat("/runs/one/logfix-report.json"))["findings"][0]["location"]["line"] == LINE
 
 
+@pytest.mark.parametrize("protocol", ["memory://", ""])
+def test_report_in_a_folder_whose_name_looks_like_a_glob(lab, protocol):
+    folder = f"{lab.folder}/dims=[64,64]"
+    fit(lab, mistake, 2, logger=False, default_root_dir=protocol + folder)
+    files = fsspec.filesystem("memory" if protocol else "file")
+    assert files.ls(folder, detail=False) == [f"{folder}/logfix-report.json"]
+
+
 def test_unwritable_folder_is_a_warning(lab):
     (lab.folder / "file").touch()
     with pytest.warns(LogFixWarning, match="could not save its report"):

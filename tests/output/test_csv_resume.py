@@ -1,6 +1,7 @@
 """A CSV file is whole after a resume: it equals the file of the run that was never cut."""
 
 import copy
+import io
 import os
 import pickle
 import shutil
@@ -15,7 +16,7 @@ import pytest
 import torch
 from support import RELEASE, L, callback, csv_rows
 
-from lightning_logfix import _factory
+from lightning_logfix import LogFixWarning, _factory
 from lightning_logfix._regression.lab import data
 
 
@@ -105,7 +106,8 @@ def test_each_checkpoint_resumes_to_the_uncut_file(lab, saves, interval):
 def test_rewinds_set_rows_aside_and_can_be_taken_back(lab):
     run(lab, 3)
     shutil.copy(lab.folder / "9.ckpt", lab.folder / "99.ckpt")
-    run(lab, 3, resume=3, model=Model(shift=0.5))
+    with pytest.warns(LogFixWarning, match="moved 10 rows of .* to .*abandoned-1.csv: this fit resumes"):
+        run(lab, 3, resume=3, model=Model(shift=0.5))
     run(lab, 2, resume=3, model=Model(shift=0.25))
     assert column(lab) == [1, 11.25]
     assert [column(lab, name=name) for name in set_aside(lab)] == [[11, 21], [11.5, 21.5]]
@@ -140,14 +142,16 @@ def test_a_checkpoint_saved_after_the_fit(lab):
     assert rows(lab) == expected(3)
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_a_logger_that_was_used_before_logfix_existed(lab, monkeypatch, links):
-    if not links:
-        monkeypatch.setattr(os, "link", lambda *_: os.stat(lab.folder / "not supported"))
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_logger_that_was_used_before_logfix_existed(lab, saves):
     run(lab, 2)
     logger = new_logger(lab)
     logger.log_hyperparams({"lr": 0.1})
     logger.log_metrics({"parameters": 2}, step=0)
+    if saves:
+        if RELEASE == (2, 1):
+            pytest.skip("stock writes over the old file, and raises")
+        logger.save()
     run(lab, 3, resume=3, logger=logger)
     assert [row for row in rows(lab) if "epoch" in row] == expected(3)
     assert column(lab, "parameters") == [2]
@@ -191,14 +195,114 @@ def test_an_evaluation_ahead_of_the_fit(lab, resume):
     assert column(lab, "score") == [7]
 
 
-@pytest.mark.skipif(RELEASE == (2, 1), reason="stock adds to the old file, under a wrong header")
-def test_a_fresh_fit_starts_over_as_in_stock(lab):
+def test_a_fresh_fit_sets_the_earlier_rows_aside(lab):
     run(lab, 3, model=Model(shift=0.5))
-    with pytest.warns(UserWarning, match="will be deleted"):
+    with pytest.warns(LogFixWarning, match="to .*metrics.abandoned-1.csv: a fit without a checkpoint"):
         run(lab, 1, lab.checkpoint(filename="0"))
     assert rows(lab) == expected(1)
+    assert column(lab, name="metrics.abandoned-1.csv") == [1.5, 11.5, 21.5]
     run(lab, 2, resume=0)
     assert rows(lab) == expected(2)
+
+
+@pytest.mark.parametrize(("first", "second"), [(True, True), (False, True), (True, False)])
+def test_the_rows_of_a_run_that_started_over_do_not_pass_for_the_checkpoints(lab, first, second):
+    class Other(Model):
+        """Only its first row differs."""
+
+        def training_step(self, batch, i):
+            self.shift = 3 * (self.global_step == 0)
+            return super().training_step(batch, i)
+
+    if RELEASE == (2, 1) and not second:
+        pytest.skip("stock adds to the old file, under a wrong header")
+    run(lab, 2, logfix=first)
+    run(lab, 3, lab.checkpoint(filename="other-{step}"), model=Other(), logfix=second)
+    run(lab, 3, resume=6)
+    assert column(lab, "t_step") == [10 * e + i for e in range(3) for i in range(3)]
+    assert column(lab, name=set_aside(lab)[-1]) == [2, 11, 21]
+
+
+def test_a_checkpoint_from_another_folder(lab):
+    run(lab, 2, logger=lab.loggers.CSVLogger(lab.folder, name="elsewhere"))
+    run(lab, 3, lab.checkpoint(filename="other-{step}"), model=Model(shift=0.5))
+    with pytest.warns(LogFixWarning, match="no row of it leads up to"):
+        run(lab, 3, resume=6)
+    assert (column(lab), column(lab, name="metrics.abandoned-1.csv")) == ([21], [1.5, 11.5, 21.5])
+
+
+def test_the_hidden_files_are_gone(lab):
+    run(lab, 3)
+    for path in (lab.folder / "csv").rglob(".*"):
+        path.unlink()
+    run(lab, 3, resume=3)
+    assert rows(lab) == expected(3)
+
+
+@pytest.mark.parametrize("source", ["code", "variable"])
+def test_a_stock_run_whose_logger_is_used_between_the_trainer_and_the_fit(lab, monkeypatch, source):
+    run(lab, 2, logfix=False)
+    monkeypatch.setenv("LOGFIX", "fix" if source == "variable" else "")
+    logger = new_logger(lab)
+    trainer = lab.trainer(logger=[logger], max_epochs=3, logfix=source == "code")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*will be deleted")
+        trainer.logger.log_hyperparams({"lr": 0.1})
+    logger.log_metrics({"parameters": 2}, step=0)
+    logger.save()
+    assert column(lab) == [1, 11]
+    trainer.fit(Model(), data(3), data(1), ckpt_path=lab.folder / "3.ckpt")
+    assert (column(lab), column(lab, "parameters")) == ([1, 11, 21], [2])
+    assert "lr: 0.1" in (Path(logger.log_dir) / "hparams.yaml").read_text()
+
+
+def test_a_trainer_that_never_runs_changes_no_file(lab):
+    def files():
+        return {path: path.read_bytes() for path in (lab.folder / "csv").rglob("*.*")}
+
+    run(lab, 2, logfix=False)
+    before = files()
+    lab.trainer(logger=new_logger(lab))
+    lab.trainer(logger=lab.loggers.CSVLogger(lab.folder, name="csv", version=1))
+    assert files() == before
+    assert os.listdir(lab.folder / "csv") == ["version_0"]
+
+
+def test_a_writer_with_a_save_of_its_own_gets_each_row(lab):
+    logger, seen = new_logger(lab), []
+
+    class Writer(type(logger.experiment)):
+        def save(self):
+            seen.extend(row["t_epoch"] for row in self.metrics if "t_epoch" in row)
+            super().save()
+
+    logger._experiment = Writer(logger.log_dir)
+    run(lab, 2, logger=logger)
+    assert rows(lab) == expected(2)
+    assert seen == [1, 11] or RELEASE < (2, 1)
+
+
+def test_the_logger_goes_on_by_itself_after_the_run(lab):
+    run(lab, 1)
+    logger = run(lab, 2, resume=3).logger
+    logger.log_metrics({"final": 5}, step=6)
+    logger.save()
+    assert rows(lab) == [*expected(2), {"final": 5, "step": 6}]
+
+
+@pytest.mark.parametrize("logfix", [True, False])
+def test_an_evaluation_into_the_folder_of_a_live_fit(lab, logfix):
+    if RELEASE == (2, 1) and not logfix:
+        pytest.skip("stock writes over the old file, and raises")
+
+    def evaluate(self, trainer, *_):
+        if trainer.global_step == 4:
+            lab.trainer(logger=new_logger(lab), logfix=logfix).test(Model(), data(1), verbose=False)
+
+    for resume, callbacks in ((None, [callback(on_train_batch_start=evaluate)]), (6, [])):
+        run(lab, 3, *callbacks, resume=resume)
+        assert [row for row in rows(lab) if "score" not in row] == expected(3)
+        assert column(lab, "score", "metrics.csv" if logfix else "metrics.abandoned-1.csv") == [7]
 
 
 @pytest.mark.skipif(RELEASE == (2, 1), reason="stock adds to the old file, under a wrong header")
@@ -225,48 +329,28 @@ def test_a_subclass_with_a_prefix_on_another_file_system(lab):
     logger.log_hyperparams({"lr": 0.1})
     run(lab, 3, resume=3, logger=logger)
     for name, values in {"metrics": [1, 11, 21], "metrics.abandoned-1": [11]}.items():
-        assert pandas.read_csv(f"{folder}/csv/version_0/{name}.csv")["p-t_epoch"].dropna().tolist() == values
+        with fsspec.open(f"{folder}/csv/version_0/{name}.csv") as file:
+            assert pandas.read_csv(io.BytesIO(file.read()))["p-t_epoch"].dropna().tolist() == values
     fsspec.filesystem("memory").rm(folder, recursive=True)
 
 
-def test_a_copy_of_the_logger_is_stock_and_nothing_stays_on_it(lab):
+def test_a_copy_of_the_logger_is_stock(lab):
     logger, copies = new_logger(lab), []
     copier = callback(
         on_train_end=lambda *_: copies.extend([copy.deepcopy(logger), pickle.loads(pickle.dumps(logger))])
     )
     run(lab, 1, copier, logger=logger)
     assert [made.experiment.save.__self__ is made.experiment for made in copies] == [True, True]
-    assert not {"save", "log_metrics"} & vars(logger.experiment).keys()
 
 
-@pytest.mark.parametrize("moves", range(3))
-def test_a_rewind_that_is_cut_short_loses_nothing(lab, monkeypatch, moves):
-    run(lab, 2, model=Model(shift=0.5))
-    system, move, done = type(fsspec.filesystem("file")), type(fsspec.filesystem("file")).mv, []
-
-    def dying(self, source, target, **arguments):
-        if done or "abandoned" in target:
-            done.append(target)
-        if len(done) > moves:
-            raise SystemExit
-        move(self, source, target, **arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(system, "mv", dying)
-        run(lab, 2, resume=3)
-    logger = new_logger(lab)
-    logger.log_hyperparams({})
-    run(lab, 2, resume=3, logger=logger)
-    assert column(lab) == [1.5, 11]
-    assert column(lab, name="metrics.abandoned-1.csv") == [11.5]
-
-
-def test_half_a_line_is_left_out(lab):
+def test_half_a_line_is_set_aside(lab):
     run(lab, 1)
     with open(Path(new_logger(lab).log_dir) / "metrics.csv", "a") as file:
         file.write("1,3,")
-    run(lab, 2, resume=3)
+    with pytest.warns(LogFixWarning, match="may be cut short"):
+        run(lab, 2, resume=3)
     assert rows(lab) == expected(2)
+    assert (Path(new_logger(lab).log_dir) / "metrics.abandoned-1.csv").read_text().endswith("\n1,3,")
 
 
 def killed(lab):
@@ -284,6 +368,26 @@ def test_a_real_kill(lab, on_ranks):
     run(lab, 3, resume=5, logger=logger)
     assert rows(lab) == expected(3)
     assert column(lab, "t_step", "metrics.abandoned-1.csv") == [12]
+
+
+def writes_at_once(lab):
+    """Each process has a Trainer of its own, and each of its rows a new column."""
+
+    def step(self, batch, i):
+        self.logger.log_metrics({f"{lab.rank}-{i}": i}, step=i)
+        self.logger.save()
+
+    for name in ("RANK", "LOCAL_RANK"):
+        os.environ[name] = "0"
+    trainer = lab.trainer(logger=new_logger(lab), strategy="auto", devices=1)
+    L.utilities.rank_zero_only.rank = 0
+    trainer.test(lab.module(test_step=step), data(60), verbose=False)
+
+
+def test_two_processes_write_at_once(lab, on_ranks):
+    on_ranks(writes_at_once, folder=lab.folder)
+    written = [{f"{rank}-{i}": i, "step": i} for rank in range(2) for i in range(60)]
+    assert sorted(rows(lab), key=sorted) == sorted(written, key=sorted)
 
 
 def rewound(lab):

@@ -1,5 +1,6 @@
 """Fix mode: what a run does for the loggers' folders as a whole, beyond writing rows."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.csv_rewind import CsvRewind, Mark
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.key_table import KeyTable
 
@@ -68,7 +70,7 @@ class LogFolders:
         # From a checkpoint that does not tell whether the user logs `hp_metric`. It would hide their curve.
         self._withheld_score: float | None = None
 
-    def attach(self, undo: ExitStack) -> None:
+    def attach(self, undo: ExitStack, changes: ChangeLog) -> None:
         view, continues = self._view, _continues_logs(self._view.trainer)
         if view.fitting and continues:
             self._owes_rewind, self._state.logs = True, Logs()  # until the checkpoint's are loaded
@@ -79,6 +81,8 @@ class LogFolders:
             with contained(_KEEP_ROWS):
                 if (writer := csv_writer.writer_of(logger)) is None:
                     continue
+                if writer.earlier_rows():
+                    changes.note_file(
                         os.path.basename(writer.files.path), "kept the rows of earlier runs, which stock erases"
                     )
                 if view.fitting:

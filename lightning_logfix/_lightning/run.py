@@ -114,7 +114,7 @@ class Run(ABC):
         self._undo.callback(close_shadows, self.keys)
         self._undo.callback(on_end)
         if self.options.fixes and self.view.rank == 0 and not self.is_trial:
-            self._folders.attach(self._undo)
+            self._folders.attach(self._undo, self.changes)
 
     def detach(self) -> None:
         self._caller = None

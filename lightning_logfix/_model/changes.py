@@ -8,6 +8,7 @@ from lightning_logfix._model.keys import Key
 Kind = Literal[
     "accumulation",
     "axis",
+    "file",
     "name",
     "nonfinite",
     "override",
@@ -32,7 +33,7 @@ class Change:
     """One way in which a key differs from what stock Lightning would have given.
 
     Attributes:
-        key: The logged name, with its dataloader suffix.
+        key: The logged name, with its dataloader suffix. For a change to a log file, the file's name.
         reason: What LogFix did, such as "averaged over 4 micro-batches".
     """
 
@@ -52,6 +53,9 @@ class ChangeLog:
 
     def note(self, key: Key, kind: Kind, reason: str) -> None:
         self.of_run[key.tag, kind] = self._store[key.tag, kind] = Change(key.tag, reason)
+
+    def note_file(self, name: str, reason: str) -> None:
+        self.of_run[name, "file"] = self._store[name, "file"] = Change(name, reason)
 
     def adopt(self, changes: Changes) -> None:
         """Rank 0's, since the loggers get its values."""

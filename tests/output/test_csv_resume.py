@@ -201,6 +201,7 @@ def test_a_fresh_fit_sets_the_earlier_rows_aside(lab):
         run(lab, 1, lab.checkpoint(filename="0"))
     assert rows(lab) == expected(1)
     assert column(lab, name="metrics.abandoned-1.csv") == [1.5, 11.5, 21.5]
+    assert [change.key for change in lab.logfix.changes] == ["metrics.csv"]
     run(lab, 2, resume=0)
     assert rows(lab) == expected(2)
 

@@ -53,7 +53,7 @@ def _explain(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
     if arguments.markdown:
         print(manual.page())
     elif arguments.rule is None:
-        print("\n".join(f"{name:27}{manual.summary(rule)}" for name, rule in sorted(RULES.items())))
+        print("\n".join(f"{name:27}{manual.summary(rule)}" for name, rule in sorted(RULES.items()) if rule.modes))
     elif arguments.rule in RULES:
         print(manual.explanation(RULES[arguments.rule]))
     else:

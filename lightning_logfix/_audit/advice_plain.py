@@ -1,4 +1,4 @@
-"""Fixes for a plain value: its name, its type, and its NaN."""
+"""Fixes for a plain value: its name and its NaN."""
 
 import ast
 
@@ -14,24 +14,6 @@ def renamed(advice: Advice, key: Key, other: Key) -> str:
     prefix = "train_" if key.training and not other.training else f"{key.hook}_"
     what = f"log {key.name!r} under another name in `{key.hook}`"
     return advice.with_name(key, prefix, other) or advice.in_words(key, what)
-
-
-def as_tensor(advice: Advice, key: Key) -> str:
-    """For a Python float, of which a step keeps only the last. Stock does that with tensors too."""
-    site = advice.site(key)
-    entry = site.entry(key.name) if site else None
-    what = f"log {key.name!r} as a tensor, without `.item()`"
-    match entry:
-        case _, ast.Call(ast.Attribute(tensor, "item"), []):
-            fix = advice.with_value(key, lambda _: ast.unparse(tensor), what)
-        case _:
-            device = f"{site.receiver if site else 'self'}.device"
-            fix = advice.with_value(key, lambda v: f"torch.as_tensor({ast.unparse(v)}, device={device})", what, "torch")
-    return advice.in_fix_mode(fix)
-
-
-def as_number(advice: Advice, key: Key) -> str:
-    return advice.with_value(key, lambda value: f"{attribute(value, 'item')}()", f"log {key.name!r} with `.item()`")
 
 
 @contained_advice

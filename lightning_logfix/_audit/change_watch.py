@@ -10,10 +10,8 @@ from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.changes import ChangeLog, Kind
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number, StepValue, Total
-from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_values import reduce_values
-from lightning_logfix._reduce.steps import Step
+from lightning_logfix._reduce.steps import Step, to_step_values
 
 _VERBS = {"mean": "averaged", "sum": "summed"}
 _STOCK_REDUCTIONS = ("mean", "sum", "min", "max")
@@ -52,7 +50,8 @@ class ChangeWatch(Watcher):
                 self._note_other_write(self.keys[point.key], event.on_schedule)
             if abs(point.value) > 2**24:
                 self._note_precision(self.keys[point.key], point.value, self.keys[point.key].step_dtype)
-        if all(values.unread() is None for values in self._step):
+        verdicts = self._step[-1].verdicts if self._step else None
+        if verdicts is not None and all(part.unread() is None for part in (verdicts, *self._step)):
             self._note_accumulation()
 
     def on_evaluation_write(self, event: events.EvaluationStepsWritten) -> None:
@@ -89,18 +88,15 @@ class ChangeWatch(Watcher):
             self._changes.note(key, kind, reason)
 
     def _note_accumulation(self) -> None:
-        batches, self._step = list(self._step), ()
-        samples = Step(0, 0, batches=batches).samples()
-        undecided = {key: calls for key, calls in samples.items() if len(calls) > 1 and key not in self._averaged}
-        undecided = {key: calls for key, calls in undecided.items() if key.reduction != "cumsum"}
-        fetch(batches if undecided else ())
-        for key, calls in undecided.items():
-            values = [b.value(call) for b, call in calls]
-            if key.reduction == "mean" and len(set(values)) == 1:
-                continue
-            weights = [b.step_weight(call) for b, call in calls]
-            value, _ = reduce_values(key, values, weights, self.options.nonfinite == "skip")
-            if differs(value, values[-1], tolerance=_ROUNDING):
+        step, self._step = Step(0, 0, batches=list(self._step)), ()
+        batches = step.batches
+        several = {key: calls for key, calls in step.samples().items() if len(calls) > 1 and key not in self._averaged}
+        undecided = {key: (step, calls) for key, calls in several.items() if key.reduction != "cumsum"}
+        for point in to_step_values([undecided], self.options.nonfinite == "skip"):
+            calls = undecided[key := self.keys[point.key]][1]
+            values = [batch.value(call) for batch, call in calls]
+            is_constant = key.reduction == "mean" and len(set(values)) == 1
+            if not is_constant and differs(point.value, values[-1], tolerance=_ROUNDING):
                 verb = _VERBS.get(key.reduction, f"reduced with {key.reduction!r}")
                 count = self._longest if len(calls) == len(batches) else len(calls)  # an epoch's last step may be short
                 self._changes.note(key, "accumulation", f"{verb} over {count} micro-batches")

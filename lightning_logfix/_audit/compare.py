@@ -5,16 +5,16 @@ A value that covers several ranks is only noted, and the ranks compare their not
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._audit.rising import RisingValues
 from lightning_logfix._audit.rules import EXPLAINERS
 from lightning_logfix._audit.watcher import Watcher, differs
 from lightning_logfix._model import events
+from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.loop import LoopPosition
@@ -26,6 +26,7 @@ from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, m
 FLOAT32_EXACT = 2**24
 FLOAT32_ERROR = 2**-24  # of one operation, relative to its result
 _MAX_NOTES = 64  # of each stage's epochs, and of writes; after that, only of the monitored keys
+_PATIENCE = 16  # accumulated steps, in which the reducer may yet find that a key is a counter
 Answers = Iterator[Finding | events.Event]
 
 
@@ -78,21 +79,18 @@ class StockComparison(Watcher):
         self._scales: dict[Key, Total] = {}
         self._whole: set[str] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
-        self._rising, self._between_epochs = RisingValues(), True
-        self._waiting: dict[
-            Key, list[Finding | events.Event]
-        ] = {}  # until it is known that the key is no running total
+        self._step: Sequence[BatchValues] = ()  # the last one with several micro-batches
+        self._counters: dict[Key, bool] = {}  # whether the reducer takes each key for one by now
+        self._waiting: dict[Key, tuple[int, list[events.Difference]]] = {}  # a difference, and its step
         self._messages: dict[tuple[str, str], str] = {}
 
     def on_value(self, event: events.ValueLogged) -> None:
-        self._rising.note_call(event)
         value = event.value
         if not value.is_floating_point() if isinstance(value, Tensor) else value % 1 == 0:  # type: ignore[operator]
             self._whole.add(event.key.id)
 
     def on_step(self, event: events.StepEnded) -> None:
-        self._rising.note_step(event)
-        self._between_epochs = False
+        self._step = event.values
 
     def on_batch(self, event: events.BatchEnded) -> None:
         self._peaks.add(event.values)
@@ -105,33 +103,33 @@ class StockComparison(Watcher):
         claims = Counter(tag for key in self.keys for tag in key.tags)
         found = self.trainer.read_callback_metrics(key.step_tag for key in right if claims[key.step_tag] == 1)
         stock = {key: found[key.step_tag] for key in right if key.step_tag in found}
+        if (verdicts := self._step[-1].verdicts if self._step else None) is not None and verdicts.unread() is None:
+            self._counters |= {key: verdicts.keeps_last(key) for key in right if key in verdicts}
         for key, number in stock.items():
-            if not (key.shares_steps or self._waiting.get(key)):
-                self._waiting[key] = list(self._compare(event.at, key, number, right[key], True, Total()))
-        self._rising.look_at_written()
-        accumulates = event.at.accumulate_grad_batches > 1 and not self._between_epochs
-        yield from self._release([key for key in self._waiting if not (accumulates and self._rising.is_undecided(key))])
+            if key.shares_steps or key in self._waiting:
+                continue
+            if differences := list(self._compare(event.at, key, number, right[key], True, Total())):
+                self._waiting[key] = event.step, differences
+        yield from self._release(event)
         synced = [point for point in event.values if self.keys[point.key].shares_steps]
         if synced and len(self.notes.writes) < _MAX_NOTES:
             step = max(point.step for point in synced)
             self.notes.writes[step], self._stock[step] = synced, _Stock(event.at, stock, {})
 
-    def _release(self, keys: list[Key]) -> Answers:
-        """Stock is right to keep the last value of a running total."""
-        for key in keys:
-            differences = self._waiting.pop(key)
-            if differences and not self._rising.is_total(key):
-                yield from differences
+    def _release(self, event: events.StepsWritten) -> Answers:
+        patience = _PATIENCE if event.on_schedule and event.at.accumulate_grad_batches > 1 else 0
+        for key in [key for key, (step, _) in self._waiting.items() if step + patience <= event.step]:
+            yield from self._unless_counter(self._waiting.pop(key)[1])
+
+    def _unless_counter(self, differences: Iterable[events.Difference]) -> Answers:
+        """Stock is right to keep a counter's last value, also in the steps before it shows itself."""
+        return (found for found in differences if found.rounded or not self._counters.get(found.key))
 
     def on_epoch_end(self, event: events.EpochEnded) -> Answers:
         at = event.at
         self._scales.update(self._peaks.take_all())
         if at.sanity:
             return
-        if at.training:
-            self._rising.end_epoch()
-            self._between_epochs = True
-            yield from self._release(list(self._waiting))
         stock = _Stock(at, event.published, self._scales)
         alone = self.trainer.world_size == 1
         own = {k: REDUCTIONS[k.reduction].result(total) for k, total in event.totals.items() if alone or not k.pools}
@@ -146,7 +144,7 @@ class StockComparison(Watcher):
             self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, Total()) for key in keys})
 
     def compare_ranks(self, by_rank: list[Notes]) -> Answers:
-        keys, is_total = self.keys, self._rising.is_total
+        keys = self.keys
         counts: dict[str, NonFiniteCount] = {}
         for key_id, count in [entry for notes in by_rank for entry in notes.nonfinite.items()]:
             counts[key_id] = count.plus(counts.get(key_id))
@@ -156,8 +154,9 @@ class StockComparison(Watcher):
                 stock = self._stock[step]
                 columns = columns_of([SentSteps.of(notes.writes[step]) for notes in by_rank])
                 for point in merged_steps(keys, columns, len(by_rank), "latest", skip=False):
-                    if (key := keys[point.key]) in stock.numbers and not (key.id in keys.conflicts or is_total(key)):
-                        yield from self._compare(stock.at, key, stock.numbers[key], point.value, True, Total(1e-2, 1))
+                    if (key := keys[point.key]) in stock.numbers and key.id not in keys.conflicts:
+                        found = self._compare(stock.at, key, stock.numbers[key], point.value, True, Total(1e-2, 1))
+                        yield from self._unless_counter(found)
         for place in self.notes.epochs:
             parts = [notes.epochs.get(place, EpochNote({}, True)) for notes in by_rank]
             if len({part.all_keys for part in parts if part.totals}) < 2:
@@ -179,7 +178,7 @@ class StockComparison(Watcher):
 
     def _compare(
         self, at: LoopPosition, key: Key, stock: Number, right: Number, per_step: bool, peak: Total
-    ) -> Answers:
+    ) -> Iterator[events.Difference]:
         if differs(stock, right, peak.total) or self._rounding_matters(key, stock, right):
             rounded = abs(stock - right) <= self._rounding_bound(key, right, peak)
             yield events.Difference(at, key, stock, right, per_step, rounded)

@@ -1,4 +1,4 @@
-"""Tells state, such as a running total, from a sample, such as a loss. Micro-batches must not average state."""
+"""Notes what a logged tensor is: state that something holds, or a result with a gradient. The reducer decides."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -26,6 +26,7 @@ class _Site:
         self.holder = holder
         self.held, self.repeated = replace(signature, state="held"), replace(signature, state="repeated")
         self.restarted = replace(signature, state="restarted")
+        self.with_gradient = replace(signature, has_gradient=True)
         self.batch = -1
         self.updates = self.updates_before = 0
         self.last: weakref.ref[Tensor] | None = None  # weak, or a loss would keep its graph alive
@@ -43,7 +44,7 @@ class StateWatch:
 
     @dynamo.eager
     def signature_for(self, signature: CallSignature, value: object) -> CallSignature:
-        """The call's signature, or its variant for state."""
+        """The call's signature, or its variant for state or for a gradient."""
         if not (signature.key.on_step and isinstance(value, Tensor)):
             return signature
         site = self._sites.get(signature)
@@ -64,7 +65,7 @@ class StateWatch:
         if value.is_cuda and not value.is_inference():
             # A CUDA graph returns each step's loss in one tensor object too, but leaves its version alone.
             repeated, site.version = repeated and value._version != site.version, value._version
-        return site.repeated if repeated else signature
+        return site.repeated if repeated else site.with_gradient if value.requires_grad else signature
 
 
 def _holds(held: object, value: Tensor) -> bool:

@@ -18,9 +18,9 @@ class Handover:
     ) -> None:
         self._stage, self._live, self._writer, self._beside = stage, counters, writer, beside
         self._at, self._step = stage.at, stage.step
-        batches, self._points = stage.unwritten.hand_over(stage.wanted_steps())
+        parts, self._points = stage.unwritten.hand_over(stage.wanted_steps())
         self._counters, self._nonfinite = counters.copy(), stage.hand_over_nonfinite()
-        self._transfer = Transfer([*batches, self._counters.own, self._nonfinite])
+        self._transfer = Transfer([*parts, self._counters.own, self._nonfinite])
 
     def write(self) -> list[Event]:
         """Returns what the audit is to hear."""

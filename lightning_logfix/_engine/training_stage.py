@@ -4,11 +4,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from lightning_logfix._engine.one_move import changes_everything, changes_step_values
+from lightning_logfix._engine.parts import Inputs
 from lightning_logfix._engine.stage import Stage, Wanted
 from lightning_logfix._engine.state import Phase
 from lightning_logfix._model import events
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.steps import Step
+from lightning_logfix._reduce.trends import Trends
 
 
 class TrainingStage(Stage):
@@ -17,6 +19,10 @@ class TrainingStage(Stage):
     training = True
     step = 0  # of the current batch
     next_step: int | None = None  # None until this run has ended a batch
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.trends = Trends(self.device)
 
     @changes_everything
     def start_batch(self, batch: object, loader: int | None) -> None:
@@ -34,6 +40,7 @@ class TrainingStage(Stage):
             self.audit.emit(events.BatchesStarted(self.at, None, from_start=not (index or epoch.batches)))
         if self.steps.open is None:
             self.steps.open = Step(self.step, self.at.epoch)
+        self.steps.open.trends = self.trends
         self.move_to(Phase.SKIPPED_BATCH if index < epoch.replay_below else Phase.BATCH)
         self.capture.batch = batch
 
@@ -77,6 +84,8 @@ class TrainingStage(Stage):
 
     def seal_step(self) -> None:
         if (step := self.steps.seal()) is not None and (step.batches or step.earlier):
+            if step.accumulates:
+                self.trends.add(step)
             self.unwritten.add(step, None if self.options.step_values == "latest" else self.wanted_steps())
             if len(step.batches) > 1 and step.ran:
                 self.audit.emit(events.StepEnded(step.batches))
@@ -92,6 +101,7 @@ class TrainingStage(Stage):
         if self.steps.open is not None and self.epoch.finished:  # DeepSpeed does not step for leftover batches
             self.steps.open.ran = False
         self.seal_step()
+        self.trends.judge_waiting()
         self.audit.emit(events.BatchesEnded(self.locate(), None, self.metrics.in_epoch()))
 
     def report_write(self, points: Sequence[StepValue]) -> None:

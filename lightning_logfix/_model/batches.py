@@ -29,6 +29,7 @@ class CallSignature:
     # The tensor is state, not a sample: a buffer or a Metric holds it, or the last batch logged the same object.
     # "restarted" is the result of a Metric that has been reset since the last batch.
     state: Literal["held", "restarted", "repeated"] | None = None
+    has_gradient: bool = False  # so it comes from this batch. Noted only under accumulation.
 
 
 class Call(NamedTuple):
@@ -53,6 +54,29 @@ class Layout:
 
 
 @dataclass(eq=False, slots=True)
+class Verdicts:
+    """Whether a step keeps its last value, for the keys of which only the values can tell."""
+
+    on_host: dict[Key, bool]
+    places: dict[Key, int]  # of the other keys, in the row
+    row: Tensor | None
+    _host: Sequence[float] = ()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self.on_host or key in self.places
+
+    def unread(self) -> Tensor | None:
+        return None if self._host else self.row
+
+    def receive(self, values: list[float]) -> None:
+        self._host = values
+
+    def keeps_last(self, key: Key) -> bool:
+        """The row must have been fetched."""
+        return bool(self._host[self.places[key]]) if key in self.places else self.on_host.get(key, False)
+
+
+@dataclass(eq=False, slots=True)
 class BatchValues:
     """What one batch or hook logged. Reading `callback_metrics` in mid-batch splits a batch into several."""
 
@@ -64,6 +88,7 @@ class BatchValues:
     index: int = 0  # the batch's index in its dataloader
     order: int = 1  # the batch's place in the epoch, from 1
     serial: int = 0  # rises with each one that has step values
+    verdicts: Verdicts | None = None  # on the step up to this batch, once it has been judged
     _host: Sequence[float] = ()
 
     def unread(self) -> Tensor | None:

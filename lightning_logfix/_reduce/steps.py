@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.batches import BatchValues, Call, Layout
+from lightning_logfix._model.batches import BatchValues, Call, Layout, Verdicts
 from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device, Readable, fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.step_values import reduce_values
+from lightning_logfix._reduce.trends import Trends
 
 Sample = tuple[BatchValues, Call]
 
@@ -28,9 +29,15 @@ class Step:
     anchor: Sample | None = None  # the newest call that logged the `step` key
     earlier: dict[str, StepValue] = field(default_factory=dict)  # micro-batches from before a resume
     ran: bool = True  # False if the epoch ended before the optimizer stepped: its values are shown, but not written
+    trends: Trends | None = None  # in training
+
+    @property
+    def accumulates(self) -> bool:
+        """It has values from more than one micro-batch."""
+        return bool(self.batches) and (bool(self.earlier) or self.batches[0].order != self.batches[-1].order)
 
     def samples(self) -> dict[Key, list[Sample]]:
-        """For each key, the calls that make up its value."""
+        """For each key, the calls that make up its value, unless `verdicts` says that only the last does."""
         if len(self.batches) == 1:
             batch = self.batches[0]
             return {key: [(batch, call)] for key, call in batch.layout.steps.items()}
@@ -41,26 +48,46 @@ class Step:
                 if calls and calls[-1][0].order == batch.order:
                     calls.pop()
                 calls.append((batch, call))
-        return {key: calls[-1:] if _keeps_last(calls) else calls for key, calls in samples.items()}
+        return {key: calls[-1:] if _is_state(calls) else calls for key, calls in samples.items()}
+
+    def in_doubt(self) -> dict[Key, list[Sample]]:
+        """The keys of which only the values can tell whether to average them."""
+        return {
+            key: calls
+            for key, calls in self.samples().items()
+            if key.reduction == "mean"
+            and (len(calls) > 1 or self.earlier)
+            and not (_is_state(calls) or _is_sample(calls))
+        }
+
+    def verdicts(self) -> Verdicts | None:
+        """On those keys. There is no host read."""
+        if self.batches[-1].verdicts is None and self.trends is not None and self.accumulates:
+            self.trends.judge(self)
+        return self.batches[-1].verdicts
 
     def seed(self, samples: list[Sample]) -> StepValue | None:
         """The part from before a resume that these calls add to."""
-        return None if not self.earlier or _keeps_last(samples) else self.earlier.get(samples[0][1].signature.key.id)
+        return None if not self.earlier or _is_state(samples) else self.earlier.get(samples[0][1].signature.key.id)
 
 
 Selection = dict[Key, tuple[Step, list[Sample]]]
 
 
-def _keeps_last(samples: list[Sample]) -> bool:
-    """State is not a sample. And Python numbers and integers are mostly counters and learning rates."""
+def _is_state(samples: list[Sample]) -> bool:
+    """Known to be, whatever its values."""
     signatures = [call.signature for _, call in samples]
-    key = signatures[0].key
     return (
-        key.name == AXIS
+        signatures[0].key.name == AXIS
         or (signatures[-1].state == "held" and all(signature.state for signature in signatures))
         or all(signature.state == "repeated" for signature in signatures[1:] or signatures)
-        or (key.reduction == "mean" and all(signature.python or signature.integer for signature in signatures))
     )
+
+
+def _is_sample(samples: list[Sample]) -> bool:
+    """Known to be one batch's own: it has a gradient, or is what a Metric gives for that batch."""
+    last = samples[-1][1].signature
+    return bool(last.key.metric) or last.state == "restarted" or any(c.signature.has_gradient for _, c in samples)
 
 
 def rank_scale(samples: list[Sample]) -> Number:
@@ -122,32 +149,37 @@ class Steps:
         self._anchor = None
 
 
-def batches_of(steps: Collection[Step]) -> list[BatchValues]:
+def parts_of(steps: Collection[Step]) -> list[Readable]:
     """All that their values and their x come from."""
-    return [batch for step in steps for batch in step.batches] + [step.anchor[0] for step in steps if step.anchor]
+    parts: list[Readable] = [batch for step in steps for batch in step.batches]
+    return parts + [step.anchor[0] for step in steps if step.anchor] + list(filter(None, map(Step.verdicts, steps)))
 
 
 def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[StepValue]:
     """Step values on the host. `also` rides along in the one transfer, if there is one."""
     entries = [entry for selection in selections for entry in selection.items()]
     steps = dict.fromkeys(step for _, (step, _) in entries)
-    batches = batches_of(steps)
-    if any(batch.unread() is not None for batch in batches):
-        fetch([*batches, *also])
+    parts = parts_of(steps)
+    if any(part.unread() is not None for part in parts):
+        fetch([*parts, *also])
     xs = {step: _user_x(step) for step in steps}
     points = []
     for key, (step, samples) in entries:
         batch, call = samples[-1]
         signature = call.signature
         value, weight = batch.value(call), batch.step_weight(call)
+        counter = key.name == AXIS or (signature.integer and key.reduction == "mean")
         if len(samples) > 1 or step.earlier or not math.isfinite(value):
             values, weights = [r.value(c) for r, c in samples], [r.step_weight(c) for r, c in samples]
             if seed := step.seed(samples):
                 values, weights = [seed.value, *values], [seed.weight, *weights]
             value, weight = reduce_values(key, values, weights, skip)
-        counter = key.name == AXIS or (
-            signature.integer and key.reduction == "mean" and all(c.signature.integer for _, c in samples)
-        )
+            if (verdicts := step.batches[-1].verdicts) is not None and verdicts.keeps_last(key):
+                # With the whole step's weight, as another rank may have averaged it.
+                value, counts = reduce_values(key, values[-1:], weights[-1:], skip)
+                weight = weight if counts else 0
+            elif len(values) > 1:
+                counter = False
         sized, scale = signature.sizing != "implicit", rank_scale(samples) if key.shares_steps else 1
         points.append(
             StepValue(key.id, step.x, step.epoch, step.loader, value, weight, sized, counter, xs[step], scale)
@@ -165,16 +197,16 @@ def _user_x(step: Step) -> int | None:
 class _Pool:
     """Device rows and host numbers, laid end to end so that one index reaches them all."""
 
-    def __init__(self, batches: Iterable[BatchValues]) -> None:
-        self._starts: dict[BatchValues, int] = {}
+    def __init__(self, parts: Iterable[BatchValues | Verdicts]) -> None:
+        self._starts: dict[BatchValues | Verdicts, int] = {}
         self._rows: list[Tensor] = []
         self._numbers: list[Number] = [1]
         self._size = 0
-        for batch in batches:
-            if batch.row is not None and batch not in self._starts:
-                self._starts[batch] = self._size
-                self._rows.append(batch.row)
-                self._size += batch.row.numel()
+        for part in parts:
+            if part.row is not None and part not in self._starts:
+                self._starts[part] = self._size
+                self._rows.append(part.row)
+                self._size += part.row.numel()
 
     def number(self, value: Number) -> int:
         self._numbers.append(value)
@@ -190,28 +222,38 @@ class _Pool:
             return value, self.number(batch.step_weight(call))
         return value, self._starts[batch] + call.size_at
 
+    def verdict(self, verdicts: Verdicts, key: Key) -> int:
+        if key in verdicts.places:
+            return self._starts[verdicts] + verdicts.places[key]
+        return self.number(verdicts.on_host[key])
+
     def tensor(self, device: Device) -> Tensor:
         return torch.cat([*self._rows, device.upload(self._numbers)])
 
 
 def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[Key], Tensor]:
     """Step values and their weights as [2, key], with no host read; and the keys in that order."""
-    pool = _Pool(batch for step in dict.fromkeys(step for step, _ in selection.values()) for batch in step.batches)
-    alike: dict[tuple[str, int], dict[Key, list[tuple[int, int]]]] = {}
+    verdicts = {step: step.verdicts() for step in dict.fromkeys(step for step, _ in selection.values())}
+    pool = _Pool([*(batch for step in verdicts for batch in step.batches), *filter(None, verdicts.values())])
+    alike: dict[tuple[str, int, bool], dict[Key, list[tuple[int, int]]]] = {}
     for key, (step, samples) in selection.items():
         places = [pool.places(batch, call) for batch, call in samples]
         if seed := step.seed(samples):
             places.insert(0, (pool.number(seed.value), pool.number(seed.weight)))
-        alike.setdefault((key.reduction if len(places) > 1 else "", len(places)), {})[key] = places
+        count, judged = len(places), verdicts[step]
+        if judged is not None and key in judged:
+            places.append((pool.verdict(judged, key), 0))  # it travels as one more value
+        alike.setdefault((key.reduction if count > 1 else "", count, len(places) > count), {})[key] = places
     packed = pool.tensor(device)
     parts = []
-    for (name, count), members in alike.items():
+    for (name, count, is_judged), members in alike.items():
         part = packed[device.index([place for places in members.values() for pair in places for place in pair])]
-        part = part.view(-1, count, 2).permute(2, 1, 0)
-        if count > 1:
-            parts.append(reduce_rows(REDUCTIONS[name], part[0], part[1], skip))
-        else:
-            parts.append(_without_nonfinite(part[:, 0]) if skip else part[:, 0])
+        part = part.view(len(members), -1, 2).permute(2, 1, 0)
+        last = _without_nonfinite(part[:, count - 1]) if skip else part[:, count - 1]
+        whole = reduce_rows(REDUCTIONS[name], part[0, :count], part[1, :count], skip) if count > 1 else last
+        if is_judged:
+            whole = torch.where(part[0, count] != 0, torch.stack((last[0], whole[1] * (last[1] != 0))), whole)
+        parts.append(whole)
     return [key for members in alike.values() for key in members], parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Readable
 from lightning_logfix._reduce.step_values import window
-from lightning_logfix._reduce.steps import Selection, Step, Steps, batches_of, newest, to_step_values
+from lightning_logfix._reduce.steps import Selection, Step, Steps, newest, parts_of, to_step_values
 
 MAX_STEPS = 1024  # on the device; beyond that they move to the host
 
@@ -42,13 +41,11 @@ class UnwrittenSteps:
         if wanted is not None:
             self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))
 
-    def hand_over(
-        self, wanted: Callable[[Key], bool] | None
-    ) -> tuple[list[BatchValues], Callable[[], list[StepValue]]]:
+    def hand_over(self, wanted: Callable[[Key], bool] | None) -> tuple[list[Readable], Callable[[], list[StepValue]]]:
         """`read` and `take` for another thread: what has to be fetched, and what then gives the points."""
         selections, earlier = self._select(wanted), self.take()
-        batches = batches_of({step: None for selection in selections for step, _ in selection.values()})
-        return batches, lambda: self.condensed(earlier + to_step_values(selections, self._skip))
+        parts = parts_of({step: None for selection in selections for step, _ in selection.values()})
+        return parts, lambda: self.condensed(earlier + to_step_values(selections, self._skip))
 
     def _select(self, wanted: Callable[[Key], bool] | None) -> list[Selection]:
         finished = self._steps.recent

@@ -273,14 +273,6 @@ def test_nonfinite_value_names_the_first_and_counts_all(lab):
     assert not lab.logfix.findings
 
 
-def test_python_float_that_rises_and_falls_inside_a_step(lab):
-    def step(self, batch, i):
-        self.log_dict({"t": batch.item(), "lr": 0.5**self.global_step, "seen": float(i), "noisy_int": int(batch)})
-
-    fit(lab, step, [1, 8, 3, 4, 5, 6], accumulate_grad_batches=3)
-    assert numbers(lab, "last-micro-batch", "t") == (3, 4)
-
-
 def test_never_reset_metric_behind_arithmetic_is_only_likely(lab):
     epoch_ends(lab, lambda self: self.log_dict({"m": self.mean.compute() * 100}))
     assert numbers(lab, "metric-never-reset", "m") == (50 if lab.fixes else 300, None)

@@ -49,29 +49,20 @@ def test_last_batch_monitor(lab, mode, path, at_epoch_end):
     assert (before.rules, before.result, after.result) == (["last-batch-monitor"], 1, 7)
 
 
-@BOTH_MODES
-@pytest.mark.parametrize("body", ["self.log('t', batch.item())", "out = {'t': batch.item()}\nself.log_dict(out)"])
-def test_last_micro_batch(lab, mode, body):
-    before, after = mend(
-        lab, script(training(body), "Trainer(accumulate_grad_batches=3).fit(Model(), data([1, 8, 3]))"), mode
+@pytest.mark.parametrize("path", ["script", LIBRARY])
+@pytest.mark.parametrize("value", ["batch.item()", "batch.mean()"])
+def test_last_micro_batch(lab, path, value):
+    source = script(
+        training(f"self.log('t', {value})"), "Trainer(accumulate_grad_batches=3).fit(Model(), data([1, 8, 3]))"
     )
+    before, after = mend(lab, source, "audit", path)
     assert (before.rules, before.values("t"), after.values("t")) == (["last-micro-batch"], [3], [4])
 
 
-@pytest.mark.parametrize("methods", [COLLISIONS["literal"], training("self.log('t', batch.item())") + VALIDATION])
-def test_a_librarys_name_or_float_cannot_be_mended(lab, methods):
-    source = script(methods, "Trainer(accumulate_grad_batches=3).fit(Model(), data([1, 8, 3]), data(1))")
+def test_a_librarys_name_cannot_be_mended(lab):
+    source = script(COLLISIONS["literal"], "Trainer().fit(Model(), data([1, 8, 3]), data(1))")
     (finding,) = Script(source, path=LIBRARY)(lab).findings
     assert is_comment(finding.fix) and finding.fix.startswith("# No `keys=` override can mend it")
-
-
-@pytest.mark.parametrize("path", ["script", LIBRARY])
-def test_averaged_running_total(lab, path):
-    body = "self.log('tokens_seen', torch.tensor(30.0 * (i + 1)))"
-    before, after = mend(
-        lab, script(training(body), "Trainer(accumulate_grad_batches=3).fit(Model(), data(6))"), path=path
-    )
-    assert (before.rules, after.values("tokens_seen")) == (["averaged-running-total"], [90, 180])
 
 
 @BOTH_MODES

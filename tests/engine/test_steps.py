@@ -23,7 +23,7 @@ def test_a_step_covers_its_micro_batches(lab):
         on_train_batch_end=lambda s, t, *_: seen.append({k: v.item() for k, v in t.callback_metrics.items()})
     )
     fit(lab, step, [1, 8, 3, 5], reader, accumulate_grad_batches=3)
-    whole = {"min": 1, "max": 8, "sum": 12, "weighted": 3.75, "equal": 4, "python": 3, "integer": 3, "python_sum": 3}
+    whole = {"min": 1, "max": 8, "sum": 12, "weighted": 3.75, "equal": 4, "python": 4, "integer": 4, "python_sum": 3}
     assert lab.rows[0] == (0, {**whole, "epoch": 0})
     assert seen[2] == whole
     assert lab.points("equal") == [(0, 4), (1, 5)]

@@ -38,10 +38,8 @@ def test_step_values_under_accumulation(lab, as_value, as_size):
     read = {}
     module = {"on_train_batch_end": lambda self, *_: read.update(self.trainer.callback_metrics)}
     fit(lab, logs_all(as_value, as_size), [-9, 6, 2, 40], module=module, accumulate_grad_batches=4)
-    # In place of a mean, Python numbers keep their last value: a counter is right even after an empty batch.
-    expected = EXPECTED | ({"mean": 40} if as_value is float else {})
-    assert {name: lab.values(name)[0] for name in EXPECTED} == pytest.approx(expected)
-    assert {name: float(read[name]) for name in EXPECTED} == pytest.approx(expected)
+    assert {name: lab.values(name)[0] for name in EXPECTED} == pytest.approx(EXPECTED)
+    assert {name: float(read[name]) for name in EXPECTED} == pytest.approx(EXPECTED)
 
 
 @FORMS

@@ -57,21 +57,17 @@ def monitor_and_padding(lab):
     on_rank_zero = END + "if self.trainer.is_global_zero:\n        self.log('v', 7.0, rank_zero_only=True)"
     monitored = "Trainer(callbacks=[EarlyStopping('v', strict=False)]).fit(Model(), data(1), data(1))"
     padded = "Trainer(use_distributed_sampler=True).validate(Model(), data([9, 1, 2], 2), verbose=False)"
-    total = "def training_step(self, batch, i):\n    self.log('v_seen', torch.tensor(30.0 * (i + 1)), sync_dist=True)\n"
-    total += "    return self.weight * 1"
-    scripts = [(script(total, "Trainer(accumulate_grad_batches=3).fit(Model(), data(6))"), "fix")]
-    scripts += [(script(STEP + "self.log('v', batch.mean(), sync_dist=True)", padded), mode) for mode in BOTH]
+    scripts = [(script(STEP + "self.log('v', batch.mean(), sync_dist=True)", padded), mode) for mode in BOTH]
     seen = [mend(lab, *entry) for entry in scripts]
     # Without its fix, this one would hang at the early stopping. Its finding comes at the call.
     for mode in BOTH:
         before = Script(script(on_rank_zero.replace("self.trainer.is_global_zero", "True"), monitored), mode)(lab)
         seen.append((before, Script(script(on_rank_zero, monitored), mode).fixed(before.findings)[0](lab)))
-    return [(before.rules, after.rules, after.values("v") + after.values("v_seen")) for before, after in seen]
+    return [(before.rules, after.rules, after.values("v")) for before, after in seen]
 
 
-def test_totals_padding_and_monitors(on_ranks):
+def test_padding_and_monitors(on_ranks):
     assert on_ranks(monitor_and_padding)[0] == [
-        (["averaged-running-total"], [], [90, 180]),
         *[(["padded-samples"], [], [4])] * 2,
         *[(["rank-zero-monitor"], [], [7])] * 2,
     ]

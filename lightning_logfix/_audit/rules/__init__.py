@@ -1,4 +1,4 @@
-"""All rules. A new one is a class in any module of this folder."""
+"""All rules. A new one is a class in any module of this folder. One without modes is retired, and keeps its name."""
 
 import pkgutil
 from collections.abc import Iterable

@@ -1,0 +1,226 @@
+"""Tells from a key's values whether it is a sample, which a step averages, or a counter, which keeps its last value.
+
+The weights stand still during a step, so a sample such as a loss goes up and down from one micro-batch to the next.
+A counter or a schedule keeps its direction. So may a loss, and then only a running total of floats differs from it:
+that starts near zero. Each step is judged by the values up to its end, whenever they are read.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_logfix._model.batches import Verdicts
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.device import Device
+
+if TYPE_CHECKING:
+    from lightning_logfix._reduce.steps import Step
+
+_FOLD_BATCHES = 256
+_MAX_PLANS = 64
+_RISES = 6  # in a row; noise gives that once in 5,040 times
+_WHOLE_RISES = 32  # for a count with a head start
+_UNSEEN = [math.nan] * 4 + [0] * 8  # a new column of the table that `_follow_tensors` unpacks
+
+Count = TypeVar("Count", float, Tensor)
+TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each by key id
+
+
+def _is_noise(turns: Count, runs: Count) -> Count:
+    """At least one move in five reverses the one before. Noise does so in half or more, a schedule once a cycle."""
+    return (turns > 0) & (4 * turns >= runs)  # type: ignore[return-value]
+
+
+def _follow_numbers(known: Sequence[float], values: Sequence[Number]) -> list[float]:
+    """Adds one step of a Python number."""
+    turns, runs, direction = known
+    for before, after in pairwise(values):
+        earlier, direction = direction, (after > before) - (after < before)
+        turns += earlier * direction < 0
+        runs += earlier * direction > 0
+    return [turns, runs, direction]
+
+
+def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds values of shape [step, micro-batch, key], whose first is from the fit's batch number `batches`.
+
+    Returns what is known afterwards, and as [step, key] whether the last value is kept.
+    """
+    (direction, last, first, pace), counts = known[:4], known[4:]
+    series = values.flatten(0, 1)
+    first = torch.where(first.isnan(), series[0].nan_to_num(-1), first)
+    pace = torch.where(pace.isnan(), first / batches, pace)  # what each batch has added, if it is a total
+    gains = (series - torch.cat((last[None], series[:-1]))).view_as(values)
+    inner, rose, slack = gains[:, 1:], gains > 0, pace / 1000
+    directions = torch.cat((direction[None], inner.sign().flatten(0, 1)))
+    agreement = (directions[1:] * directions[:-1]).view_as(inner)
+    is_early = counts[3] + rose.flatten(0, 1).cumsum(0).view_as(values) <= _RISES
+    inside = agreement < 0, agreement > 0, inner != 1
+    throughout = (
+        rose,
+        gains < 0,
+        torch.minimum((gains - pace).abs(), (values - pace).abs()) > slack,  # the latter is a reset
+        is_early & (values > first + 1.99 * pace),
+        values.frac() != 0,
+    )
+    # Summed as integers, as older releases of torch refuse a `cumsum` of floats in deterministic mode.
+    counts = counts[:, None] + torch.cat((torch.stack(inside).sum(2), torch.stack(throughout).sum(2))).cumsum(1)
+    turns, runs, not_by_one, rises, falls, uneven, grew_early, fractions = counts
+    from_zero, keeps_rising = (grew_early > 0) & (first >= 0), rises >= _RISES * (1 + falls)
+    is_count = (fractions == 0) & (rises >= _WHOLE_RISES)
+    is_total = (from_zero & (uneven == 0)) | (keeps_rising & (from_zero | is_count))
+    # 1, 2, 3, 4 is also how people try out a mean.
+    keeps_last = torch.where(is_float, is_total & (not_by_one > 0), ~_is_noise(turns, runs))
+    return torch.cat((torch.stack((directions[-1], series[-1], first, pace)), counts[:, -1])), keeps_last
+
+
+class _Evidence(NamedTuple):
+    """What the steps up to one have shown. It is never changed, only replaced."""
+
+    numbers: dict[str, list[float]]
+    table: Tensor  # a column for each key that is judged on the device
+
+
+class _Group(NamedTuple):
+    """Keys with the same number of values in a step."""
+
+    columns: Tensor
+    at: Tensor  # [micro-batch, key]: in the step's rows, followed by its uploaded numbers
+    is_float: Tensor
+
+
+@dataclass(eq=False)
+class _Plan:
+    """Where the values are, in steps that make the same calls. A number's place is its batch and its slot."""
+
+    numbers: dict[Key, list[tuple[int, int]]]
+    uploads: list[tuple[int, int]]
+    groups: list[_Group]
+    places: dict[Key, int]  # in the verdicts' row
+
+
+class Trends:
+    """Follows the keys that only their values can decide. Steps wait, and are judged together, with no host read."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.load({})
+
+    def load(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:
+        tensors = state.get("tensors", {})
+        self._columns = {key_id: column for column, key_id in enumerate(tensors)}
+        self._plans: dict[object, _Plan] = {}
+        # One attribute, so that a signal handler finds each step either waiting or judged.
+        self._state: tuple[_Evidence, list[Step]] = (
+            _Evidence(dict(state.get("numbers", {})), self._table(list(tensors.values()))),
+            [],
+        )
+        self._ahead: tuple[object, _Evidence] = None, self._state[0]  # the open step's verdicts, and its evidence
+
+    def state(self, open_step: "Step | None") -> TrendState:
+        """Plain data for a checkpoint. It reads the device. A signal handler may call it."""
+        self.judge_waiting()
+        known = self._state[0]
+        if open_step is not None and open_step.accumulates:
+            known = self._judged(known, [open_step])
+        tensors = zip(self._columns, known.table.T.tolist() if self._columns else (), strict=False)
+        return {"numbers": dict(known.numbers), "tensors": dict(tensors)}
+
+    def add(self, step: "Step") -> None:
+        """The step has ended."""
+        (verdicts, ahead), waiting = self._ahead, self._state[1]
+        if verdicts is not None and verdicts is step.batches[-1].verdicts:
+            self._state = ahead, []
+            return
+        waiting.append(step)
+        if len(waiting) * len(step.batches) >= _FOLD_BATCHES:
+            self.judge_waiting()
+
+    def judge_waiting(self) -> None:
+        known, waiting = self._state
+        if waiting:
+            self._state = self._judged(known, waiting), []
+
+    def judge(self, step: "Step") -> None:
+        """Gives the step's last batch its verdicts. An open step does not count for later ones until it ends."""
+        self.judge_waiting()
+        if (last := step.batches[-1]).verdicts is None:
+            ahead = self._judged(self._state[0], [step])
+            self._ahead = last.verdicts, ahead
+
+    def _judged(self, known: _Evidence, steps: "list[Step]") -> _Evidence:
+        numbers, table = dict(known.numbers), known.table
+        for plan, run in groupby(steps, self._plan):
+            alike = list(run)
+            rows: Sequence[Tensor | None] = [None] * len(alike)
+            if plan.groups:
+                table, rows = self._judged_on_device(table, plan, alike)
+            for step, row in zip(alike, rows, strict=True):
+                on_host, batches = {}, step.batches
+                for key, places in plan.numbers.items():
+                    values = [batches[batch].numbers[at] for batch, at in places]
+                    turns, runs, _ = numbers[key.id] = _follow_numbers(numbers.get(key.id, (0, 0, 0)), values)
+                    on_host[key] = not _is_noise(turns, runs)
+                if batches[-1].verdicts is None:  # else someone may be reading them
+                    batches[-1].verdicts = Verdicts(on_host, plan.places, row)
+        return _Evidence(numbers, table)
+
+    def _judged_on_device(self, table: Tensor, plan: _Plan, steps: "list[Step]") -> tuple[Tensor, Sequence[Tensor]]:
+        rows = [batch.row for step in steps for batch in step.batches if batch.row is not None]
+        parts = [torch.cat(rows).view(len(steps), -1)] if rows else []
+        if plan.uploads:
+            parts.append(
+                self._device.upload([[float(s.batches[b].numbers[at]) for b, at in plan.uploads] for s in steps])
+            )
+        values, unseen = torch.cat(parts, 1), len(self._columns) - table.shape[1]
+        table = torch.cat((table, self._table([_UNSEEN] * unseen)), 1) if unseen else table.clone()
+        verdicts = []
+        for columns, at, is_float in plan.groups:
+            batches = steps[0].x * len(at) + 1
+            table[:, columns], keeps_last = _follow_tensors(table[:, columns], values[:, at], batches, is_float)
+            verdicts.append(keeps_last)
+        return table, torch.cat(verdicts, 1).to(table.dtype).unbind()
+
+    def _table(self, columns: list[list[float]]) -> Tensor:
+        return self._device.upload(columns).T if columns else self._device.zeros(len(_UNSEEN), 0)
+
+    def _plan(self, step: "Step") -> _Plan:
+        start = step.batches[0].order
+        shape = bool(step.earlier), *((batch.layout, batch.order - start) for batch in step.batches)
+        if (plan := self._plans.get(shape)) is None:
+            if len(self._plans) > _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[shape] = self._new_plan(step)
+        return plan
+
+    def _new_plan(self, step: "Step") -> _Plan:
+        plan, order = _Plan({}, [], [], {}), {batch: index for index, batch in enumerate(step.batches)}
+        starts = [0, *accumulate(0 if batch.row is None else len(batch.row) for batch in step.batches)]
+        alike: dict[int, list[tuple[Key, list[int], bool]]] = {}
+        for key, samples in step.in_doubt().items():
+            signatures = [call.signature for _, call in samples]
+            if all(signature.python and not signature.on_device for signature in signatures):
+                plan.numbers[key] = [(order[batch], call.at) for batch, call in samples]
+                continue
+            places = []
+            for batch, call in samples:
+                if call.signature.on_device:
+                    places.append(starts[order[batch]] + call.at)
+                else:
+                    places.append(starts[-1] + len(plan.uploads))
+                    plan.uploads.append((order[batch], call.at))
+            is_float = not all(signature.python or signature.integer for signature in signatures)
+            alike.setdefault(len(places), []).append((key, places, is_float))
+        for members in alike.values():
+            keys, places_by_key, floats = zip(*members, strict=True)
+            columns = [self._columns.setdefault(key.id, len(self._columns)) for key in keys]
+            plan.places.update({key: place for place, key in enumerate(keys, len(plan.places))})
+            at = self._device.index(list(zip(*places_by_key, strict=True)))
+            plan.groups.append(_Group(self._device.index(columns), at, self._device.upload(floats, torch.bool)))
+        return plan

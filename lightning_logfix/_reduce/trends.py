@@ -2,7 +2,7 @@
 
 The weights stand still during a step, so a sample such as a loss goes up and down from one micro-batch to the next.
 A counter or a schedule keeps its direction. So may a loss, and then only a running total of floats differs from it:
-that starts near zero. Each step is judged by the values up to its end, whenever they are read.
+that starts near zero, and rises along a line. Each step is judged by the values up to its end, whenever they are read.
 """
 
 import math
@@ -26,7 +26,7 @@ _FOLD_BATCHES = 256
 _MAX_PLANS = 64
 _RISES = 6  # in a row; noise gives that once in 5,040 times
 _WHOLE_RISES = 32  # for a count with a head start
-_UNSEEN = [math.nan] * 4 + [0] * 8  # a new column of the table that `_follow_tensors` unpacks
+_UNSEEN = [math.nan] * 5 + [0] * 10  # a new column of the table that `_follow_tensors` unpacks
 
 Count = TypeVar("Count", float, Tensor)
 TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each by key id
@@ -52,11 +52,12 @@ def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tenso
 
     Returns what is known afterwards, and as [step, key] whether the last value is kept.
     """
-    (direction, last, first, pace), counts = known[:4], known[4:]
+    (direction, last, last_gain, first, pace), counts = known[:5], known[5:]
     series = values.flatten(0, 1)
     first = torch.where(first.isnan(), series[0].nan_to_num(-1), first)
     pace = torch.where(pace.isnan(), first / batches, pace)  # what each batch has added, if it is a total
-    gains = (series - torch.cat((last[None], series[:-1]))).view_as(values)
+    gains = _changes(values, last)
+    bends = _changes(gains, last_gain)
     inner, rose, slack = gains[:, 1:], gains > 0, pace / 1000
     directions = torch.cat((direction[None], inner.sign().flatten(0, 1)))
     agreement = (directions[1:] * directions[:-1]).view_as(inner)
@@ -65,19 +66,28 @@ def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tenso
     throughout = (
         rose,
         gains < 0,
+        bends > 0,
+        bends < 0,
         torch.minimum((gains - pace).abs(), (values - pace).abs()) > slack,  # the latter is a reset
         is_early & (values > first + 1.99 * pace),
         values.frac() != 0,
     )
     # Summed as integers, as older releases of torch refuse a `cumsum` of floats in deterministic mode.
     counts = counts[:, None] + torch.cat((torch.stack(inside).sum(2), torch.stack(throughout).sum(2))).cumsum(1)
-    turns, runs, not_by_one, rises, falls, uneven, grew_early, fractions = counts
-    from_zero, keeps_rising = (grew_early > 0) & (first >= 0), rises >= _RISES * (1 + falls)
+    turns, runs, not_by_one, rises, falls, faster, slower, uneven, grew_early, fractions = counts
+    from_zero = (grew_early > 0) & (first >= 0)
+    is_line = (rises >= _RISES * (1 + falls)) & (2 * (faster - slower).abs() <= rises)
     is_count = (fractions == 0) & (rises >= _WHOLE_RISES)
-    is_total = (from_zero & (uneven == 0)) | (keeps_rising & (from_zero | is_count))
+    is_total = (from_zero & (uneven == 0)) | (is_line & (from_zero | is_count))
     # 1, 2, 3, 4 is also how people try out a mean.
     keeps_last = torch.where(is_float, is_total & (not_by_one > 0), ~_is_noise(turns, runs))
-    return torch.cat((torch.stack((directions[-1], series[-1], first, pace)), counts[:, -1])), keeps_last
+    newest = torch.stack((directions[-1], series[-1], gains[-1, -1], first, pace))
+    return torch.cat((newest, counts[:, -1])), keeps_last
+
+
+def _changes(values: Tensor, earlier: Tensor) -> Tensor:
+    """Each value minus the one before it, through all steps."""
+    return values - torch.cat((earlier[None], values.flatten(0, 1)[:-1])).view_as(values)
 
 
 class _Evidence(NamedTuple):

@@ -136,6 +136,8 @@ def test_a_value_with_a_gradient_is_averaged_even_if_it_rises_like_a_total(lab, 
 
 SAMPLES = in_each_form(noise=NOISE) | tensors(
     rising=[2 * 1.02**n for n in range(BATCHES)],
+    diverging=[n * n + 1 for n in range(BATCHES)],
+    levelling=[math.log(n + 1) for n in range(BATCHES)],
     creeping=[0.5 + 0.001 * n for n in range(BATCHES)],
     falling=[10 / (n + 1) for n in range(BATCHES)],
     negative=[-5 / (n + 1) for n in range(BATCHES)],

@@ -51,7 +51,7 @@ class ChangeWatch(Watcher):
             if abs(point.value) > 2**24:
                 self._note_precision(self.keys[point.key], point.value, self.keys[point.key].step_dtype)
         verdicts = self._step[-1].verdicts if self._step else None
-        if verdicts is not None and all(part.unread() is None for part in (verdicts, *self._step)):
+        if verdicts is not None and verdicts.is_on_host() and all(values.unread() is None for values in self._step):
             self._note_accumulation()
 
     def on_evaluation_write(self, event: events.EvaluationStepsWritten) -> None:

@@ -103,7 +103,7 @@ class StockComparison(Watcher):
         claims = Counter(tag for key in self.keys for tag in key.tags)
         found = self.trainer.read_callback_metrics(key.step_tag for key in right if claims[key.step_tag] == 1)
         stock = {key: found[key.step_tag] for key in right if key.step_tag in found}
-        if (verdicts := self._step[-1].verdicts if self._step else None) is not None and verdicts.unread() is None:
+        if (verdicts := self._step[-1].verdicts if self._step else None) is not None and verdicts.is_on_host():
             self._counters |= {key: verdicts.keeps_last(key) for key in right if key in verdicts}
         for key, number in stock.items():
             if key.shares_steps or key in self._waiting:

@@ -101,7 +101,7 @@ class TrainingStage(Stage):
         if self.steps.open is not None and self.epoch.finished:  # DeepSpeed does not step for leftover batches
             self.steps.open.ran = False
         self.seal_step()
-        self.trends.judge_waiting()
+        self.trends.fold()
         self.audit.emit(events.BatchesEnded(self.locate(), None, self.metrics.in_epoch()))
 
     def report_write(self, points: Sequence[StepValue]) -> None:

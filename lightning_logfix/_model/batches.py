@@ -59,11 +59,17 @@ class Verdicts:
 
     on_host: dict[Key, bool]
     places: dict[Key, int]  # of the other keys, in the row
-    row: Tensor | None
+    row: Tensor | None  # None until someone wants it
     _host: Sequence[float] = ()
 
     def __contains__(self, key: Key) -> bool:
         return key in self.on_host or key in self.places
+
+    def lacks_row(self) -> bool:
+        return self.row is None and bool(self.places)
+
+    def is_on_host(self) -> bool:
+        return bool(self._host) or not self.places
 
     def unread(self) -> Tensor | None:
         return None if self._host else self.row

@@ -62,7 +62,7 @@ class Step:
 
     def verdicts(self) -> Verdicts | None:
         """On those keys. There is no host read."""
-        if self.batches[-1].verdicts is None and self.trends is not None and self.accumulates:
+        if self.trends is not None and self.accumulates:
             self.trends.judge(self)
         return self.batches[-1].verdicts
 

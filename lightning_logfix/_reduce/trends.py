@@ -2,27 +2,24 @@
 
 The weights stand still during a step, so a sample such as a loss goes up and down from one micro-batch to the next.
 A counter or a schedule keeps its direction. So may a loss, and then only a running total of floats differs from it:
-that starts near zero, and rises along a line. Each step is judged by the values up to its end, whenever they are read.
+that starts near zero, and rises along a line. A step's verdict never depends on when it is read.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.batches import Verdicts
+from lightning_logfix._model.batches import BatchValues, Call, Verdicts
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
+from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device
 
-if TYPE_CHECKING:
-    from lightning_logfix._reduce.steps import Step
-
-_FOLD_BATCHES = 256
+_FOLD_STEPS, _FIRST_STEPS = 16, 32
 _MAX_PLANS = 64
 _RISES = 6  # in a row; noise gives that once in 5,040 times
 _WHOLE_RISES = 32  # for a count with a head start
@@ -32,9 +29,21 @@ Count = TypeVar("Count", float, Tensor)
 TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each by key id
 
 
+class Accumulated(Protocol):
+    """An optimizer step."""
+
+    x: int
+    batches: list[BatchValues]
+    earlier: dict[str, StepValue]
+
+    @property
+    def accumulates(self) -> bool: ...
+    def in_doubt(self) -> dict[Key, list[tuple[BatchValues, Call]]]: ...
+
+
 def _is_noise(turns: Count, runs: Count) -> Count:
     """At least one move in five reverses the one before. Noise does so in half or more, a schedule once a cycle."""
-    return (turns > 0) & (4 * turns >= runs)  # type: ignore[return-value]
+    return (turns > 0) & (4 * turns >= runs)
 
 
 def _follow_numbers(known: Sequence[float], values: Sequence[Number]) -> list[float]:
@@ -90,13 +99,6 @@ def _changes(values: Tensor, earlier: Tensor) -> Tensor:
     return values - torch.cat((earlier[None], values.flatten(0, 1)[:-1])).view_as(values)
 
 
-class _Evidence(NamedTuple):
-    """What the steps up to one have shown. It is never changed, only replaced."""
-
-    numbers: dict[str, list[float]]
-    table: Tensor  # a column for each key that is judged on the device
-
-
 class _Group(NamedTuple):
     """Keys with the same number of values in a step."""
 
@@ -116,7 +118,11 @@ class _Plan:
 
 
 class Trends:
-    """Follows the keys that only their values can decide. Steps wait, and are judged together, with no host read."""
+    """Follows the keys that only their values can decide, with no host read.
+
+    Steps wait, and are judged on the device 16 at a time. A key's first 32 steps each get a verdict of their own.
+    Later ones take that of the last 16th step, so that reading them costs no more.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -124,70 +130,81 @@ class Trends:
 
     def load(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:
         tensors = state.get("tensors", {})
+        self._numbers = dict(state.get("numbers", {}))
         self._columns = {key_id: column for column, key_id in enumerate(tensors)}
+        # One attribute, so that a signal handler finds each step either waiting or in the table.
+        self._state: tuple[Tensor, list[Accumulated]] = self._table(list(tensors.values())), []
         self._plans: dict[object, _Plan] = {}
-        # One attribute, so that a signal handler finds each step either waiting or judged.
-        self._state: tuple[_Evidence, list[Step]] = (
-            _Evidence(dict(state.get("numbers", {})), self._table(list(tensors.values()))),
-            [],
-        )
-        self._ahead: tuple[object, _Evidence] = None, self._state[0]  # the open step's verdicts, and its evidence
+        self._age = 0  # in steps, of the newest column
+        self._standing: tuple[dict[Key, int], Tensor | None] = {}, None
 
-    def state(self, open_step: "Step | None") -> TrendState:
+    def state(self, open_step: Accumulated | None) -> TrendState:
         """Plain data for a checkpoint. It reads the device. A signal handler may call it."""
-        self.judge_waiting()
-        known = self._state[0]
+        self.fold()
+        numbers, table = self._numbers, self._state[0]
         if open_step is not None and open_step.accumulates:
-            known = self._judged(known, [open_step])
-        tensors = zip(self._columns, known.table.T.tolist() if self._columns else (), strict=False)
-        return {"numbers": dict(known.numbers), "tensors": dict(tensors)}
+            numbers, table = self._judged_on_host(open_step), self._judged_on_device(table, [open_step])[0]
+        tensors = zip(self._columns, table.T.tolist() if self._columns else (), strict=False)
+        return {"numbers": numbers, "tensors": dict(tensors)}
 
-    def add(self, step: "Step") -> None:
+    def add(self, step: Accumulated) -> None:
         """The step has ended."""
-        (verdicts, ahead), waiting = self._ahead, self._state[1]
-        if verdicts is not None and verdicts is step.batches[-1].verdicts:
-            self._state = ahead, []
-            return
-        waiting.append(step)
-        if len(waiting) * len(step.batches) >= _FOLD_BATCHES:
-            self.judge_waiting()
+        self._numbers = self._judged_on_host(step)
+        self._state[1].append(step)
+        self._age += 1
+        if self._age % _FOLD_STEPS == 0:
+            self._standing = self._plan(step).places, self.fold()
 
-    def judge_waiting(self) -> None:
-        known, waiting = self._state
-        if waiting:
-            self._state = self._judged(known, waiting), []
+    def fold(self) -> Tensor | None:
+        """Judges the waiting steps. Returns the last one's row."""
+        table, waiting = self._state
+        if not waiting:
+            return None
+        table, row = self._judged_on_device(table, waiting)
+        self._state = table, []
+        return row
 
-    def judge(self, step: "Step") -> None:
-        """Gives the step's last batch its verdicts. An open step does not count for later ones until it ends."""
-        self.judge_waiting()
-        if (last := step.batches[-1]).verdicts is None:
-            ahead = self._judged(self._state[0], [step])
-            self._ahead = last.verdicts, ahead
+    def judge(self, step: Accumulated) -> None:
+        """Completes the verdicts of the step's last batch. An open step does not count for later ones until it ends."""
+        last = step.batches[-1]
+        if last.verdicts is None:
+            self._judged_on_host(step)
+        if last.verdicts is not None and last.verdicts.lacks_row():
+            self.fold()
+            if last.verdicts.lacks_row():
+                self._judged_on_device(self._state[0], [step])
 
-    def _judged(self, known: _Evidence, steps: "list[Step]") -> _Evidence:
-        numbers, table = dict(known.numbers), known.table
+    def _judged_on_host(self, step: Accumulated) -> dict[str, list[float]]:
+        """Gives the step its verdicts, as far as they take no work on the device."""
+        plan, batches, numbers, on_host = self._plan(step), step.batches, dict(self._numbers), {}
+        for key, places in plan.numbers.items():
+            values = [batches[batch].numbers[at] for batch, at in places]
+            turns, runs, _ = numbers[key.id] = _follow_numbers(numbers.get(key.id, (0, 0, 0)), values)
+            on_host[key] = not _is_noise(turns, runs)
+        if batches[-1].verdicts is None:  # else someone may be reading them
+            places_of_row, row = self._standing
+            stands = self._age >= _FIRST_STEPS and places_of_row == plan.places
+            batches[-1].verdicts = Verdicts(on_host, plan.places, row if stands else None)
+        return numbers
+
+    def _judged_on_device(self, table: Tensor, steps: list[Accumulated]) -> tuple[Tensor, Tensor | None]:
+        """Gives each step a row, unless it has one. Returns the table after them, and the last one's own row."""
+        row = None
         for plan, run in groupby(steps, self._plan):
-            alike = list(run)
-            rows: Sequence[Tensor | None] = [None] * len(alike)
+            alike, row = list(run), None
             if plan.groups:
-                table, rows = self._judged_on_device(table, plan, alike)
-            for step, row in zip(alike, rows, strict=True):
-                on_host, batches = {}, step.batches
-                for key, places in plan.numbers.items():
-                    values = [batches[batch].numbers[at] for batch, at in places]
-                    turns, runs, _ = numbers[key.id] = _follow_numbers(numbers.get(key.id, (0, 0, 0)), values)
-                    on_host[key] = not _is_noise(turns, runs)
-                if batches[-1].verdicts is None:  # else someone may be reading them
-                    batches[-1].verdicts = Verdicts(on_host, plan.places, row)
-        return _Evidence(numbers, table)
+                table, rows = self._follow(table, plan, alike)
+                for step, row in zip(alike, rows.unbind(), strict=True):
+                    if (verdicts := step.batches[-1].verdicts) is not None and verdicts.lacks_row():
+                        verdicts.row = row
+        return table, row
 
-    def _judged_on_device(self, table: Tensor, plan: _Plan, steps: "list[Step]") -> tuple[Tensor, Sequence[Tensor]]:
+    def _follow(self, table: Tensor, plan: _Plan, steps: list[Accumulated]) -> tuple[Tensor, Tensor]:
         rows = [batch.row for step in steps for batch in step.batches if batch.row is not None]
         parts = [torch.cat(rows).view(len(steps), -1)] if rows else []
         if plan.uploads:
-            parts.append(
-                self._device.upload([[float(s.batches[b].numbers[at]) for b, at in plan.uploads] for s in steps])
-            )
+            numbers = [[float(step.batches[batch].numbers[at]) for batch, at in plan.uploads] for step in steps]
+            parts.append(self._device.upload(numbers))
         values, unseen = torch.cat(parts, 1), len(self._columns) - table.shape[1]
         table = torch.cat((table, self._table([_UNSEEN] * unseen)), 1) if unseen else table.clone()
         verdicts = []
@@ -195,12 +212,12 @@ class Trends:
             batches = steps[0].x * len(at) + 1
             table[:, columns], keeps_last = _follow_tensors(table[:, columns], values[:, at], batches, is_float)
             verdicts.append(keeps_last)
-        return table, torch.cat(verdicts, 1).to(table.dtype).unbind()
+        return table, torch.cat(verdicts, 1).to(table.dtype)
 
     def _table(self, columns: list[list[float]]) -> Tensor:
         return self._device.upload(columns).T if columns else self._device.zeros(len(_UNSEEN), 0)
 
-    def _plan(self, step: "Step") -> _Plan:
+    def _plan(self, step: Accumulated) -> _Plan:
         start = step.batches[0].order
         shape = bool(step.earlier), *((batch.layout, batch.order - start) for batch in step.batches)
         if (plan := self._plans.get(shape)) is None:
@@ -209,7 +226,7 @@ class Trends:
             plan = self._plans[shape] = self._new_plan(step)
         return plan
 
-    def _new_plan(self, step: "Step") -> _Plan:
+    def _new_plan(self, step: Accumulated) -> _Plan:
         plan, order = _Plan({}, [], [], {}), {batch: index for index, batch in enumerate(step.batches)}
         starts = [0, *accumulate(0 if batch.row is None else len(batch.row) for batch in step.batches)]
         alike: dict[int, list[tuple[Key, list[int], bool]]] = {}
@@ -229,6 +246,8 @@ class Trends:
             alike.setdefault(len(places), []).append((key, places, is_float))
         for members in alike.values():
             keys, places_by_key, floats = zip(*members, strict=True)
+            if any(key.id not in self._columns for key in keys):
+                self._age = 0
             columns = [self._columns.setdefault(key.id, len(self._columns)) for key in keys]
             plan.places.update({key: place for place, key in enumerate(keys, len(plan.places))})
             at = self._device.index(list(zip(*places_by_key, strict=True)))

@@ -185,6 +185,16 @@ def test_audit_mode_faults_stock_for_the_samples_only(lab, interval):
     assert set(found(lab)) == {("last-micro-batch", name) for name in SAMPLES}
 
 
+def test_a_key_that_starts_late_is_judged_at_once(lab):
+    def step(self, batch, i):
+        self.log("early", batch.mean())
+        if i >= 200:
+            self.log_dict({"total": torch.tensor(float(TOTAL[i - 200])), "noise": torch.tensor(NOISE[i])})
+
+    fit(lab, step, BATCHES, accumulate_grad_batches=4)
+    assert (lab.values("total")[1:], lab.values("noise")[1:]) == (lasts(TOTAL, 4)[1:50], means(NOISE, 4)[51:])
+
+
 def test_a_sample_that_repeats_in_each_epoch_stays_averaged(lab):
     fit(lab, logging(tensors(t=[10, 20, 60] * 20)), 3, max_epochs=20, accumulate_grad_batches=3)
     assert lab.values("t") == [30] * 20
@@ -201,7 +211,7 @@ def test_a_total_that_starts_over_in_each_short_epoch(lab):
 
 
 def test_a_step_gets_the_same_value_whenever_it_is_read(lab):
-    series, seen = SAMPLES | COUNTERS | HEAD_START, []
+    series, seen = SAMPLES | COUNTERS | HEAD_START | in_each_form(later=[0] * 150 + NOISE[150:]), []
 
     def written(*callbacks, interval=1, **options):
         arguments = {"accumulate_grad_batches": 2, "log_every_n_steps": interval, "logfix": options or True}
@@ -209,6 +219,7 @@ def test_a_step_gets_the_same_value_whenever_it_is_read(lab):
         return curves(lab, series)
 
     each_step = written()
+    assert each_step["later/integer tensor"][75 + 16 :] == means(NOISE, 2)[75 + 16 : 140]
     assert written(reader(seen, series)) == each_step
     assert {name: [read[name] for read in seen[1::2]] for name in series} == {
         name: pytest.approx(values) for name, values in each_step.items()

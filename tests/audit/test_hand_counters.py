@@ -10,10 +10,11 @@ from lightning_logfix._regression.lab import data
 
 BUFFER = 'self.register_buffer("tokens", torch.tensor(0))'
 ADD = "self.tokens += batch.long().sum()"
-LOG = 'self.log("tokens", self.tokens.float())'
+LOG = 'self.log("tokens", self.tokens)'
 GAINS = [10, 20, 30, 40, 50, 60]
 SHARDED = "use_distributed_sampler=True"
-TOTALS = [60, 210, 270, 420]  # after every third batch of two epochs
+LARGE = [2**24, 1, 2, 4, 6, 8]  # stock rounds their totals
+TOTALS = [2**24 + 3, 2**24 + 21, 2**25 + 24, 2**25 + 42]  # after every third batch of two epochs
 
 
 def program(step=(ADD, LOG), start=BUFFER, more="", gains=GAINS, arguments="accumulate_grad_batches=3"):
@@ -35,25 +36,33 @@ Trainer(max_epochs=2, {arguments}).fit(Model(), data({gains}))
 
 
 def test_the_fix_is_the_users_own_call_with_the_gain(lab):
-    before, after = mend(lab, program())
+    before, after = mend(lab, program(gains=LARGE), "audit")
     (finding,) = before.findings
-    assert (finding.rule, finding.logged, finding.correct) == ("averaged-running-total", 460 / 3, 210)
-    assert finding.fix == "self.log('tokens', batch.long().sum(), reduce_fx='cumsum', sync_dist=True)"
+    assert (finding.rule, finding.logged, finding.correct) == ("lost-precision", 2**24 + 4, 2**24 + 3)
+    assert "self.log('tokens', batch.long().sum(), reduce_fx='cumsum', sync_dist=True)" in finding.fix
     assert after.values("tokens") == TOTALS
 
 
 COUNTERS = {
-    "clone": {"start": "self.tokens = torch.zeros(())", "step": (ADD, 'self.log("tokens", self.tokens.clone())')},
+    "clone": {
+        "start": "self.tokens = torch.zeros((), dtype=torch.long)",
+        "step": (ADD, 'self.log("tokens", self.tokens.clone())'),
+    },
     "int": {
         "start": "self.tokens = 0",
-        "step": ("self.tokens += int(batch.sum().item())", 'self.log("tokens", torch.tensor(float(self.tokens)))'),
+        "step": ("self.tokens += int(batch.sum().item())", 'self.log("tokens", torch.tensor(self.tokens))'),
     },
     "class attribute": {"start": "pass", "more": "tokens = 0"},
     "add_": {"step": ("self.tokens.add_(batch.long().sum())", LOG)},
     "assignment": {"step": ("self.tokens = self.tokens + batch.long().sum()", LOG)},
-    "variable": {"step": (ADD, "seen = self.tokens.float()", 'self.log("tokens", seen)')},
-    "dict": {"step": (ADD, 'self.log_dict({"tokens": self.tokens.float(), "one": 1.0})')},
-    "scaled": {"step": ("self.tokens += batch.long().sum() + batch.long().sum()", LOG.replace("()", "() / 2"))},
+    "variable": {"step": (ADD, "seen = self.tokens", 'self.log("tokens", seen)')},
+    "dict": {"step": (ADD, 'self.log_dict({"tokens": self.tokens, "one": 1.0})')},
+    "scaled": {
+        "step": (
+            "self.tokens += batch.long().sum() + batch.long().sum()",
+            LOG.replace("self.tokens", "int(self.tokens) / 2"),
+        )
+    },
     "batch rebound": {"step": (ADD, "batch = batch * 0", LOG)},
     "gain cleared": {"step": ("self.n = batch.long().sum()", "self.tokens += self.n", "self.n = 0", LOG)},
     "gain used up": {"step": ("left = [batch.long().sum()]", "self.tokens += left.pop()", LOG)},
@@ -66,7 +75,7 @@ COUNTERS = {
 
 @pytest.mark.parametrize("kind", COUNTERS)
 def test_the_printed_fix_gives_the_total(lab, kind):
-    before, after = mend(lab, program(**COUNTERS[kind]))
+    before, after = mend(lab, program(**COUNTERS[kind], gains=LARGE), "audit")
     assert "cumsum" in before.findings[0].fix
     assert after.values("tokens") == TOTALS
 
@@ -78,12 +87,11 @@ OTHERS = {
     "zeroed through data": {"more": RESET.format("self.tokens.data[...] = 0")},
     "zeroed by name": {"more": RESET.format("setattr(self, 'tokens', torch.tensor(0))")},
     "head start": {"start": BUFFER.replace("0", "5")},
-    "best so far": {"step": ("self.tokens = torch.max(self.tokens, batch.long().sum())", LOG)},
-    "moving average": {"step": ("delta = batch.long().sum() - self.tokens", "self.tokens += delta // 2", LOG)},
+    "best so far": {"step": ("self.tokens = torch.max(self.tokens, batch.long().sum() + 1)", LOG)},
+    "moving average": {"step": ("delta = batch.long().sum() + 2**30 - self.tokens", "self.tokens += delta // 2", LOG)},
     "logged first": {"step": (LOG, ADD)},
     "two additions": {"step": (ADD, ADD, LOG)},
     "all ranks already": {"step": (f"{ADD} * self.trainer.world_size", LOG)},
-    "steps": {"step": ("self.tokens += 1", LOG)},
     "two stages": {
         "step": ("self.count(batch)", LOG),
         "more": f"def count(self, batch):\n    {ADD}\ndef validation_step(self, batch, i):\n    self.count(batch)",
@@ -92,9 +100,9 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("kind", OTHERS)
-def test_any_other_rising_value_keeps_its_last(lab, kind):
-    (finding,) = Script(program(**OTHERS[kind]))(lab).findings
-    assert finding.fix == "self.log('tokens', self.tokens.float(), reduce_fx='last')"
+def test_any_other_rising_value_gets_no_cumsum(lab, kind):
+    (finding,) = Script(program(**OTHERS[kind], gains=LARGE), "audit")(lab).findings
+    assert (finding.rule, "cumsum" in finding.fix) == ("lost-precision", False)
 
 
 @pytest.mark.parametrize("hook", ["training_step", "on_train_epoch_end"])

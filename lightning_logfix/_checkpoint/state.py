@@ -68,6 +68,7 @@ class Progress:
     counters: list[RankCounters] = field(default_factory=list)
     guessed: list[str] = field(default_factory=list)  # counters of which the other ranks' last steps are not known
     records: dict[str, dict[str, float]] = field(default_factory=dict)  # each best-so-far, by attribute path
+    trends: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # what tells a sample from a counter
 
 
 @dataclass(frozen=True)

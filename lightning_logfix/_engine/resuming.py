@@ -47,6 +47,7 @@ class Resumer:
         self._next_step = None
         self.pending = self._before_first_batch = saved
         self._counters.load(saved.counters if saved else ())
+        self._stage.trends.load(saved.trends if saved else {})
         self.saved_step, self._records = (saved.next_step, saved.records) if saved else (0, {})
         if saved is not None:
             for key in saved.keys:
@@ -55,6 +56,7 @@ class Resumer:
     def carry_over(self, last_fit: Progress) -> None:
         """The Trainer goes on where its last fit ended."""
         self._counters.load(last_fit.counters)
+        self._stage.trends.load(last_fit.trends)
 
     def continues_epoch(self) -> bool:
         """The epoch that is starting had begun before the checkpoint."""

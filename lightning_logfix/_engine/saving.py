@@ -121,6 +121,7 @@ def own_progress(
         evaluation_metrics=sorted(evaluated | epoch.usage.filled_by_validation()),
         nonfinite=nonfinite,
         records=mending.saved_records(),
+        trends=stage.trends.state(stage.steps.open),
     )
     used = [*nonfinite, *(point.key for point in steps.unwritten + steps.open), *progress.withheld]
     used += [key_id for part in sums for key_id in (*part.totals, *part.nonfinite, *part.logged, *part.due)]

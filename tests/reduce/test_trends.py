@@ -1,6 +1,5 @@
 """Under accumulation a sample is averaged and a counter keeps its last value, whatever their type."""
 
-import json
 import math
 import random
 from itertools import accumulate
@@ -261,20 +260,13 @@ def test_ranks_count_equally_whatever_each_has_decided(on_ranks):
     assert read == read_by_other == {"loss": 5, "total": 240}
 
 
-def test_the_evidence_is_plain_data_that_another_run_goes_on_from(lab):
-    series, states = {"loss": [1.0, 9.0, 2.0, 1.0, 2.0, 6.0], **tensors(total=[30, 60, 90, 120, 150, 180])}, []
-
-    def stage():
-        return lab.logfix._runs[-1].engine.training
-
-    def save(*_):
-        stage().collect()
-        states.append(json.dumps(stage().trends.state(stage().steps.open)))
-
-    fit(lab, logging(series), 3, callback(on_train_batch_end=save), accumulate_grad_batches=3)
-    loads = callback(on_train_start=lambda *_: stage().trends.load(json.loads(states[-1])))
-    fit(lab, logging({name: values[3:] for name, values in series.items()}), 3, loads, accumulate_grad_batches=3)
-    assert curves(lab, series) == {"loss": [3], "total": [180]}
+@pytest.mark.parametrize("after", [1, 3, 20])
+def test_a_resume_gives_the_values_of_an_unbroken_run(lab, after):
+    series = SAMPLES | COUNTERS | HEAD_START
+    fit(lab, logging(series), 4, lab.checkpoint(every_n_train_steps=1), max_epochs=15, accumulate_grad_batches=2)
+    unbroken, trainer = curves(lab, series), lab.trainer(max_epochs=15, accumulate_grad_batches=2)
+    trainer.fit(lab.module(training_step=logging(series)), data(4), ckpt_path=f"{after}.ckpt")
+    assert curves(lab, series) == {name: values[after:] for name, values in unbroken.items()}
 
 
 def test_a_total_is_recognised_in_a_run_that_stock_began(lab):

@@ -58,7 +58,8 @@ class LogFix(Callback):
         keys: `self.log` arguments to override, by glob on the name: `{"*RMSE": {"reduce_fx": "rms"}}`.
         sync: With "auto", epoch means, minima and maxima from batch-level hooks cover all ranks. With
             "explicit", only keys with `sync_dist=True` do.
-        drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once.
+        drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once. With
+            False, all ranks run stock's batches and the repeats count.
         ignore: Findings to leave out, as "rule" or "rule:key-glob".
         strict: Raise `LogFixError` when a run ends with findings.
         verify: When a fit ends, run `verify` on its validation dataloaders, and add to the findings.
@@ -73,7 +74,7 @@ class LogFix(Callback):
         nonfinite: Literal["keep", "skip", "raise"] = "keep",
         keys: Mapping[str, Mapping[str, Any]] | None = None,
         sync: Literal["auto", "explicit"] = "auto",
-        drop_padding: bool = False,
+        drop_padding: bool = True,
         ignore: Sequence[str] | None = None,
         strict: bool = False,
         verify: bool = False,

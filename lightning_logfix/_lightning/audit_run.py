@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from lightning_logfix._audit.compare import Notes, StockComparison
 from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.without_repeats import WithoutRepeats
 from lightning_logfix._capture.capture import SideCapture
 from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._checkpoint.state import SavedState
@@ -36,6 +37,8 @@ class AuditRun(Run):
         with self.auditor.checking(StockComparison.name):
             self._comparison = StockComparison(self.auditor.context)
             self.auditor.add(self._comparison)
+        self._unpadded = WithoutRepeats(self.auditor.context)
+        self.auditor.add(self._unpadded)
         self.capture = SideCapture(view, Resolver(view, options, self.keys, warn=lambda _: None), view.device)
         inputs = self.inputs()
         training = ObservedTraining(inputs)
@@ -59,14 +62,16 @@ class AuditRun(Run):
         self.state.load(saved)
 
     def prepare_evaluation(self) -> None:
-        self.auditor.emit(PaddingFound(find_paddings(self.view), whole_batches=False))
+        self.auditor.emit(PaddingFound(find_paddings(self.view)))
 
     def _finish(self) -> None:
         self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end
         with contained("compare the ranks"):
             exchange = Exchange(StrategyCollectives(self.view), self.keys, self.findings)
             comparison = self._comparison
-            notes = exchange.send(Topic.END, comparison.notes if comparison else Notes())
+            sent = exchange.send(Topic.END, (comparison.notes if comparison else Notes(), self._unpadded.totals))
+            notes, unpadded = map(list, zip(*sent, strict=True))
+            self.auditor.ask(self._unpadded, lambda: self._unpadded.complete(unpadded))
             if comparison and len(notes) > 1:
                 self.auditor.ask(comparison, lambda: comparison.compare_ranks(notes))
             self._exchange_last(exchange)

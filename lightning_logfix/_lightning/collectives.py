@@ -11,12 +11,24 @@ from torch import Tensor
 
 from lightning_logfix._lightning.view import TrainerView
 
-# Gloo's worker thread lets go of a collective some time after its end. If it is the last owner of the tensors, it
-# needs the GIL to free them, and a process whose interpreter is shutting down by then dies of SIGABRT.
 _recent: deque[object] = deque(maxlen=4)
 _GATHER_INTO_ONE = ("nccl", "fake")  # backends that are known to fill one tensor in every release of torch
 _STORE_BYTES = 2**22  # of each rank; a TCPStore refuses more than 8 MiB
 _STORE_SECONDS = 5  # that a checkpoint waits for the other ranks' parts
+
+
+def keep_alive(*parts: object) -> None:
+    """Gloo's worker thread lets go of a collective some time after its end.
+
+    If it is the last owner of the tensors, it needs the GIL to free them, and a process whose interpreter is shutting
+    down by then dies of SIGABRT.
+    """
+    _recent.append(parts)
+
+
+def uses_torch(view: TrainerView) -> bool:
+    """False for a strategy with an `all_gather` of its own, such as XLA's."""
+    return _inherits(view.trainer.strategy, view.namespace.module("strategies").ParallelStrategy, "all_gather")
 
 
 class StrategyCollectives:
@@ -25,7 +37,7 @@ class StrategyCollectives:
     def __init__(self, view: TrainerView) -> None:
         self._strategy, stock = view.trainer.strategy, view.namespace.module("strategies")
         self.rank, self.size, self.device = view.rank, view.world_size, view.device.device
-        self._uses_torch = _inherits(self._strategy, stock.ParallelStrategy, "all_gather")
+        self._uses_torch = uses_torch(view)
         self._read: list[str] = []  # the store's keys of the last checkpoint
         # DeepSpeed, for one, writes a file on each rank.
         writers = (stock.Strategy, stock.FSDPStrategy)
@@ -44,7 +56,7 @@ class StrategyCollectives:
             return gathered
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         work = dist.all_gather(parts, tensor, async_op=True)
-        _recent.append((work, tensor, parts))
+        keep_alive(work, tensor, parts)
         work.wait()
         return torch.stack(parts)
 

@@ -19,7 +19,7 @@ from lightning_logfix._lightning.callback_order import CallbackOrder
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.control import TrainerControl
-from lightning_logfix._lightning.padding import PaddingDropper, find_paddings
+from lightning_logfix._lightning.padding import find_paddings
 from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.queued_writes import as_of_now
 from lightning_logfix._lightning.run import Run
@@ -27,12 +27,14 @@ from lightning_logfix._lightning.saver import Saver
 from lightning_logfix._lightning.signals import HeldSignals
 from lightning_logfix._lightning.stand_ins import call_with
 from lightning_logfix._lightning.timed_bar import TimedBar
+from lightning_logfix._lightning.unpadding import PaddingDropper
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._lightning.withdrawal import withdraw_values
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.errors import contained, warn
 from lightning_logfix._model.events import KeyShadowed, PaddingFound
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import Row, RowWriter
@@ -66,7 +68,7 @@ class FixRun(Run):
         if self._stock_bar is not None:
             for hook in view.empty_batch_hooks(self._stock_bar):
                 self.idle.setdefault(hook, {})[id(self._stock_bar)] = None
-        self._padding = PaddingDropper(view)
+        self._padding = PaddingDropper(view, self.engine.evaluation)
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
@@ -83,6 +85,7 @@ class FixRun(Run):
         super().attach(on_end)
         self._undo.callback(self._writer.close)
         self._undo.callback(self._signals.release)
+        self._undo.callback(self._padding.close)
         self._undo.callback(self._order.resumed.uncover_gaps)
         for sink in self.loggers.sinks():
             sink.watch(self._undo)
@@ -108,10 +111,12 @@ class FixRun(Run):
             self._order.release_overdue()
         self._signals.release()
         self.engine.active.start_batch(batch, loader)
+        self._padding.note_batch(True)
 
     def end_batch(self) -> None:
         if self.engine.active.training:
             self._order.after_module_batch_end()
+        self._padding.note_batch(False)
         self.engine.active.end_batch()
 
     def end_step(self) -> None:
@@ -120,15 +125,24 @@ class FixRun(Run):
             self._signals.release()
 
     def end_batches(self) -> None:
+        self._padding.note_batch(False)
         if self.engine.active.training:
             self._order.release_overdue()
             self._bar.catch_up()
         self.engine.active.end_batches()
         self._signals.release()
 
+    def end_loaders(self) -> None:
+        super().end_loaders()
+        self._padding.end_loaders()
+
     def end_epoch_hooks(self) -> None:
         self._order.release_bar()
+        if self.options.drop_padding and not self.engine.active.training:
+            self.auditor.emit(self._padding.found())
         self.engine.active.end_epoch_hooks()
+        if not self.engine.active.training:
+            self._padding.note_spared_metrics(self.changes)
         if self.options.loader_names and not self.engine.active.training:  # the ranks now know each other's keys
             loader_names.refuse_numbered(self.view.monitors(), self.keys)
 
@@ -147,14 +161,13 @@ class FixRun(Run):
         self._control.count_validation_from_zero()
         if self.options.loader_names:
             self.capture.name_loaders(self.view.loader_names())
-        if self.options.drop_padding:
+        paddings = {}
+        with self.auditor.checking("padding"):
             paddings = find_paddings(self.view)
-            found, self.engine.evaluation.padded_batches = self._padding.drop(paddings)
-            self.engine.evaluation.unpadded = paddings.keys() - found.counted_twice.keys()
-            self.auditor.emit(found)
+        if self.options.drop_padding:
+            self._padding.start_evaluation(paddings)
         else:
-            with self.auditor.checking("padding"):
-                self.auditor.emit(PaddingFound(find_paddings(self.view), whole_batches=False))
+            self.auditor.emit(PaddingFound(paddings))
 
     def _note_shadowed(self, key: Key, winner: Key, was_logged: bool) -> None:
         if was_logged:
@@ -171,13 +184,15 @@ class FixRun(Run):
         try:
             results = go()
         finally:
-            self._padding.restore()
+            self._padding.end_evaluation()
         if (
             self.view.world_size > 1
             and self.view.dataloaders(training=False)
             and self.view.trainer._evaluation_loop.skip
         ):
             self.engine.join_without_batches()
+            self._padding.end_loaders()
+            self._padding.end_evaluation()
         return results
 
     def _around_train_start(self, call: Call) -> None:
@@ -241,6 +256,8 @@ class FixRun(Run):
         if self.view.fitting:
             self.engine.training.write_last_hooks()
         self._writer.drain()
+        if self._padding.is_uneven:
+            self._padding.lingers = any(self._exchange.send(Topic.END, self._padding.keeps_outputs()))
         self._exchange_last(self._exchange)
         self.engine.active.nonfinite.warn_of_skipped(final=True)
         if self.view.fitting and self.view.rank == 0:

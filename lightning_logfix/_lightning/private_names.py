@@ -27,7 +27,15 @@ _IN_TRAINER = {
     ),
     **dict.fromkeys(
         _EVALUATION_LOOPS,
-        ("_combined_loader", "_logged_outputs", "_results", "max_batches", "skip", "batch_progress.current.completed"),
+        (
+            "_combined_loader",
+            "_evaluation_step",
+            "_logged_outputs",
+            "_results",
+            "max_batches",
+            "skip",
+            "batch_progress.current.completed",
+        ),
     ),
     "lightning_module": ("_current_fx_name", "_trainer", "_LightningModule__to_tensor"),
     "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
@@ -61,7 +69,8 @@ _IN_CALLBACKS_AND_LOGGERS = {
     "TensorBoardLogger": ("_prefix", "_default_hp_metric", "_fs"),
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
-_IN_METRIC = ("_computed", "_defaults", "_forward_cache", "_reductions", "_should_unsync", "_to_sync", "_update_count")
+_IN_METRIC: tuple[str, ...] = ("_computed", "_defaults", "_forward_cache", "_reductions", "_update_count")
+_IN_METRIC += ("_enable_grad", "_should_unsync", "_to_sync")
 # Older releases lack these, and LogFix does without them there.
 _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_defer_save_until_validation": (2, 6)}
 

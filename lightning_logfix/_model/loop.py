@@ -1,5 +1,7 @@
 """Frozen facts about the Trainer's loops."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -105,7 +107,39 @@ class Padding(NamedTuple):
     mine: bool = False  # this rank's last sample is one of them
     batches: int = 0
     last_batch_size: int = 0
+    batch_size: int = 0
     obstacle: str | None = None  # why the repeat cannot be left out
+    spared: Mapping[str, bool] = {}  # by path, whether a Metric has left it out all the same
+
+    @property
+    def short_batch(self) -> int:
+        """The index of the batch that loses a sample: the one before the last, if that spares a batch of one."""
+        return self.batches - 1 - (self.last_batch_size == 2 and self.batch_size > 2 and self.batches > 1)
+
+    def size_of(self, index: int) -> int:
+        """The number of samples in stock's batch."""
+        return self.last_batch_size if index == self.batches - 1 else self.batch_size
+
+    def spares(self, metric: str) -> bool:
+        """The Metric at this path, with those inside it, has left the repeat out."""
+        found = [is_spared for path, is_spared in self.spared.items() if f"{path}.".startswith(f"{metric}.")]
+        return bool(found) and all(found)
+
+
+@dataclass
+class Repeats:
+    """What has become of the repeated samples in one evaluation, on one rank or on all."""
+
+    mended: set[int] = field(default_factory=set)  # the dataloaders
+    counted_twice: dict[int, Padding] = field(default_factory=dict)
+    is_short: bool = False  # a batch has lost a sample
+    is_in_outputs: bool = False  # what the hooks have kept has a repeat
+
+    @staticmethod
+    def merged(by_rank: Sequence["Repeats"]) -> "Repeats":
+        twice = {index: padding for own in by_rank for index, padding in own.counted_twice.items()}
+        mended = {index for own in by_rank for index in own.mended} - twice.keys()
+        return Repeats(mended, twice, any(own.is_short for own in by_rank), any(own.is_in_outputs for own in by_rank))
 
 
 class SaveMoment(NamedTuple):

@@ -27,7 +27,7 @@ class Options:
     step_values: str = "latest"
     nonfinite: str = "keep"
     sync: str = "auto"
-    drop_padding: bool = False
+    drop_padding: bool = True
     strict: bool = False
     keys: dict[str, dict[str, object]] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()

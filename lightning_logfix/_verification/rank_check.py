@@ -51,6 +51,8 @@ class RankCheck:
             self._shares[index] = indices[: len(indices) - len(indices) % ranks * (ranks < len(indices) < total)]
             if len(indices) < total and total % ranks:
                 outcome.notes.append(f"Not measured: the whole set is padded with {-total % ranks} repeated sample(s).")
+            elif total % ranks and not bench.subject.is_mended:
+                outcome.notes.append(f"Without LogFix, {-total % ranks} repeated sample(s) count twice in every key.")
         padded = {i: (indices * ranks)[: len(indices) + -len(indices) % ranks] for i, indices in self._shares.items()}
         is_all = all(len(self._shares[i]) == len(flat(drawn)) for i, drawn in growth.plan.items())
         self._right = growth.one if is_all else self._as_one(self._shares)
@@ -169,10 +171,9 @@ class RankCheck:
                 told.add(key.loader)
                 message = (
                     f"{key.tag!r} is {shown(logged)} on {self._ranks} ranks, and {shown(correct)} in one process,"
-                    " because DistributedSampler pads the data with repeated samples. They count twice in each key."
+                    " because DistributedSampler pads the data with repeats, which LogFix cannot leave out of this key."
                 )
-                can_drop = key.per_batch or key.metric
-                fix = "LogFix(drop_padding=True)  # needs fix mode" if can_drop else "Trainer(devices=1)"
+                fix = "Trainer(devices=1)  # to evaluate; or update a Metric object in the step"
                 finding = Finding(PaddedSamples.name, key.tag, message, fix, key.location, logged, correct)
             self._enter(Judgement(key, "unstable", "padded samples count twice", logged, correct, finding))
 

@@ -167,7 +167,7 @@ class _Draw(random.Random):
             nonfinite=(0.25, "skip", "skip", "raise"),
             keys=(0.12, *({pattern: override} for override in overrides)),
             sync=(0.2 * (self.ranks > 1), "explicit"),
-            drop_padding=(0.4 * (self.ranks > 1), True),
+            drop_padding=(0.4 * (self.ranks > 1), True, False),
             ignore=(0.08, ["batch-averaged-metric"], ["nonfinite-value:tra*", "key-collision"]),
             strict=(0.04, True),
         )

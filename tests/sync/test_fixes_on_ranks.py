@@ -57,7 +57,7 @@ def monitor_and_padding(lab):
     on_rank_zero = END + "if self.trainer.is_global_zero:\n        self.log('v', 7.0, rank_zero_only=True)"
     monitored = "Trainer(callbacks=[EarlyStopping('v', strict=False)]).fit(Model(), data(1), data(1))"
     padded = "Trainer(use_distributed_sampler=True).validate(Model(), data([9, 1, 2], 2), verbose=False)"
-    scripts = [(script(STEP + "self.log('v', batch.mean(), sync_dist=True)", padded), mode) for mode in BOTH]
+    scripts = [(script(STEP + "self.log('v', batch.mean(), sync_dist=True)", padded), "audit")]
     seen = [mend(lab, *entry) for entry in scripts]
     # Without its fix, this one would hang at the early stopping. Its finding comes at the call.
     for mode in BOTH:
@@ -68,7 +68,7 @@ def monitor_and_padding(lab):
 
 def test_padding_and_monitors(on_ranks):
     assert on_ranks(monitor_and_padding)[0] == [
-        *[(["padded-samples"], [], [4])] * 2,
+        (["padded-samples"], [], [4]),
         *[(["rank-zero-monitor"], [], [7])] * 2,
     ]
 

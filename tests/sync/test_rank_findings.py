@@ -109,7 +109,7 @@ def wrapped_loaders(lab):
         )
         return round(lab.values("v")[0], 2), [finding.rule for finding in lab.logfix.findings] if logfix else None
 
-    drop, padded, whole = {"drop_padding": True}, [20.0, 10.0, 10.0, 0.0], [20.0, 10.0, 0.0]
+    drop, padded, whole = True, [20.0, 10.0, 10.0, 0.0], [20.0, 10.0, 0.0]
     seen = {name: validate(wrap, padded, drop) for name, wrap in WRAPPERS.items()}
     return seen, validate(Sized, padded, False), validate(Sized, whole, drop), validate(lambda x: x, padded, drop)
 

@@ -10,11 +10,9 @@ import torch
 import torch.distributed as dist
 from sklearn.metrics import roc_auc_score
 from support import EPOCH_ONLY, NAMESPACE, ROOT, callback, fit, logs
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchmetrics import MeanMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
-from lightning_logfix import LogFixWarning
 from lightning_logfix._regression.distributed import counted_collectives
 from lightning_logfix._regression.lab import data
 
@@ -284,48 +282,6 @@ def metrics_in_any_order(lab):
 
 def test_metric_objects_sync_in_a_shared_order(on_ranks):
     assert on_ranks(metrics_in_any_order) == [({"mean": 11, "sum": 44, "one": 44, "late": 11, "synced": 0.5}, 0.5)] * 2
-
-
-def padding(lab):
-    def step(self, batch, i):
-        values = torch.stack([sample["value"] for sample in batch])
-        self.mean.update(values)
-        self.log_dict({"v": values.mean(), "m": self.mean}, batch_size=len(values))
-        self.log("n", len(values), reduce_fx="sum", sync_dist=True)
-
-    results = []
-    for size, batch_size in ((7, 2), (7, 3), (7, 1), (2, 4), (6, 4)):
-        samples = [{"value": torch.tensor(10.0 * (n == 0))} for n in range(size)]
-        sampler = DistributedSampler(samples, shuffle=False)
-        loader = DataLoader(samples, batch_size, sampler=sampler, collate_fn=list)
-        trainer = lab.trainer(logfix={"drop_padding": True})
-        results += trainer.test(lab.module(test_step=step, mean=MeanMetric()), loader, verbose=False)
-        assert sum(map(len, loader)) == len(sampler) and not lab.logfix.findings
-    return results
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_repeated_samples_count_once(on_ranks, ranks):
-    expected = [pytest.approx({"v": 10 / size, "m": 10 / size, "n": size}) for size in (7, 7, 7, 2, 6)]
-    assert on_ranks(padding, ranks) == [expected] * ranks
-
-
-def own_batch_sampler(lab):
-    class Reversed(BatchSampler):
-        def __iter__(self):
-            return reversed(list(super().__iter__()))
-
-    values = torch.arange(7.0)
-    loader = DataLoader(values, batch_sampler=Reversed(DistributedSampler(values), 2, False))
-    with pytest.warns(LogFixWarning if lab.rank == 0 else Warning) as caught:
-        lab.trainer(logfix={"drop_padding": True}).validate(lab.module(validation_step=logs("v")), loader)
-    return [str(warning.message) for warning in caught], [finding.rule for finding in lab.logfix.findings]
-
-
-def test_padding_that_cannot_be_dropped_is_named(on_ranks):
-    messages, rules = on_ranks(own_batch_sampler)[0]
-    assert any("Reversed forms the batches in its own way" in message for message in messages)
-    assert rules == ["padded-samples"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])

@@ -62,11 +62,17 @@ def test_a_mean_of_the_ranks_scores_is_found(lab):
     assert (only(result).logged, only(result).correct) == approx((1, 2 / 3))
 
 
-def test_padding_is_one_finding_and_is_not_blown_up_in_a_subset(lab):
+def test_padding_is_one_finding_where_fix_mode_cannot_leave_it_out(lab):
     def step(self, batch):
         self.log_dict({"mean": batch.mean(), "twice": 2 * batch.mean()})
 
+    def gathering(self, batch):
+        step(self, self.all_gather(batch).flatten())
+
     result = verify(evaluating(lab, step), numbers(2, [10, 0, 0, 0, 0, 0, 0]), ranks=2)
+    assert result.verdicts == {"mean": "stable", "twice": "stable"} and result.findings == []
+    assert "Without LogFix, 1 repeated sample(s) count twice" in str(result)
+    result = verify(evaluating(lab, gathering), numbers(2, [10, 0, 0, 0, 0, 0, 0]), ranks=2)
     assert result.verdicts == {"mean": "unstable", "twice": "unstable"}
     assert (only(result).rule, only(result).logged, only(result).correct) == ("padded-samples", 2.5, approx(10 / 7))
     result = verify(evaluating(lab, step), numbers(2, range(1001)), samples=7, ranks=2)

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.rules.values import named_like
 from lightning_logfix._audit.watcher import ABOUT_A_RANK, FIX_MODE, Findings, differs, words
+from lightning_logfix._metrics.state import keeps_extremes
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.loop import Padding
 from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
@@ -73,52 +75,67 @@ class RankZeroMonitor(Rule):
 class PaddedSamples(Rule):
     """Some evaluation samples count twice.
 
-    `DistributedSampler` repeats samples so that all ranks get the same number. The repeats are in every
-    mean, sum and Metric of that dataloader, so the result depends on the number of ranks. There is one
-    finding per dataloader.
+    `DistributedSampler` repeats samples so that all ranks get the same number, so the result depends on the number
+    of ranks. Fix mode leaves the repeats out, and reports only where it cannot: with a sampler or loader of another
+    kind, in a step that needs whole batches, and in outputs that you gather. There is one finding per dataloader.
     """
 
     name = "padded-samples"
     varies_with = "ranks"
-    bad = "Trainer(devices=2, callbacks=[LogFix()])  # with 7 validation samples"
-    good = "Trainer(devices=2, callbacks=[LogFix(drop_padding=True)])"
+    bad = "DataLoader(samples, batch_sampler=MyBatches(DistributedSampler(samples)))  # 7 samples on 2 ranks"
+    good = "DataLoader(samples, batch_size=4)"
 
     def start(self) -> None:
-        self._told: set[int] = set()
-        self._padding = events.PaddingFound({}, whole_batches=False)
+        self._told: set[int | None] = set()  # the dataloaders, and None for the outputs
+        self._padding = events.PaddingFound({})
 
     def on_padding(self, event: events.PaddingFound) -> None:
         self._padding = event
 
-    def on_value(self, event: events.ValueLogged) -> Findings:
-        key = event.key
-        if key.training or not key.hook.endswith("epoch_end") or event.at.sanity or not self._padding.whole_batches:
-            return
-        if key.name != AXIS and not any(span.was_updated for span in self.metrics.loops[False].values()):
-            message = (
-                f"{key.tag!r} likely counts a sample twice: a batch of only padding runs, and outputs you keep have it."
-            )
-            yield self.finding(key, message, "Trainer(devices=1)  # to evaluate; or log a Metric object")
-
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         if event.at.training or event.at.sanity or self.trainer.rank != 0:
             return
+        keys = [key for key in self.keys if key in event.published and key.name != AXIS and self.is_open(key)]
+        keys = [key for key in keys if key.metric or REDUCTIONS[key.reduction].additive]
         for loader, padding in self._padding.counted_twice.items():
-            keys = [
-                key
-                for key in self.keys
-                if not key.training and key.on_epoch and key.loader in (None, loader) and self.is_open(key)
-                if key.metric or REDUCTIONS[key.reduction].additive
-            ]
-            if keys and loader not in self._told:
+            own = self._with_repeat([key for key in keys if key.loader in (None, loader)], padding, event)
+            if own and loader not in self._told:
                 self._told.add(loader)
-                key = min(keys, key=lambda key: (not self.monitors_of(key), key.loader != loader))
+                key = min(own, key=lambda key: (not self.monitors_of(key), key.loader != loader, bool(key.metric)))
+                keys.remove(key)
                 samples = "1 sample counts" if padding.repeats == 1 else f"{padding.repeats} samples count"
-                message = f"{samples} twice in {key.tag!r} and its dataloader's other keys: DistributedSampler pads it."
-                fix = self.advice.setting("drop_padding=True")
+                others = " and its dataloader's other keys" * (not any(padding.spared.values()))
+                message = f"{samples} twice in {key.tag!r}{others}: DistributedSampler pads the data."
+                fix = self.advice.setting("drop_padding=True") if self.options.fixes else FIX_MODE
                 if padding.obstacle:
                     fix = f"Trainer(devices=1)  # to evaluate, as {padding.obstacle}"
-                yield self.finding(key, message, fix, event.published.get(key))
+                yield self.finding(key, message, fix, event.published[key])
+        if self._padding.is_in_outputs and not self._told and (own := self._from_outputs(keys, event)):
+            self._told.add(None)
+            key = min(own, key=lambda key: not self.monitors_of(key))
+            message = (
+                f"{key.tag!r} likely counts a sample twice: what you keep or gather has DistributedSampler's repeat."
+            )
+            fix = "Trainer(devices=1)  # to evaluate; or update a Metric object in the step"
+            yield self.finding(key, message, fix, event.published[key])
+
+    @staticmethod
+    def _with_repeat(keys: list[Key], padding: Padding, event: events.EpochEnded) -> list[Key]:
+        """Where Metrics have left the repeat out, a plain value that may be their result is named last of all."""
+        if not any(padding.spared.values()):
+            return keys
+        results = {key for key in keys if event.has_mended(key, "result") and padding.last_batch_size > 1}
+        unclear = [key for key in keys if not key.metric and (key in results or not key.per_batch)]
+        sure = [key for key in keys if key not in unclear and not (key.metric and padding.spares(key.metric))]
+        return sure if sure or all(padding.spared.values()) else unclear
+
+    def _from_outputs(self, keys: list[Key], event: events.EpochEnded) -> list[Key]:
+        """Those of the epoch-end hooks, unless they come out of a best-so-far or a Metric that the batches fed."""
+        spans = self.metrics.loops[False]
+        metrics = {use.key: use.origin.metric for use in self.metrics.uses(False)}
+        metrics |= {logged.key: logged.metric for logged in event.metrics}
+        clean = {k for k, m in metrics.items() if keeps_extremes(m) or id(m) not in spans or spans[id(m)].was_updated}
+        return [key for key in keys if key.hook.endswith("epoch_end") and key not in clean]
 
 
 class RankLocalValue(Rule):

@@ -1,0 +1,424 @@
+"""`DistributedSampler`'s repeats, on real gloo ranks and beside stock."""
+
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed.nn
+from pytest import approx
+from sklearn.metrics import f1_score, r2_score
+from torch.distributed import all_gather
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torchmetrics import MeanMetric, MetricCollection, R2Score
+from torchmetrics.classification import BinaryF1Score, BinaryPrecision
+
+from lightning_logfix._regression.lab import data
+
+TWO_AND_THREE = pytest.mark.parametrize("ranks", [2, 3])
+STOCK_METHODS = dict(vars(dist.ProcessGroup))
+
+
+def squares(count):
+    return [float((n + 3) ** 2) for n in range(count)]
+
+
+def mean(count):
+    return approx(sum(squares(count)) / count, rel=1e-5)
+
+
+def evaluate(lab, module, loaders, logfix=True, **arguments):
+    trainer = lab.trainer(logfix=logfix, use_distributed_sampler=True, **arguments)
+    trainer.validate(module, loaders, verbose=False)
+    return {name: value.item() for name, value in trainer.callback_metrics.items()}
+
+
+def rules(lab):
+    return [(finding.rule, finding.key) for finding in lab.logfix.findings]
+
+
+def mended(lab):
+    return sorted(change.key for change in lab.logfix.changes if change.reason == "padded samples count once")
+
+
+def scoring(self, batch, i, dataloader_idx=0):
+    self.seen.append(batch.tolist())
+    self.log("v", batch.mean(), sync_dist=True)
+    self.log("n", len(batch), reduce_fx="sum", sync_dist=True)
+
+
+# The samples and the batch size. One rank has none, a batch is only the repeat, the batch before lends, or it cannot.
+SIZES = [(1, 4), (2, 4), (5, 1), (5, 2), (5, 4), (7, 2), (7, 3), (11, 4), (13, 3), (17, 4), (19, 8), (5, None)]
+
+
+def sizes(lab):
+    def step(self, batch, i):
+        scoring(self, batch.reshape(-1), i)
+        self.mean.update(batch)
+        self.log("m", self.mean)
+
+    seen = []
+    for count, batch_size in SIZES:
+        stock, ours = (lab.module(validation_step=step, mean=MeanMetric(), seen=[]) for _ in range(2))
+        evaluate(lab, stock, data(squares(count), batch_size), False)
+        values = evaluate(lab, ours, data(squares(count), batch_size))
+        seen.append((values, rules(lab), mended(lab), stock.seen, ours.seen))
+    return seen
+
+
+@TWO_AND_THREE
+def test_each_sample_counts_once_and_runs_no_more_often_than_in_stock(on_ranks, ranks):
+    for seen in on_ranks(sizes, ranks):
+        for (count, batch_size), (values, findings, changes, stock, ours) in zip(SIZES, seen, strict=True):
+            assert values == {"v": mean(count), "m": mean(count), "n": count} and findings == []
+            assert changes == (["m", "n", "v"] if count % ranks else [])
+            assert len(ours) == len(stock) and not Counter(chain(*ours)) - Counter(chain(*stock))
+            if len(stock) > 1 and (batch_size or 1) > 2:
+                assert [len(batch) == 1 for batch in ours] == [len(batch) == 1 for batch in stock]
+
+
+def stages(lab):
+    def loaders(**arguments):
+        return [data(squares(count), 4, **arguments) for count in (11, 6, 17, 7)]
+
+    stock_gather, seen = lab.lightning.LightningModule.all_gather, []
+    for workers in ({}, {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}):
+        module = lab.module(validation_step=scoring, test_step=scoring, seen=[], on_test_end=lambda m: m.seen.clear())
+        module.on_validation_end = module.on_test_end
+        monitor = lab.callbacks.ModelCheckpoint(lab.folder / str(len(workers)), monitor="v/dataloader_idx_0")
+        trainer = lab.trainer(
+            monitor, use_distributed_sampler=True, max_epochs=2, num_sanity_val_steps=2, enable_progress_bar=True
+        )
+        trainer.fit(module, data(6), loaders(**workers))
+        seen.append([lab.values(f"v/dataloader_idx_{index}") for index in range(4)])
+        tested = trainer.test(module, loaders(**workers), verbose=False)
+        seen.append([[result[f"v/dataloader_idx_{index}"]] * 2 for index, result in enumerate(tested)])
+        assert monitor.best_model_score.item() == mean(11) and rules(lab) == []
+    assert dict(vars(dist.ProcessGroup)) == STOCK_METHODS and lab.lightning.LightningModule.all_gather is stock_gather
+    return seen
+
+
+@TWO_AND_THREE
+def test_several_dataloaders_in_fit_and_test(on_ranks, ranks):
+    assert on_ranks(stages, ranks)[0] == [[[mean(count)] * 2 for count in (11, 6, 17, 7)]] * 4
+
+
+def resumed(lab):
+    def fit(epochs, path=None):
+        def end(self):
+            self.shape = self.all_gather(torch.cat(self.outputs)).shape
+            self.outputs.clear()
+
+        module = lab.module(validation_step=keeping, on_train_epoch_end=end, outputs=[])
+        arguments = {"use_distributed_sampler": True, "max_epochs": epochs, "val_check_interval": 2}
+        trainer = lab.trainer(lab.checkpoint(), logfix={"verify": True}, **arguments)
+        trainer.fit(module, data(8), data(squares(11), 4), ckpt_path=path)
+        return lab.values("v"), tuple(module.shape), rules(lab)
+
+    return fit(1), fit(2, lab.folder / "2.ckpt")
+
+
+def test_validation_in_mid_epoch_through_a_resume_and_with_verify(on_ranks):
+    first, second = on_ranks(resumed)[0]
+    assert first == ([mean(11)] * 2, (2, 12, 2), [])
+    assert len(second[0]) >= 3 and second == ([mean(11)] * len(second[0]), (2, 12, 2), [])
+
+
+def into_list(gather):
+    def run(self, outputs):
+        parts = [torch.zeros_like(outputs) for _ in range(dist.get_world_size())]
+        gather(parts, outputs)
+        return torch.stack(parts)
+
+    return run
+
+
+def into_tensor(self, outputs):
+    whole = outputs.new_zeros(dist.get_world_size() * len(outputs), *outputs.shape[1:])
+    dist.all_gather_into_tensor(whole, outputs)
+    return whole
+
+
+def of_objects(pack, unpack, gather=lambda parts, own: dist.all_gather_object(parts, own)):
+    def run(self, outputs):
+        parts = [pack(outputs)] * dist.get_world_size()
+        gather(parts, pack(outputs))
+        return torch.stack([torch.as_tensor(unpack(part)) for part in parts])
+
+    return run
+
+
+def on_last(parts):
+    return parts if dist.get_rank() == dist.get_world_size() - 1 else None
+
+
+GATHERS = {
+    "module": lambda self, outputs: self.all_gather(outputs),
+    "module, flat": lambda self, outputs: self.all_gather(outputs.flatten()),
+    "module, time-major": lambda self, outputs: self.all_gather(outputs.T.contiguous()),
+    "module, dict": lambda self, outputs: self.all_gather({"a": outputs, "b": outputs.new_ones(())})["a"],
+    "module, numbers": lambda self, outputs: torch.stack(self.all_gather(outputs[:, 0].tolist())),
+    "module, rows": lambda self, outputs: torch.stack(self.all_gather(list(outputs))),
+    "imported by name": into_list(all_gather),
+    "async": into_list(lambda parts, own: dist.all_gather(parts, own, async_op=True).wait()),
+    "to one rank": into_list(lambda parts, own: dist.gather(own, on_last(parts), dist.get_world_size() - 1)),
+    "coalesced": into_list(lambda parts, own: dist.all_gather_coalesced([[part] for part in parts], [own])),
+    "into a tensor": into_tensor,
+    "autograd": lambda self, outputs: torch.stack(torch.distributed.nn.all_gather(outputs)),
+    "functional": lambda self, outputs: functional.all_gather_tensor(outputs, 0, dist.group.WORLD) + 0,
+    "list": of_objects(torch.Tensor.tolist, list),
+    "tensor in a dict": of_objects(lambda outputs: {"a": outputs}, lambda part: part["a"]),
+    "array": of_objects(torch.Tensor.numpy, np.array),
+    "objects to one rank": of_objects(
+        torch.Tensor.tolist, list, lambda parts, own: dist.gather_object(own, on_last(parts), dist.get_world_size() - 1)
+    ),
+}
+
+
+def keeping(self, batch, i):
+    self.outputs.append(torch.stack([batch, -batch], 1))
+    self.log("v", batch.mean())
+
+
+def gathers(lab):
+    def end(self):
+        self.gathered = {name: gather(self, torch.cat(self.outputs)).tolist() for name, gather in GATHERS.items()}
+        if on_last(True) is None:
+            del self.gathered["to one rank"], self.gathered["objects to one rank"]
+
+    seen = []
+    for count, batch_size in ((135, 16), (19, 4), (17, 4), (7, 8)):
+        modules = [lab.module(validation_step=keeping, on_validation_epoch_end=end, outputs=[]) for _ in range(2)]
+        evaluate(lab, modules[0], data(squares(count), batch_size), False)
+        assert evaluate(lab, modules[1], data(squares(count), batch_size)) == {"v": mean(count)}
+        after_the_run = [module.all_gather(torch.cat(module.outputs)).tolist() for module in modules]
+        seen += [name for name, stock in modules[0].gathered.items() if modules[1].gathered[name] != stock]
+        assert after_the_run[0] == after_the_run[1] and rules(lab) == []
+    if lab.rank == 0:  # alone, while gathers are still evened out
+        module = lab.module(
+            validation_step=keeping, on_validation_epoch_end=lambda m: m.all_gather(m.outputs), outputs=[]
+        )
+        assert evaluate(lab, module, data(squares(7), 4), strategy="auto", devices=1) == {"v": mean(7)}
+    for _ in range(64):
+        modules[1].all_gather(torch.ones(()))
+    assert dict(vars(dist.ProcessGroup)) == STOCK_METHODS
+    return seen
+
+
+@TWO_AND_THREE
+def test_gathers_at_the_end_give_what_stock_gives(on_ranks, ranks):
+    assert on_ranks(gathers, ranks) == [[]] * ranks
+
+
+def gathered_scores(lab):
+    def step(self, batch, i):
+        keeping(self, batch, i)
+        self.mean.update(batch)
+
+    def end(self):
+        self.log("m", self.mean.compute())
+        self.log("score", self.all_gather(torch.cat(self.outputs))[..., 0].mean())
+        self.outputs.clear()
+
+    def end_with_objects(self):
+        parts, lengths = [None] * lab.ranks, [0] * (5 - 3 * lab.rank)
+        dist.all_gather_object(parts, lengths)
+        self.log("lengths", float(sum(map(len, parts))))
+
+    seen = []
+    for hook, batch_size in ((end, 4), (end, 2), (end_with_objects, 4)):
+        module = lab.module(validation_step=step, on_validation_epoch_end=hook, outputs=[], mean=MeanMetric())
+        seen.append((evaluate(lab, module, data([10, 0, 0, 0, 0], batch_size)), rules(lab)))
+    return seen
+
+
+def test_a_score_of_gathered_outputs_is_stocks_and_is_a_finding(on_ranks):
+    twice = {"v": 2, "m": 2, "score": approx(20 / 6)}, [("padded-samples", "score")]
+    assert on_ranks(gathered_scores)[0] == [twice, twice, ({"v": 2, "lengths": 7}, [])]
+
+
+LABELS = [1, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 0]
+CONTRASTIVE = [(19, 4, 0), (19, 4, 1), (11, 4, 0), (13, 3, 0), (7, 2, 0), (7, 8, 0)]
+
+
+def contrastive(lab):
+    def step(self, batch, i):
+        x, y = batch
+        self.seen.append(x.tolist())
+        self.scores.update((x % 3 == 0).long(), y)
+        self.log("early", x.mean(), sync_dist=True)
+        logits = -(x[:, None] - self.all_gather(x).flatten()).abs()
+        self.log(
+            "loss", torch.nn.functional.cross_entropy(logits, torch.arange(len(x)) + lab.rank * len(x)), sync_dist=True
+        )
+        self.mean(x)
+        self.log_dict({"m": self.mean, **self.scores})
+
+    seen = []
+    for count, batch_size, workers in CONTRASTIVE:
+        runs = []
+        for logfix in (False, True):
+            scores = MetricCollection({"f1": BinaryF1Score(), "precision": BinaryPrecision()})
+            module = lab.module(validation_step=step, seen=[], mean=MeanMetric(), scores=scores)
+            module.register_buffer("broadcast", torch.zeros(3))
+            samples = [(torch.tensor(float(n)), LABELS[n]) for n in range(count)]
+            loader = DataLoader(
+                samples, batch_size, num_workers=workers, multiprocessing_context="fork" if workers else None
+            )
+            trainer = lab.trainer(logfix=logfix, use_distributed_sampler=True, max_epochs=2)
+            trainer.fit(module, data(6), loader)
+            runs.append(({name: value.item() for name, value in trainer.callback_metrics.items()}, module.seen))
+        seen.append((*runs, [rule for rule in rules(lab) if rule[0] == "padded-samples"], mended(lab)))
+    return seen
+
+
+@TWO_AND_THREE
+def test_a_step_that_gathers_keeps_whole_batches_and_its_metrics_are_right(on_ranks, ranks):
+    for seen in on_ranks(contrastive, ranks):
+        for (count, *_), (stock, ours, findings, changes) in zip(CONTRASTIVE, seen, strict=True):
+            assert ours[1] == stock[1]
+            assert [ours[0][name] for name in ("loss", "early")] == approx([stock[0]["loss"], stock[0]["early"]])
+            assert ours[0]["m"] == approx((count - 1) / 2)
+            assert ours[0]["f1"] == approx(f1_score(LABELS[:count], [n % 3 == 0 for n in range(count)]))
+            assert findings == [("padded-samples", "early")] and changes == ["f1", "m", "precision"]
+
+
+def template(lab):
+    def step(self, batch, i, dataloader_idx):
+        x, y = batch
+        self.loss(x.mean())
+        self.log("f1", self.f1((x % 3 == 0).long(), y))
+        self.log("loss", self.loss)
+        self.mean.update(x)
+        self.log("m", self.mean)
+        if self.gathers:
+            self.all_gather(x)
+
+    seen = []
+    for gathers in (False, True):
+        module = lab.module(
+            validation_step=step, f1=BinaryF1Score(), loss=MeanMetric(), mean=MeanMetric(), gathers=gathers
+        )
+        loaders = [DataLoader([(torch.tensor(float(n)), LABELS[n]) for n in range(count)], 4) for count in (19, 7, 11)]
+        values = evaluate(lab, module, loaders)
+        seen.append(
+            {name: [values[f"{name}/dataloader_idx_{index}"] for index in range(3)] for name in ("f1", "loss", "m")}
+        )
+        reported = [key for rule, key in rules(lab) if rule == "padded-samples" or not gathers]
+        assert reported == [f"loss/dataloader_idx_{index}" for index in range(3 * gathers)]
+    return seen
+
+
+@TWO_AND_THREE
+def test_metrics_that_several_dataloaders_share(on_ranks, ranks):
+    f1 = [f1_score(LABELS[:count], [n % 3 == 0 for n in range(count)]) for count in (19, 7, 11)]
+    short, whole = on_ranks(template, ranks)[0]
+    assert short == {"f1": approx(f1), "loss": approx([9, 3, 5]), "m": approx([9, 3, 5])}
+    assert (whole["f1"], whole["m"]) == (approx(f1), approx([9, 3, 5]))
+    runs = [[*range(count), *range(-count % ranks)] for count in (19, 7, 11)]
+    assert whole["loss"] == approx([sum(samples) / len(samples) for samples in runs])
+
+
+def other_collectives(lab):
+    def fixed(self, batch, i):
+        dist.all_reduce(torch.ones(5))
+        self.all_gather({"loss": batch.mean()})
+        self.log("v", batch.mean())
+
+    def late(self, batch, i):
+        dist.barrier()
+        self.log("v", self.all_gather(batch).mean())
+
+    seen = [(evaluate(lab, lab.module(validation_step=fixed), data(squares(n), 4)), rules(lab)) for n in (7, 19)]
+    return [*seen, (evaluate(lab, lab.module(validation_step=late), data([10, 0, 0, 0, 0], 4)), rules(lab))]
+
+
+def test_a_collective_of_fixed_shape_is_no_obstacle_and_a_late_gather_ends(on_ranks):
+    late = {"v": approx(20 / 6)}, [("padded-samples", "v")]
+    assert on_ranks(other_collectives) == [[({"v": mean(7)}, []), ({"v": mean(19)}, []), late]] * 2
+
+
+def needs_two(lab):
+    def r2(self, batch, i):
+        self.total += batch.sum()
+        self.log("v", batch.mean(), sync_dist=True)
+        self.r2(batch + batch % 3, batch)
+        self.log("r2", self.r2)
+
+    def squeezes(self, batch, i):
+        self.outputs.append(batch[:, None].squeeze())
+        self.log("v", batch.mean(), sync_dist=True)
+
+    def end(self):
+        self.result = self.total.item(), torch.cat([torch.zeros(1), *self.outputs]).tolist()
+
+    seen = []
+    for step in (r2, squeezes):
+        for logfix in (False, True):
+            module = lab.module(
+                validation_step=step, on_validation_epoch_end=end, outputs=[], r2=R2Score(), total=torch.zeros(())
+            )
+            seen.append((evaluate(lab, module, data(squares(7), 2), logfix)["v"], module.result))
+        assert seen[-1] == seen[-2] and rules(lab) == [("padded-samples", "v")] and "v" not in mended(lab)
+    trainer = lab.trainer(use_distributed_sampler=True)
+    [result] = trainer.validate(
+        lab.module(validation_step=r2, r2=R2Score(), total=0), data(squares(11), 4), verbose=False
+    )
+    return result
+
+
+def test_a_step_that_cannot_take_one_sample_borrows_one_or_gets_stocks_batch(on_ranks):
+    right = r2_score(squares(11), [value + value % 3 for value in squares(11)])
+    assert on_ranks(needs_two) == [{"v": mean(11), "r2": approx(right)}] * 2
+
+
+def compiled(lab):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def gather(batch):
+        return functional.all_gather_tensor(batch, 0, dist.group.WORLD).mean()
+
+    def step(self, batch, i):
+        self.log("v", gather(batch))
+
+    return [
+        (evaluate(lab, lab.module(validation_step=step), data([10, 0, 0, 0, 0, 0, 0], n)), rules(lab)) for n in (2, 4)
+    ]
+
+
+def test_a_compiled_gather_keeps_whole_batches(on_ranks):
+    assert on_ranks(compiled)[0] == [({"v": 2.5}, [("padded-samples", "v")])] * 2
+
+
+def not_mended(lab):
+    class Reversed(BatchSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    def run(loader, logfix, **arguments):
+        trainer = lab.trainer(logfix=logfix, **arguments)
+        [result] = trainer.validate(lab.module(validation_step=scoring, seen=[]), loader, verbose=False)
+        [finding] = lab.logfix.findings
+        assert (finding.rule, finding.key, mended(lab)) == ("padded-samples", "v", [])
+        return result["v"], finding.logged, finding.correct, finding.fix
+
+    values, split = [10.0, 0.0, 0.0, 0.0, 0.0], {"use_distributed_sampler": True}
+    sampler = DistributedSampler(values, shuffle=False)
+    return [
+        run(DataLoader(values, batch_sampler=Reversed(sampler, 2, False)), True),
+        run(data(values, 4), {"drop_padding": False}, **split),
+        run(data(values, 4), {"mode": "audit"}, **split),
+        run(data(values, 2), {"mode": "audit"}, **split),
+    ]
+
+
+def test_what_is_not_mended_is_a_finding(on_ranks):
+    twice, fix_mode = approx(20 / 6), "Trainer(callbacks=[LogFix()])  # or LOGFIX=fix"
+    assert on_ranks(not_mended)[0] == [
+        (twice, twice, None, "Trainer(devices=1)  # to evaluate, as Reversed forms the batches in its own way"),
+        (twice, twice, None, "LogFix(drop_padding=True)"),
+        (twice, twice, None, fix_mode),
+        (twice, twice, 2, fix_mode),
+    ]

@@ -17,7 +17,7 @@ from lightning_logfix._model import history
 from lightning_logfix._model.batches import BatchValues, Layout
 from lightning_logfix._model.events import EvaluationStepsWritten
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import LoopPosition
+from lightning_logfix._model.loop import LoopPosition, Repeats
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
@@ -31,6 +31,7 @@ class _LoadersEnd:
 
     batch_counts: dict[int, int]
     loaders_of: dict[str, set[int]]
+    repeats: Repeats
 
 
 def _ids(metrics: Iterable[Metric]) -> set[int]:
@@ -51,6 +52,7 @@ class Evaluation(FixingStage, EvaluationStage):
         self.publisher = Publisher(self, outputs, self._counters, self.mending)
         self.padded_batches: dict[int, int] = {}  # by dataloader, the index of a batch that is all padding
         self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
+        self.repeats = Repeats()  # this rank's until the last dataloader has ended, and then all ranks'
         self._noted_layout: Layout | None = None
 
     def locate(self) -> LoopPosition:
@@ -158,8 +160,9 @@ class Evaluation(FixingStage, EvaluationStage):
     def finish_loaders(self) -> None:
         epoch = self.epoch
         self.unwritten.read(None if self.at.sanity else self.publisher.wanted_steps())
-        own = _LoadersEnd(dict(epoch.batch_counts), dict(epoch.loaders_of))
+        own = _LoadersEnd(dict(epoch.batch_counts), dict(epoch.loaders_of), self.repeats)
         points, ends = self.publisher.finalize(Topic.EVALUATION_BATCHES, self.unwritten.take(), own)
+        self.repeats = Repeats.merged([end.repeats for end in ends])
         self.move_to(Phase.END_HOOKS)
         points = self._counters.in_steps(points)
         for end in ends:

@@ -119,6 +119,12 @@ class Mending:
         self._calls.in_batch, self._calls.between_batches = False, True
         self._calls.clear()
 
+    def take_back_batch(self) -> None:
+        """The one that has just ended will run again."""
+        self.results.drop_batch()
+        if self._sizes is not None:
+            self._sizes.index -= 1
+
     def metric_logged(self, key: Key, metric: Metric) -> None:
         if not key.on_epoch:
             return

@@ -104,6 +104,7 @@ class BatchSizes:
             return guess
         assert samples is not None
         if is_first and (guess == samples or all(length.of(batch) != samples for length in _lengths(batch))):
+            self._guess_varies = guess == samples  # a batch that has lent a sample may be as long as the last
             return guess  # no other batch shows whether it varies
         self.has_mended = True
         return guess * samples / self.usual

@@ -142,6 +142,9 @@ class OwnResults:
             self._open.append(_Call(key, result))
         return True
 
+    def drop_batch(self) -> None:
+        self._open = []
+
     def _find(self, value: object) -> tuple[Entry, BatchResult] | None:
         results = self._calls.results
         for offset in range(len(results)):  # a collection's results are logged in their order

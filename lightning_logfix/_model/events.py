@@ -21,10 +21,10 @@ class LoggedMetric(NamedTuple):
 
 
 class PaddingFound(NamedTuple):
-    """An evaluation is about to start."""
+    """What is known of an evaluation's repeated samples, before its epoch ends."""
 
     counted_twice: Mapping[int, Padding]  # by dataloader
-    whole_batches: bool  # some rank runs a batch that is all padding
+    is_in_outputs: bool = False  # what the hooks have kept or gathered has a repeat
 
 
 class BatchesStarted(NamedTuple):

@@ -169,7 +169,7 @@ def on_two_ranks(lab):
         self.log("step_uneven", batch.mean(), sync_dist=True, batch_size=1 + lab.rank)
 
     found = differing(lab, lambda logfix: fit(lab, step, [1 + 4 * lab.rank], logfix=logfix))
-    trainer = lab.trainer(logfix={"drop_padding": True}, use_distributed_sampler=True)
+    trainer = lab.trainer(use_distributed_sampler=True)
     trainer.validate(lab.module(validation_step=logs(sync_dist=True)), data([9, 0, 0], 2), verbose=False)
     return found, ("t", "padded samples count once") in reasons(lab)
 

@@ -60,7 +60,7 @@ class BatchSizes:
         self._is_regular = hasattr(self._batches, "size_of") or _inherits_batching(self._batches)
         self.one_by_one = size == 1  # a dataset of whole batches looks the same
         self.usual: int | None = size if self._is_regular and isinstance(size, int) and size > 1 else None
-        self._stacks = self._batches is not None and loader.collate_fn is default_collate
+        self._stacks = size is not None and loader.collate_fn is default_collate
         self._samples: int | None = None
         if self.usual and not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True):
             with suppress(TypeError, NotImplementedError):  # it has no length

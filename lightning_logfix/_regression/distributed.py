@@ -75,9 +75,9 @@ def forgotten_sync(lab: Lab) -> object:
 
 @case("C5", right=10 / 7, ranks=2)
 def padded_sampler(lab: Lab) -> object:
-    """The mean of one 10 and six 0 on two ranks, with `drop_padding=True`"""
+    """The mean of one 10 and six 0 on two ranks, where the sampler repeats the 10"""
     model = lab.module(validation_step=lambda self, batch, i: self.log("v", batch.mean(), sync_dist=True))
-    trainer = lab.trainer(logfix={"drop_padding": True}, use_distributed_sampler=True)
+    trainer = lab.trainer(use_distributed_sampler=True)
     return trainer.validate(model, data([10, 0, 0, 0, 0, 0, 0], batch_size=2), verbose=False)[0]["v"]
 
 

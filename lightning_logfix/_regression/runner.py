@@ -17,9 +17,9 @@ from lightning_logfix._model.errors import nearest
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.case import CASES, CannotRun, Case, matches
 
-for _module in ("founding", "one_process", "distributed", "curves"):
+for _module in ("founding", "one_process", "distributed", "curves", "samples"):
     import_module(f"{__package__}.{_module}")
-for _name in sorted(CASES, key=lambda name: name[0]):  # A, B, C, L, whichever module was imported first
+for _name in sorted(CASES, key=lambda name: name[0]):  # by letter, whichever module was imported first
     CASES[_name] = CASES.pop(_name)
 
 VERSION = 1

@@ -24,6 +24,16 @@ def run(name, folder, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["1", "2", "3"])
+def test_template_agrees_with_scikit_learn(tmp_path, ranks):
+    table = run("template.py", tmp_path, "--ranks", ranks).partition(f"ranks: {ranks}")[2].strip().splitlines()[1:]
+    rows = {line.split()[0]: [float(cell) for cell in line.split()[1:]] for line in table}
+    assert set(rows) == {"val/loss", "val/acc", "val/acc_best", "test/loss", "test/acc"}
+    assert all(logfix == pytest.approx(independent, abs=2e-5) for _, logfix, independent in rows.values())
+    assert rows["val/loss"][0] != pytest.approx(rows["val/loss"][2], abs=1e-3)
+
+
+@pytest.mark.slow
 def test_digits_agrees_with_scikit_learn(tmp_path):
     lines = run("digits.py", tmp_path, "--epochs", "2", "--plot", "curves.png").splitlines()[-4:]
     rows = {line.split()[0]: [float(cell) for cell in line.split()[1:]] for line in lines}
@@ -36,7 +46,7 @@ def test_digits_agrees_with_scikit_learn(tmp_path):
 @pytest.mark.slow
 def test_readme_shows_the_real_report(tmp_path):
     report = run("mistakes.py", tmp_path).strip()
-    assert report.count("warning[") == 3
+    assert report.count("warning[") == 2
     assert without_figures(report) in without_figures((ROOT / "README.md").read_text())
 
 

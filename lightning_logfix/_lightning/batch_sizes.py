@@ -60,11 +60,11 @@ class BatchSizes:
         self._is_regular = hasattr(self._batches, "size_of") or _inherits_batching(self._batches)
         self.one_by_one = size == 1  # a dataset of whole batches looks the same
         self.usual: int | None = size if self._is_regular and isinstance(size, int) and size > 1 else None
-        self._stacks = size is not None and loader.collate_fn is default_collate
+        self._stacks = self._batches is not None and loader.collate_fn is default_collate
         self._samples: int | None = None
         if self.usual and not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True):
             with suppress(TypeError, NotImplementedError):  # it has no length
-                self._samples = len(self._batches.sampler) if len(loader) == len(self._batches) else None
+                self._samples = len(loader.batch_sampler.sampler) if len(loader) == len(loader.batch_sampler) else None
         self.index = index - 1
         self._counting: list[_Length] | None = None
         self._guess: Number | None = None

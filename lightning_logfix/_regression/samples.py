@@ -27,7 +27,7 @@ def repeated_sample(lab: Lab) -> object:
     return trainer.validate(model, data([10, 0, 0, 0, 0], batch_size=2), verbose=False)[0]["v"]
 
 
-@case("M2", right=[2, 2, 3], ranks=2)
+@case("M2", right=[2.0, 2, 3], ranks=2)
 def gathered_outputs(lab: Lab) -> object:
     """The same mean, and the shape that `all_gather` gives the samples at the epoch's end"""
     batches, shape = [], []

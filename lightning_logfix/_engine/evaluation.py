@@ -13,6 +13,7 @@ from lightning_logfix._engine.publisher import Publisher
 from lightning_logfix._engine.state import Phase, Rollback
 from lightning_logfix._engine.training import Training
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.records import TrackerSteps
 from lightning_logfix._model import history
 from lightning_logfix._model.batches import BatchValues, Layout
 from lightning_logfix._model.events import EvaluationStepsWritten
@@ -54,6 +55,7 @@ class Evaluation(FixingStage, EvaluationStage):
         self.unpadded: set[int] = set()  # the dataloaders whose padding is left out
         self.repeats = Repeats()  # this rank's until the last dataloader has ended, and then all ranks'
         self._noted_layout: Layout | None = None
+        self._tracked = TrackerSteps(())
 
     def locate(self) -> LoopPosition:
         if not super().locate().fitting:
@@ -64,6 +66,8 @@ class Evaluation(FixingStage, EvaluationStage):
     def start_epoch(self) -> None:
         super().start_epoch()
         self._sharing.start_evaluation(self.mending.find_metrics(), self.at.sanity)
+        if self.at.sanity and self.mending.is_on:
+            self._tracked = TrackerSteps(self._control.modules())
 
     def prepare_batch(self, is_first: bool) -> None:
         if is_first and self.mending.is_on:
@@ -146,6 +150,8 @@ class Evaluation(FixingStage, EvaluationStage):
     def end_loader(self) -> None:
         one_of_several = self.phase is Phase.BETWEEN_BATCHES and self.epoch.loader is not None
         if self.phase is Phase.BETWEEN_BATCHES:
+            if self._exchange.size > 1 and self.mending.is_on:
+                self.metrics.note_filled(self.epoch.loader, self._sharing.filled_by_loader())
             apart = set(map(id, self._sharing.end_loader()))
             self.mending.weigh_means(always=one_of_several)
             self.metrics.hold(lambda entry: entry.key.loader is not None and not apart.isdisjoint(_ids([entry.metric])))
@@ -242,6 +248,7 @@ class Evaluation(FixingStage, EvaluationStage):
         self.publisher.end_epoch()
         self._counters.own.fetch()
         self._counters.own.forget_steps(False, None)
+        self._tracked.take_back()
         # Stock's reset would cost training a Metric that this stage has only read.
         metrics, is_last = self.mending.find_metrics(), self._training.at.epoch_is_over
         kept = _ids(self.metrics.objects())

@@ -135,14 +135,21 @@ class Mending:
         if not key.per_batch:
             self.weigh_means(map(id, metric_state.parts(metric).values()))
 
+    def adopt(self, key: Key, metric: Metric) -> None:
+        """Other ranks have logged it, and their weights must be in the same unit as this one's."""
+        self.metric_logged(key, metric)
+        self.weigh_means()
+
     def _note_logged(self, metric: Metric) -> None:
         parts = dict.fromkeys(map(id, metric_state.parts(metric).values()))
         self.run.logged |= parts
         self.run.sharing.per_epoch.update(parts)
 
     def weigh_means(self, metrics: Iterable[int] | None = None, always: bool = False) -> None:
-        """Of the logged Metrics, or of these."""
-        self.means.apply(self.run.logged if metrics is None else metrics, always or self._exchange.size > 1)
+        """Of these Metrics, or of all. In training only of the logged ones, as another may steer it."""
+        if metrics is None:
+            metrics = self.run.logged if self._stage.training else self.means.known()
+        self.means.apply(metrics, always or self._exchange.size > 1)
 
     def hook_value_logged(self, key: Key, value: object) -> None:
         """If it is what a Metric's `compute()` has returned, it may lack a mend that could not be made in time."""
@@ -155,7 +162,7 @@ class Mending:
         metric = found.metric
         state = None if key.training else self.run.sharing.without_training(metric)
         needs_reset = state is not None
-        if state is None and is_plain_mean(metric) and id(metric) not in self.run.logged:
+        if state is None and key.training and is_plain_mean(metric) and id(metric) not in self.run.logged:
             state = self.means.weighted(metric)
         is_global = self._exchange.size == 1 or (metric.sync_on_compute and metric.process_group is None)
         self._computed[key.id] = _Computed(found._replace(state=state if is_global else None), needs_reset)
@@ -176,7 +183,7 @@ class Mending:
                 self._offered[key_id] = source
         for key, metric in uses if not stage.at.sanity else ():
             for part in metric_state.parts(metric).values():
-                if id(part) in self.run.logged and self.means.is_uneven(part):
+                if (id(part) in self.run.logged or not stage.training) and self.means.is_uneven(part):
                     self._mended[key.id, "weight"] = _BY_SAMPLES
                 if id(part) in sharing.apart_by_stage:
                     self._mended[key.id, "sharing"] = _BY_STAGE
@@ -220,8 +227,10 @@ class Mending:
 
     def end_epoch(self) -> None:
         """The hooks are over. A Metric whose result they have logged, and which they have reset, serves one epoch."""
-        for source, _ in self._computed_keys().values():
-            if not metric_state.updates(source.metric):
+        by_rank = self._stage.epoch.rank_totals.values()
+        for key_id, (source, _) in self._computed_keys().items():
+            # All ranks must treat it alike, since it syncs.
+            if not metric_state.updates(source.metric) and all(key_id in totals for totals in by_rank):
                 self._note_logged(source.metric)
         self._sources.clear()
         self.results.end_epoch()

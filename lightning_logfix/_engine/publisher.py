@@ -49,7 +49,7 @@ class Publisher:
         self._exchange = outputs.exchange
         self._writer = outputs.writer
         self._metric_results = MetricResults(
-            stage.metrics, stage.keys, stage.device, outputs.exchange, outputs.control.metrics
+            stage.metrics, stage.keys, stage.device, outputs.exchange, outputs.control.metrics, mending.adopt
         )
         self.entries = TrainerMetrics(outputs.dicts)
         keep_all = stage.options.step_values != "latest"

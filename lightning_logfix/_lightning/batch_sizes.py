@@ -74,23 +74,32 @@ class BatchSizes:
     def samples(self, batch: object) -> int | None:
         """Of the current batch, or None if neither the dataloader nor the batch shows it."""
         if self._samples is not None and self.usual:
-            if hasattr(self._batches, "size_of"):
-                return self._batches.size_of(self.index)
-            return min(self.usual, left) if (left := self._samples - self.index * self.usual) > 0 else None
+            left = self._samples - self.index * self.usual
+            dealt = self._batches.size_of(self.index) if hasattr(self._batches, "size_of") else min(self.usual, left)
+            if dealt <= 0:
+                return None
+            if self._stacks or any(length.of(batch) == dealt for length in _lengths(batch)):
+                return dealt
+            return min(dealt, self._common_length(batch) or dealt)  # a `collate_fn` may leave samples out
         if self._counting is None:
             self._counting = self._choose(batch)
-        return min(filter(None, [length.of(batch) for length in self._counting]), default=None)
+        if self._counting:
+            return min(filter(None, [length.of(batch) for length in self._counting]), default=None)
+        return self._common_length(batch)
 
     def _choose(self, batch: object) -> list[_Length]:
         """The lengths that count the samples, as far as the first batch shows."""
-        lengths = {length: length.of(batch) for length in _lengths(batch)}
-        if full := [length for length, number in lengths.items() if number == self.usual]:
-            # The pair `(x, y)` has the length of a batch of two.
-            best = min((length.rank for length in full if length.path), default=_LIST)
-            return [length for length in full if length.rank == best or not length.path]
-        first = [length for length in lengths if length.rank in (_LABELS, _FIRST)]
+        full = [length for length in _lengths(batch) if length.of(batch) == self.usual]
+        # The pair `(x, y)` has the length of a batch of two.
+        best = min((length.rank for length in full if length.path), default=_LIST)
+        return [length for length in full if length.rank == best or not length.path]
+
+    def _common_length(self, batch: object) -> int | None:
+        """The first dimension of its tensors, if they agree on it and it cannot be time."""
+        first = [length for length in _lengths(batch) if length.rank in (_LABELS, _FIRST)]
         is_sure = self._stacks or any(length.rank == _LABELS for length in first)
-        return first[:1] if is_sure and len({lengths[length] for length in first}) == 1 else []
+        found = {length.of(batch) for length in first}
+        return (found.pop() or None) if is_sure and len(found) == 1 else None
 
     def weight(self, batch: object, guess: Number) -> Number:
         """Lightning's guess, scaled down for a short batch if the guess never changes.

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
+from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._lightning.batch_sizes import BatchSizes
 from lightning_logfix._lightning.samples import SampleCounter
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.loop import Weights
 from lightning_logfix._output.writer import Row
@@ -25,6 +27,10 @@ class TrainerControl:
         with contained("look for Metrics outside the module's submodules"):
             return self._view.all_metrics()
         return self.metrics()
+
+    def modules(self) -> list[Module]:
+        owners = (self._view.module, *(m for c in self._trainer.callbacks for m in vars(c).values()))
+        return [module for owner in owners if isinstance(owner, Module) for module in modules(owner).values()]
 
     def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes:
         loaders = self._view.dataloaders(training)

@@ -89,7 +89,7 @@ class Evener:
             return data
         self.fills += 1
         most = {path: length - min(own[path][0] for own in told) for path, length in full.items()}
-        first = _gather_objects(group, {path: _placed(found[path][: most[path]], None) for path in full})
+        first = _gather_objects(group, {path: placed(found[path][: most[path]], None) for path in full})
         missing = {path: length - len(found[path]) for path, length in full.items() if length > len(found[path])}
         return _extended(data, {path: first[sources[path]][path][:count] for path, count in missing.items()})
 
@@ -143,14 +143,14 @@ def _sequences(data: Any, with_arrays: bool, path: _Path = ()) -> Iterator[tuple
         yield from _sequences(child, with_arrays, (*path, name))
 
 
-def _placed(data: Any, like: object) -> Any:
+def placed(data: Any, like: object) -> Any:
     """A copy whose tensors are on the devices of those in `like`, or else on the CPU."""
     if isinstance(data, Tensor):
         return data.detach().to(like.device if isinstance(like, Tensor) else "cpu", copy=True)
     if type(data) not in (list, tuple, dict):
         return data
     models = _children(like)
-    children = {name: _placed(child, models.get(name, models.get(0))) for name, child in _children(data).items()}
+    children = {name: placed(child, models.get(name, models.get(0))) for name, child in _children(data).items()}
     return children if isinstance(data, dict) else type(data)(children.values())
 
 
@@ -159,7 +159,7 @@ def _extended(data: Any, extra: Mapping[_Path, Any], path: _Path = ()) -> object
     if (entries := extra.get(_label(data, path))) is not None:
         if isinstance(data, np.ndarray):
             return np.concatenate([data, entries])
-        return torch.cat([data, entries.to(data)]) if isinstance(data, Tensor) else data + _placed(entries, data)
+        return torch.cat([data, entries.to(data)]) if isinstance(data, Tensor) else data + placed(entries, data)
     if not any(other[: len(path)] == path for other in extra):
         return data
     children = {name: _extended(child, extra, (*path, name)) for name, child in _children(data).items()}

@@ -68,7 +68,7 @@ class FixRun(Run):
         if self._stock_bar is not None:
             for hook in view.empty_batch_hooks(self._stock_bar):
                 self.idle.setdefault(hook, {})[id(self._stock_bar)] = None
-        self._padding = PaddingDropper(view, self.engine.evaluation)
+        self._padding = PaddingDropper(view, self.engine.evaluation, self._exchange)
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -144,7 +145,7 @@ class Gathers:
         group = group or dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup):  # this rank is not in it
             return data
-        with self._noticed(group, None if is_object else data, True, of_entries=True) as evens:
+        with self._noticed(group, data, True, of_entries=True) as evens:
             return self.evener.lengthened(group, data, is_object) if evens else data
 
     def _is_due(self, group: object) -> bool:
@@ -190,7 +191,7 @@ def _is_users() -> bool:
 
 
 def _shapes(value: object, with_lists: bool) -> Iterator[tuple[int, ...]]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | np.ndarray):
         yield tuple(value.shape)
     elif isinstance(value, list | tuple | dict):
         yield from [(len(value),)] * (with_lists and isinstance(value, list))

@@ -94,4 +94,5 @@ def _padding(loader: object, limit: float, namespace: Namespace) -> Padding | No
     if limit < batches or (rest and getattr(batch_sampler, "drop_last", False)):
         return None  # the repeats come last, and are never reached
     mine = sampler.rank + (sampler.num_samples - 1) * sampler.num_replicas >= len(sampler.dataset)
-    return Padding(repeats, mine, batches, rest or size, size)
+    source = sampler.rank + repeats - sampler.num_replicas
+    return Padding(repeats, mine, batches, rest or size, size, sampler.rank, source)

@@ -21,17 +21,22 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_logfix._engine.evaluation import Evaluation
 from lightning_logfix._engine.state import IN_BATCH, Phase
+from lightning_logfix._lightning import refilling
 from lightning_logfix._lightning.gathers import GATHERS, Collective
 from lightning_logfix._lightning.overriding import override
 from lightning_logfix._lightning.padded_batch import Outputs, restorer, without_last_sample
 from lightning_logfix._lightning.padding import step_hook
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.changes import ChangeLog
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.events import PaddingFound
 from lightning_logfix._model.loop import Padding, Repeats
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._sync.exchange import Exchange
 
 _GATHERS = "the step has a collective of its batch's shape"
 _FAILS = "the step cannot take a smaller batch"
+_MAX_OUTPUT_BYTES = 2**27  # of all ranks' first batches together
 
 
 class ShortBatches(BatchSampler):
@@ -75,6 +80,7 @@ class _Pass:
     sampler: ShortBatches | None = None
     index: int = -1  # of the current batch
     reloads: dict[int, list[int]] = field(default_factory=dict)
+    outputs: dict[int, refilling.Batch] = field(default_factory=dict)  # of the first batch, and from the short one on
 
 
 class _NeedsWhole(BaseException):
@@ -84,8 +90,8 @@ class _NeedsWhole(BaseException):
 class PaddingDropper:
     """Follows each padded dataloader's batches, and keeps the stage's `repeats`, which the ranks exchange."""
 
-    def __init__(self, view: TrainerView, stage: Evaluation) -> None:
-        self._view, self._stage = view, stage
+    def __init__(self, view: TrainerView, stage: Evaluation, exchange: Exchange) -> None:
+        self._view, self._stage, self._exchange = view, stage, exchange
         self.is_uneven = False  # in this run some rank has had a short batch
         self.lingers = False  # and its outputs may yet be gathered after the run
         self._fills = 0  # before this evaluation
@@ -123,6 +129,39 @@ class PaddingDropper:
         if self._stage.repeats.is_short:
             self._take_gathers()
             self.is_uneven = GATHERS.is_uneven = True
+            self._refill_outputs()
+
+    def _refill_outputs(self) -> None:
+        """The ranks whose first sample is repeated send their first batch's outputs to the others."""
+        most_bytes, repeats = (
+            _MAX_OUTPUT_BYTES // (self._view.world_size * max(len(self._passes), 1)),
+            self._stage.repeats,
+        )
+        own = {
+            (loader, now.padding.rank): refilling.packed(now.outputs[0], most_bytes)
+            for loader, now in self._passes.items()
+            if now.padding.rank < now.padding.repeats and 0 in now.outputs and now.outputs[0].added
+        }
+        firsts = {place: first for sent in self._exchange.send(Topic.OUTPUTS, own) for place, first in sent.items()}
+        repeats.is_in_outputs |= bool(firsts) and any(self._exchange.send(Topic.OUTPUTS, self._refill_from(firsts)))
+
+    def _refill_from(self, firsts: Mapping[tuple[int, int], bytes]) -> bool:
+        is_refilled = False
+        for loader, now in reversed(self._passes.items()):  # dataloaders may share a list
+            padding, first, source = now.padding, firsts.get((loader, 0)), firsts.get((loader, now.padding.source))
+            last = range(padding.short_batch, padding.batches)
+            if (
+                first
+                and source
+                and now.sampler
+                and now.sampler.replaced
+                and all(index in now.outputs for index in last)
+            ):
+                with contained("put the repeated sample back into the collected outputs"):
+                    is_refilled |= refilling.refill(
+                        [now.outputs[i] for i in last], [*map(padding.size_of, last)], first, source
+                    )
+        return is_refilled
 
     def found(self) -> PaddingFound:
         """After the epoch-end hooks."""
@@ -168,8 +207,11 @@ class PaddingDropper:
     def _loader(self, index: int) -> Any:
         return self._view.dataloaders(training=False)[index]
 
+    def _owners(self) -> list[object]:
+        return [self._view.module, *self._view.trainer.callbacks]
+
     def _outputs(self) -> Outputs:
-        return Outputs([self._view.module, *self._view.trainer.callbacks])
+        return Outputs(self._owners())
 
     def _around_batch(self, stock: Callable[..., None], batch: object, idx: int, loader: int, *rest: object) -> None:
         """From the batch's transfer to its last hook."""
@@ -196,10 +238,14 @@ class PaddingDropper:
         before, fills = (GATHERS.listener, GATHERS.in_short_batch), GATHERS.evener.fills
         GATHERS.listener = partial(self._hear, now, is_even)
         GATHERS.in_short_batch = not (is_even or now.habits.all_know)
+        lists = refilling.lists_of(self._owners()) if now.index == 0 or not is_even else None
         try:
             stock(batch)
         finally:
             GATHERS.listener, GATHERS.in_short_batch = before
+        if lists is not None:
+            added = refilling.added_since(lists, refilling.lists_of(self._owners()))
+            now.outputs[now.index] = refilling.Batch((now.sampler or now.padding).size_of(now.index), added)
         if GATHERS.evener.fills != fills:  # it was too late to break the short batch off
             now.habits.needs_whole = _GATHERS
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)

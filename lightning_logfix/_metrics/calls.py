@@ -52,6 +52,10 @@ class MetricCalls:
         if (compute := self._computes.get(id(metric))) is not None:
             compute.before_empty_read = action
 
+    def reads(self, metric: Metric) -> int:
+        """How often its result has been asked for outside a batch."""
+        return compute.reads if (compute := self._computes.get(id(metric))) is not None else 0
+
     def clear(self) -> None:
         self.results, self.means, self.updates, self.computed = [], [], [], []
 
@@ -75,6 +79,7 @@ class _Compute(_StandIn):
     def __init__(self, calls: MetricCalls, metric: Metric) -> None:
         self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
         self.result: object = None
+        self.reads = 0
         self.given: object = None  # to the last `update`
         self.before_empty_read: Callable[[], None] | None = None
         super().__init__(calls, metric)
@@ -89,6 +94,8 @@ class _Compute(_StandIn):
             if self.before_empty_read is not None and not metric._update_count:
                 self.before_empty_read()
             result = self.method(*args, **kwargs)
+            if not self.calls.in_batch:  # in a compiled step, a count would compile again
+                self.reads += 1
             if self.calls.between_batches and metric._should_unsync and self.is_single:
                 self.calls.computed.append((metric, result, _copied(result)))
         if not self.caches:

@@ -18,6 +18,7 @@ class Status(NamedTuple):
 
     updates: int
     cached: bool
+    filled: bool = True
 
 
 @dataclass(eq=False)
@@ -31,6 +32,7 @@ class Entry:
     held: MetricState | None = None  # to compute, in place of what the Metric has
     at_call: tuple[MetricState, Mark] | None = None  # the same, but only if the Metric is reset before then
     has_step_value: bool | None = None  # at the last call in this epoch
+    filled: bool | None = None  # in an evaluation, whether this key's batches have updated the Metric
 
     def keep_state(self) -> None:
         self.at_call = metric_state.snapshot(self.metric), Mark(self.metric)
@@ -48,8 +50,9 @@ class Entry:
     def status(self) -> Status:
         self.was_reset_early()
         if self.held is not None:
-            return Status(max(part["count"] for part in self.held.values()), False)
-        return Status(metric_state.updates(self.metric), metric_state.cached_result(self.metric) is not None)
+            return Status(max(part["count"] for part in self.held.values()), False, self.filled is not False)
+        cached = metric_state.cached_result(self.metric) is not None
+        return Status(metric_state.updates(self.metric), cached, self.filled is not False)
 
 
 class LoggedMetrics:
@@ -77,6 +80,13 @@ class LoggedMetrics:
         for entry in self.entries.values():
             if entry.stale and which(entry) and not entry.was_reset_early() and entry.held is None:
                 entry.held = metric_state.snapshot(entry.metric)
+
+    def note_filled(self, loader: int | None, filled: set[int]) -> None:
+        """A dataloader has ended, and its batches have updated the Metrics with these ids."""
+        for entry in self.entries.values():
+            if entry.stale and entry.key.per_batch and entry.key.loader in (None, loader) and not entry.filled:
+                holders = map(id, metric_state.holders([entry.metric]))
+                entry.filled = entry.was_reset_early() or not filled.isdisjoint(holders)
 
     def due(self, batches_only: bool) -> dict[str, Status]:
         """Those whose result is to be computed."""

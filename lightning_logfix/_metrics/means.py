@@ -67,6 +67,10 @@ class MeanWeights:
                 weights.extra = extra if weights.extra is None else weights.extra + extra
             self._weights[id(metric)] = weights
 
+    def known(self) -> list[int]:
+        """The ids of the Metrics that have got one value a batch."""
+        return list(self._weights)
+
     def is_uneven(self, metric: Metric) -> bool:
         """Its batches had different sizes."""
         return (weights := self._weights.get(id(metric))) is not None and weights.is_uneven

@@ -1,11 +1,15 @@
-"""Carries a best-so-far through a resume: a `MaxMetric` or `MinMetric` that lasts, and a `MinMaxMetric`'s records."""
+"""Carries a best-so-far through a resume, and keeps the sanity check out of a `MetricTracker`.
+
+A best-so-far is a `MaxMetric` or `MinMetric` that lasts, or a `MinMaxMetric`'s records.
+"""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torchmetrics import MaxMetric, Metric, MinMetric
+from torch.nn import Module
+from torchmetrics import MaxMetric, Metric, MetricTracker, MinMetric
 
 from lightning_logfix._metrics import state as metric_state
 
@@ -38,3 +42,16 @@ def put_back(records: Records, metrics: Mapping[str, Metric]) -> set[int]:
             continue
         taken.add(id(metric))
     return taken
+
+
+class TrackerSteps:
+    """Notes the steps that each `MetricTracker` among these modules has."""
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self._before = [(m, dict(m._modules), m._increment_called) for m in modules if isinstance(m, MetricTracker)]
+
+    def take_back(self) -> None:
+        """Remove the steps that they have got since."""
+        while self._before:
+            tracker, steps, was_started = self._before.pop()
+            vars(tracker).update(_modules=steps, _increment_called=was_started)

@@ -30,16 +30,22 @@ class Ranks(Protocol):
 
 
 class MetricResults:
-    """`find` gives the module's Metrics by attribute path."""
+    """`find` gives the module's Metrics by attribute path. `on_logged` hears of one that only others have logged."""
 
     def __init__(
-        self, logged: LoggedMetrics, keys: KeyTable, device: Device, ranks: Ranks, find: Callable[[], dict[str, Metric]]
+        self,
+        logged: LoggedMetrics,
+        keys: KeyTable,
+        device: Device,
+        ranks: Ranks,
+        find: Callable[[], dict[str, Metric]],
+        on_logged: Callable[[Key, Metric], None],
     ) -> None:
         self._logged = logged
         self._keys = keys
         self._device = device
         self._ranks = ranks
-        self._find = find
+        self._find, self._on_logged = find, on_logged
 
     def compute(self, due: list[dict[str, Status]], final: bool) -> tuple[dict[Key, EpochValue], list[Key]]:
         """The values of what is due on any rank, and the keys that are NaN or inf although they had data.
@@ -83,7 +89,10 @@ class MetricResults:
             return self._logged.entries[key_id]
         key = self._keys[key_id]
         metric = self._find().get(key.metric or "")
-        return None if metric is None else self._logged.log(key, metric)
+        if metric is None:
+            return None
+        self._on_logged(key, metric)
+        return self._logged.log(key, metric)
 
     def _compute(self, entry: Entry, statuses: list[Status], together: bool) -> object:
         metric = entry.metric
@@ -92,6 +101,10 @@ class MetricResults:
         if len(statuses) > 1 and not all(status.cached for status in statuses):
             metric_state.forget_result(metric)  # a rank with a cached result would skip the sync
         has_idle_rank = len(statuses) > 1 and not all(status.updates for status in statuses)
+        if len({status.filled for status in statuses}) > 1:
+            has_idle_rank = True
+            if entry.filled is False:  # what it holds is another stage's or dataloader's
+                entry.held = metric_state.empty(metric)
         with metric_state.gathering_with(metric, self._gather_ragged) if has_idle_rank else nullcontext():
             return metric.compute() if entry.held is None else metric_state.compute_aside(metric, entry.held, sync=True)
 

@@ -45,6 +45,7 @@ class _Trained(_Held):
 
     is_inside: bool = True  # the Metric still has that data
     is_used: bool = False  # the evaluation has updated it
+    reads: int = 0  # as in `MetricCalls`
 
 
 class SharedMetrics:
@@ -104,13 +105,21 @@ class SharedMetrics:
         self._checked = {k: held for k, held in self._checked.items() if updates(held.metric) or held.mark.is_current()}
         self._before_check = {id(metric): _Held.of(metric) for metric in metrics} if is_sanity_check else None
         left = [m for m in holders(metrics) if 0 < updates(m) == _left_by_training.get(id(m)) and not is_sanity_check]
-        self._trained = {id(m): _Trained(**vars(_Held.of(m))) for m in left if metric_state.has_only_states(m)}
+        self._trained = {
+            id(m): _Trained(**vars(_Held.of(m)), reads=self._calls.reads(m))
+            for m in left
+            if metric_state.has_only_states(m)
+        }
 
     def start_loader(self, metrics: Sequence[Metric], logged_by_loader: Iterable[Metric]) -> None:
         """Set aside training's data, and that of earlier dataloaders where each has a key of its own."""
         self._marks, aside = [], {}
-        for known, trained in self._trained.items():
-            trained.is_inside &= trained.is_used or updates(trained.metric) >= trained.mark.updates
+        for known, trained in list(self._trained.items()):
+            if trained.is_inside and not trained.is_used and updates(trained.metric) < trained.mark.updates:
+                trained.is_inside = False
+                if self._calls.reads(trained.metric) > trained.reads:  # a start hook has taken its result, and reset it
+                    del self._trained[known]
+                    _left_by_training[known] = 0
             if trained.is_inside and known in self.per_epoch and trained.mark.is_current():
                 aside[known] = _Held.of(trained.metric)
         for metric in holders(logged_by_loader):
@@ -129,6 +138,12 @@ class SharedMetrics:
             held.put_back()
             if (trained := self._trained.get(id(metric))) is not None and trained.is_inside:
                 trained.mark = held.mark
+
+    def _give_check_back(self, metric: Metric) -> None:
+        """Someone wants the result of a Metric that only the sanity check has fed, such as a reference statistic."""
+        self._calls.before_empty_read(metric, None)
+        if (held := self._checked.pop(id(metric), None)) is not None and held.mark.is_current():
+            metric_state.load(metric, held.state)
 
     def _release(self, held: _Held) -> None:
         del self._aside[id(held.metric)]
@@ -161,6 +176,10 @@ class SharedMetrics:
         if (trained := self._trained.get(id(metric))) is not None:
             trained.is_inside, trained.is_used = False, True
             self.apart_by_stage.add(id(metric))
+
+    def filled_by_loader(self) -> set[int]:
+        """The ids of the Metrics that the current dataloader's batches have updated."""
+        return {id(mark.metric) for mark in self._marks if not mark.is_current() and updates(mark.metric)}
 
     def end_loader(self) -> list[Metric]:
         """Returns the Metrics that hold only this dataloader's data. `join_loaders` must follow."""
@@ -197,13 +216,16 @@ class SharedMetrics:
             for metric in metrics:
                 if (held := before.get(id(metric))) is None:
                     metric.reset()
-                elif not held.mark.is_current():
+                # What outlasts a `reset` is meant to last, as FID's real features are.
+                elif not held.mark.is_current() and (updates(metric) or not metric_state.is_single(metric)):
                     has_records = "max_val" in vars(metric)
                     has_lasted = has_records or updates(metric) > held.mark.updates
                     self._checked_records += [metric] * has_records
                     left = metric_state.snapshot(metric)
                     held.put_back()
                     self._checked |= {id(metric): _Held(metric, left, held.mark)} if has_lasted else {}
+                    if has_lasted and not (has_records or metric_state.keeps_extremes(metric)):
+                        self._calls.before_empty_read(metric, partial(self._give_check_back, metric))
         returning = [
             trained
             for known, trained in self._trained.items()

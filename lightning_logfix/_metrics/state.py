@@ -141,6 +141,14 @@ def snapshot(metric: Metric, device: str | None = None) -> MetricState:
     }
 
 
+def empty(metric: Metric) -> MetricState:
+    """Its state before any update."""
+    state = snapshot(metric)
+    for path, part in parts(metric).items():
+        state[path] |= {"count": 0, "states": {name: _copied(value, None) for name, value in part._defaults.items()}}
+    return state
+
+
 def on_cpu(state: MetricState) -> MetricState:
     return {
         path: {

@@ -108,6 +108,8 @@ class Padding(NamedTuple):
     batches: int = 0
     last_batch_size: int = 0
     batch_size: int = 0
+    rank: int = 0  # the sampler's
+    source: int = 0  # the rank whose first sample this one repeats
     obstacle: str | None = None  # why the repeat cannot be left out
     spared: Mapping[str, bool] = {}  # by path, whether a Metric has left it out all the same
 

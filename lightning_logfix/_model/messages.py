@@ -18,6 +18,7 @@ class Topic(Enum):
     TRAINING_BATCHES = "the end of a training epoch's batches"
     TRAINING_HOOKS = "the end of `on_train_epoch_end`"
     EVALUATION_BATCHES = "the end of an evaluation's batches"
+    OUTPUTS = "the collected outputs of an evaluation"
     EVALUATION_HOOKS = "the end of an evaluation's hooks"
     LAST_HOOKS = "the end of `on_train_end`, or of a hook like it"
     METRIC = "the result of a Metric"

@@ -130,7 +130,9 @@ class Fit:
         audit = SimpleNamespace(watches_batches=False, emit=lambda event: None)
         exchange = Exchange(SimpleNamespace(rank=0, size=1, device=device.device, gather=None), keys, None)
         writer = RowWriter(lambda: [self.sink], keys, Axes(), options.epoch_axis)
-        control = Mock(LoopControl, metrics=dict, all_metrics=dict, batch_sizes=lambda *_: BatchSizes(None, 0))
+        control = Mock(
+            LoopControl, metrics=dict, all_metrics=dict, modules=list, batch_sizes=lambda *_: BatchSizes(None, 0)
+        )
         nonfinite = NonFiniteLog(options.nonfinite, 0)
         self.engine = FixingEngine(
             Inputs(self._capture, keys, device, self.loop, options, nonfinite, self.history, audit, MetricCalls()),

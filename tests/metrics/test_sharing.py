@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import EPOCH_ONLY, StatefulBatches, callback, found
-from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMaxMetric, MinMetric, SumMetric
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MetricTracker, MinMaxMetric, MinMetric, SumMetric
 
 from lightning_logfix._regression.lab import data
 
@@ -279,3 +279,45 @@ def test_what_stock_would_have_logged_alike_is_no_change(lab):
     model = lab.module(**hooks, m=MeanMetric(), best=MaxMetric())
     lab.trainer(max_epochs=2, num_sanity_val_steps=1).fit(model, data([1, 3]), data(1))
     assert (lab.values("t"), lab.values("best"), lab.logfix.changes) == ([2, 2], [1, 1], [])
+
+
+def test_a_metric_tracker_has_no_step_for_the_sanity_check(lab):
+    def end(self):
+        self.log("best", self.m.best_metric())
+
+    hooks = {"on_validation_epoch_start": lambda self: self.m.increment(), "on_validation_epoch_end": end}
+    module = lab.module(validation_step=feeds(), m=MetricTracker(MeanMetric(), maximize=False), **hooks)
+    lab.trainer(max_epochs=2, num_sanity_val_steps=1).fit(module, data(1), data([1, 9]))
+    assert lab.values("best") == module.m.compute_all().tolist() == [5, 5]
+
+
+class KeepsItsSum(SumMetric):
+    """As FID does with the real images' features."""
+
+    def reset(self):
+        kept = self.sum_value
+        super().reset()
+        self.sum_value = kept
+
+
+@pytest.mark.parametrize("kind", [SumMetric, KeepsItsSum])
+def test_a_reference_that_only_the_sanity_check_feeds_stays(lab, kind):
+    def step(self, batch, i):
+        if self.trainer.sanity_checking:
+            self.m.update(batch)
+
+    def end(self):
+        self.log("v", self.m.compute())
+        if kind is KeepsItsSum:
+            self.m.reset()
+
+    module = lab.module(validation_step=step, on_validation_epoch_end=end, m=kind())
+    lab.trainer(max_epochs=2, num_sanity_val_steps=-1).fit(module, data(1), data([1, 9]))
+    assert lab.values("v") == [10, 10]
+
+
+def test_trainings_data_does_not_come_back_once_a_hook_has_taken_its_result_and_reset_it(lab):
+    hooks = {"on_validation_epoch_start": logs_result("t"), "on_validation_epoch_end": logs_result("v")}
+    module = lab.module(training_step=feeds(), validation_step=feeds(), m=MeanMetric(), **hooks)
+    lab.trainer(val_check_interval=2).fit(module, data([1, 3, 10, 30]), data([7]))
+    assert (lab.values("t"), lab.values("v")) == ([2, 20], [7, 7])

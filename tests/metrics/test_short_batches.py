@@ -113,8 +113,14 @@ def test_a_mean_metric_that_is_logged_at_the_epochs_end(lab):
 
     metrics = {name: MeanMetric() for name in ("logged", "computed", "scaled", "unlogged")}
     result = validated(lab, step, data(SAMPLES, 3), on_validation_epoch_end=hook, **metrics)
-    assert result == {"object": 5, "result": 5, "percent": 800}
-    assert (float(metrics["unlogged"].compute()), reasons(lab)) == (8, {"object", "result"})
+    assert result == {"object": 5, "result": 5, "percent": 500}
+    assert (float(metrics["unlogged"].compute()), reasons(lab)) == (5, {"object", "result"})
+
+
+def test_a_mean_metric_that_training_does_not_log_stays_as_it_is(lab):
+    module = lab.module(training_step=lambda self, batch, i: self.baseline.update(batch.mean()), baseline=MeanMetric())
+    lab.trainer(max_epochs=2).fit(module, data(SAMPLES, 3))
+    assert module.baseline.compute() == 8
 
 
 def test_weights_that_the_user_gives_and_values_per_sample_stay(lab):
@@ -185,3 +191,40 @@ def test_audit_mode_gives_both_numbers(lab):
     assert validated(lab, step, loader, {"mode": "audit"}, loss=MeanMetric()) == {"loss": 8, "plain": 8}
     expected = {("unweighted-mean-metric", "loss"): (8, 5), ("batch-size-guess", "plain"): (8, 5)}
     assert {slot: (finding.logged, finding.correct) for slot, finding in found(lab).items()} == expected
+
+
+def test_in_an_evaluation_what_is_made_of_a_mean_metrics_result_is_right_from_the_first_epoch(lab):
+    def end(self):
+        loss = self.loss.compute()
+        self.loss.reset()
+        self.best.update(loss)
+        self.log_dict({"loss": loss, "number": loss.item(), "best": self.best.compute()})
+
+    def step(self, batch, i):
+        self.loss.update(batch.mean())
+
+    module = lab.module(validation_step=step, on_validation_epoch_end=end, loss=MeanMetric(), best=MinMetric())
+    lab.trainer(max_epochs=2).fit(module, data(1), data(SAMPLES, 3))
+    assert [lab.values(name) for name in ("loss", "number", "best")] == [[5, 5]] * 3
+
+
+@pytest.mark.parametrize(("samples", "right"), [([2, 2, -1, -1, 8, 8], 5), ([2, 2, 2, 2, 12, -1, -1, -1], 4)])
+def test_samples_that_the_collate_function_drops_have_no_weight(lab, samples, right):
+    def step(self, batch, i):
+        self.mean.update(batch.mean())
+        self.log_dict({"v": batch.mean(), "m": self.mean})
+
+    loader = data(samples, 4, collate_fn=lambda rows: torch.stack([row for row in rows if row >= 0]))
+    assert validated(lab, step, loader, mean=MeanMetric()) == {"v": right, "m": right}
+
+
+@pytest.mark.parametrize("mode", ["fix", "audit"])
+def test_one_dataloaders_short_batch_does_not_weigh_anothers_values(lab, mode):
+    def step(self, batch, i):
+        loss = batch["full"].mean()
+        self.mean.update(loss)
+        self.log("m", self.mean, **EPOCH_ONLY)
+
+    loaders = {"short": data(4, 3), "full": data([2, 2, 2, 8, 8, 8], 3)}
+    lab.trainer(logfix={"mode": mode}).fit(lab.module(training_step=step, mean=MeanMetric()), loaders)
+    assert (lab.values("m"), found(lab)) == ([5], {})

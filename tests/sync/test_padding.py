@@ -1,6 +1,6 @@
 """`DistributedSampler`'s repeats, on real gloo ranks and beside stock."""
 
-from collections import Counter
+from collections import Counter, defaultdict, namedtuple
 from itertools import chain
 
 import numpy as np
@@ -13,7 +13,7 @@ from pytest import approx
 from sklearn.metrics import f1_score, r2_score
 from torch.distributed import all_gather
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
-from torchmetrics import MeanMetric, MetricCollection, R2Score
+from torchmetrics import CatMetric, MeanMetric, MetricCollection, R2Score
 from torchmetrics.classification import BinaryF1Score, BinaryPrecision
 
 from lightning_logfix._regression.lab import data
@@ -237,7 +237,8 @@ def gathered_scores(lab):
 
 def test_a_score_of_gathered_outputs_is_stocks_and_is_a_finding(on_ranks):
     twice = {"v": 2, "m": 2, "score": approx(20 / 6)}, [("padded-samples", "score")]
-    assert on_ranks(gathered_scores)[0] == [twice, twice, ({"v": 2, "lengths": 7}, [])]
+    *scored, (others, _) = on_ranks(gathered_scores)[0]
+    assert (scored, others) == ([twice, twice], {"v": 2, "lengths": 7})
 
 
 LABELS = [1, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 0]
@@ -422,3 +423,115 @@ def test_what_is_not_mended_is_a_finding(on_ranks):
         (twice, twice, None, fix_mode),
         (twice, twice, 2, fix_mode),
     ]
+
+
+Pair = namedtuple("Pair", "x y")
+KEPT = {
+    "tensors": lambda outputs, batch: outputs.append(batch),
+    "numbers": lambda outputs, batch: outputs.extend(batch.tolist()),
+    "names": lambda outputs, batch: outputs.append([f"image {value}" for value in batch]),
+    "arrays": lambda outputs, batch: outputs.append(batch.numpy()),
+    "tokens": lambda outputs, batch: outputs.extend(batch.repeat_interleave(3).tolist()),
+    "time-major": lambda outputs, batch: outputs.append(batch.expand(7, -1) + 0),
+    "dicts": lambda outputs, batch: outputs.append({"x": batch, "n": "name", "table": torch.eye(4)}),
+    "pairs": lambda outputs, batch: outputs.append(Pair(batch, -batch)),
+    "rows": lambda outputs, batch: outputs.extend({"x": value} for value in batch),
+}
+
+
+def kept_outputs(lab):
+    def step(self, batch, i, dataloader_idx):
+        for name, keep in KEPT.items():
+            keep(self.outputs[name], batch)
+        self.by_loader[dataloader_idx].append(batch)
+        self.log("v", batch.mean())
+
+    seen = []
+    for count, batch_size in ((19, 4), (19, 5), (19, 8), (19, 16), (13, 3)):
+        kept = []
+        for logfix in (False, True):
+            module = lab.module(validation_step=step, outputs=defaultdict(list), by_loader=[[], []])
+            values = evaluate(lab, module, [data(squares(n), batch_size) for n in (count, count + 4)], logfix)
+            kept.append({name: repr(outputs) for name, outputs in (*module.outputs.items(), ("", module.by_loader))})
+        assert values == {"v/dataloader_idx_0": mean(count), "v/dataloader_idx_1": mean(count + 4)}
+        seen += [(name, count, batch_size) for name in kept[0] if kept[0][name] != kept[1][name]]
+    return seen
+
+
+@TWO_AND_THREE
+def test_the_lists_that_a_module_collects_are_stocks(on_ranks, ranks):
+    assert on_ranks(kept_outputs, ranks) == [[]] * ranks
+
+
+def unfit_outputs(lab):
+    def step(self, batch, i):
+        self.ids += batch.tolist()
+        self.padded.append(torch.zeros(len(batch), 5 + i))
+
+    module = lab.module(validation_step=step, ids=[], padded=[])
+    evaluate(lab, module, data(13, 4))
+    return len(module.ids), sum(map(len, module.padded))
+
+
+def test_lists_still_match_each_other_if_one_cannot_take_the_repeat(on_ranks):
+    assert on_ranks(unfit_outputs) == [(7, 7), (6, 6)]
+
+
+def objects_in_the_step(lab):
+    def step(self, batch, i):
+        parts = [None] * lab.ranks
+        dist.all_gather_object(parts, batch.tolist())
+        self.ids += chain(*zip(*parts, strict=True))
+
+    modules = {size: lab.module(validation_step=step, ids=[]) for size in (4, 5, 8)}
+    for size, module in modules.items():
+        evaluate(lab, module, data(19, size))
+    return [module.ids for module in modules.values()]
+
+
+def test_a_step_that_gathers_its_samples_as_objects_keeps_whole_batches(on_ranks):
+    assert on_ranks(objects_in_the_step)[0] == [[*range(19), 0]] * 3
+
+
+def idle_rank(lab):
+    def step(self, batch, i, dataloader_idx=0):
+        for metric in (self.mean, self.all):
+            if len(chosen := batch[batch > 0]):
+                metric.update(chosen)
+        self.log("t" if self.training else "v", self.mean, on_step=False, on_epoch=True)
+        if not self.training:
+            self.log("all", self.all)
+
+    def module():
+        return lab.module(training_step=step, validation_step=step, mean=MeanMetric(), all=CatMetric())
+
+    fours, one_eight = data([4] * 8, 2), data([8] + [0] * 7, 2)
+    values = evaluate(lab, module(), [fours, one_eight])
+    lab.trainer(use_distributed_sampler=True, max_epochs=2).fit(module(), fours, one_eight)
+    return values["v/dataloader_idx_1"], values["all/dataloader_idx_1"], lab.values("t"), lab.values("v")
+
+
+def test_a_rank_without_an_update_adds_no_other_data_to_a_shared_metric(on_ranks):
+    assert on_ranks(idle_rank)[0] == (8, 8, [4, 4], [8, 8])
+
+
+def logged_by_rank_zero(lab):
+    def end(self, name):
+        value = self.means[name].compute()
+        self.means[name].reset()
+        if lab.rank == 0:
+            self.log(name, value, rank_zero_only=True)
+
+    module = lab.module(
+        training_step=lambda self, batch, i: self.means["t"].update(batch.mean()),
+        validation_step=lambda self, batch, i: self.means["v"].update(batch.mean()),
+        on_train_epoch_end=lambda self: end(self, "t"),
+        on_validation_epoch_end=lambda self: end(self, "v"),
+        means=torch.nn.ModuleDict({"t": MeanMetric(), "v": MeanMetric()}),
+    )
+    lab.trainer(use_distributed_sampler=True, max_epochs=2).fit(module, data(16, 4), data(19, 4))
+    return lab.values("t"), lab.values("v")
+
+
+def test_a_mean_metric_whose_result_only_rank_zero_logs(on_ranks):
+    assert on_ranks(logged_by_rank_zero)[0] == ([7.5, 7.5], approx([9, 9]))

@@ -189,10 +189,10 @@ class UnweightedMeanMetric(_MeanOfMeans):
     """A `MeanMetric` is given each batch's mean, and no weight.
 
     It then weighs all batches alike, so each sample of a short last batch counts for more than the others.
-    Fix mode weighs each batch by its samples, if the Metric or what its `compute()` returns is logged. It
-    still reports a mean over tokens, or a number that you derive from the result. LogFix reads from your
-    source whether the value is a mean over the batch, or else goes by its name and says "likely". It
-    reports only if the right weights give another number.
+    Fix mode weighs each batch by its samples; in training only if the Metric or what its `compute()` returns
+    is logged. It still reports the others, and a mean over tokens. LogFix reads from your source whether the
+    value is a mean over the batch, or else goes by its name and says "likely". It reports only if the right
+    weights give another number.
     """
 
     name = "unweighted-mean-metric"
@@ -205,7 +205,8 @@ class UnweightedMeanMetric(_MeanOfMeans):
         self._empty: dict[bool, list[MetricTally]] = {}
 
     def before_first_batch(self, training: bool) -> bool:
-        found = self.metrics.metrics.items()
+        # A batch from several dataloaders has several sizes.
+        found = () if training and len(self.trainer.dataloaders(True)) > 1 else self.metrics.metrics.items()
         self._empty[training] = [MetricTally(path, m) for path, m in found if is_plain_mean(m) and not updates(m)]
         return bool(self._empty[training])
 

@@ -7,8 +7,8 @@ import torch
 from lightning_logfix._audit.watcher import Context, Watcher, differs
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._model.changes import ChangeLog, Kind
-from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.changes import SHARED_BATCHES, ChangeLog, Kind
+from lightning_logfix._model.keys import AXIS, SUMS, Key
 from lightning_logfix._model.values import Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Step, to_step_values
@@ -146,7 +146,10 @@ class ChangeWatch(Watcher):
 
     def on_ranks(self, event: events.RankTotals) -> None:
         for key, number in event.published.items():
-            if key.pools and not self._changes.has(key, "ranks"):
+            if key.pools and key.reduction in SUMS and key.group is None and event.mesh.shares_batches:
+                if differs(number, sum(totals[key.id].total for totals in event.by_rank if key.id in totals)):
+                    self._changes.note(key, "ranks", SHARED_BATCHES)
+            elif key.pools and not self._changes.has(key, "ranks"):
                 ranks = [event.by_rank[rank] for rank in self.keys.members(key, len(event.by_rank))]
                 totals = [totals[key.id] for totals in ranks if key.id in totals]
                 # Stock waits for a rank that lacks a synced key. Of any other, the loggers get rank 0's value.

@@ -21,7 +21,7 @@ from lightning_logfix._model.loop import LoopPosition
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
-from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, merged_steps
+from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, merged_steps, once_per_replica
 
 FLOAT32_EXACT = 2**24
 FLOAT32_ERROR = 2**-24  # of one operation, relative to its result
@@ -146,7 +146,9 @@ class StockComparison(Watcher):
     def compare_ranks(self, by_rank: list[Notes]) -> Answers:
         keys = self.keys
         counts: dict[str, NonFiniteCount] = {}
-        for key_id, count in [entry for notes in by_rank for entry in notes.nonfinite.items()]:
+        for key_id, count in [
+            e for own in once_per_replica([n.nonfinite for n in by_rank], keys.mesh) for e in own.items()
+        ]:
             counts[key_id] = count.plus(counts.get(key_id))
         yield from (events.NonFiniteFound(keys[key_id], count) for key_id, count in counts.items())
         for step in self.notes.writes:
@@ -161,7 +163,7 @@ class StockComparison(Watcher):
             parts = [notes.epochs.get(place, EpochNote({}, True)) for notes in by_rank]
             if len({part.all_keys for part in parts if part.totals}) < 2:
                 stock, totals = self._stock[place], [part.totals for part in parts]
-                yield events.RankTotals(stock.at, totals, stock.numbers)
+                yield events.RankTotals(stock.at, totals, stock.numbers, keys.mesh)
                 pooled = (key for key in stock.numbers if key.pools and key.id not in keys.conflicts)
                 right = {key: number for key in pooled if (number := merged_number(key, keys, totals)) is not None}
                 yield from self._compare_epoch(stock, right)

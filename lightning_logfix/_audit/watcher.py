@@ -50,8 +50,8 @@ class Watcher:
         return [monitor for monitor in self.trainer.monitors() if monitor.name in key.tags]
 
     def if_alone(self, number: float | None) -> float | None:
-        """A rank's own result is the right one only if there is no other rank."""
-        return number if self.trainer.world_size == 1 else None
+        """A rank's own result is the right one only if no rank has other batches."""
+        return number if self.keys.mesh.count == 1 else None
 
 
 def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:

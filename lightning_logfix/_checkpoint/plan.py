@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from lightning_logfix._checkpoint.arrays import from_plain
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress, SavedResult
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.step_values import merge_step_values
@@ -29,7 +30,7 @@ class ResumePoint(NamedTuple):
     batch_idx: int | None  # None at a validation, or at the epoch's end
     loaders_have_state: bool = False
     rank: int = 0
-    world_size: int = 1
+    mesh: Mesh = Mesh()
 
 
 @dataclass
@@ -63,13 +64,14 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
     # Lightning runs at most one batch again. If the epoch has become shorter than the saved part, it starts over.
     starts_over = continues and at.batch_idx is not None and at.batch_idx < saved.batches - 1
     keys = {key.id: key for key in saved.keys}
-    mine = slice(at.rank, None, at.world_size)  # the saved ranks that this one takes over
-    plan = ResumePlan("drop", _steps([part.unwritten for part in saved.steps[mine]], keys, skip_nonfinite))
+    mine = at.mesh.inherited(at.rank, saved.mesh(at.mesh))
+    steps = [saved.steps[rank] for rank in mine if rank < len(saved.steps)]  # an incomplete one has only rank 0's
+    plan = ResumePlan("drop", _steps([part.unwritten for part in steps], keys, skip_nonfinite))
     if starts_over or not saved.batches or not (continues or (saved.finished and not saved.closed)):
         return plan
     plan.action = "keep" if continues else "finish"
     if continues:
-        plan.open = _steps([part.open for part in saved.steps[mine]], keys, skip_nonfinite)
+        plan.open = _steps([part.open for part in steps], keys, skip_nonfinite)
         # Also at a validation: before 2.5 one can come ahead of the batch that runs again.
         plan.replay_below = 0 if at.loaders_have_state else saved.batches
     plan.withheld = {mark: _INCOMPLETE if mark == ALL_BATCH_KEYS else _EARLIER for mark in saved.withheld}
@@ -79,7 +81,7 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
             plan.due[key_id] = min(filter(None, (due, plan.due.get(key_id))), default=0)
     plan.metrics = {path: [] for part in saved.sums for path in part.metrics}
     plan.logged = list(dict.fromkeys(key_id for part in saved.sums for key_id in part.logged))
-    for order, part in enumerate(saved.sums[mine]):
+    for order, part in enumerate(saved.sums[rank] for rank in mine if rank < len(saved.sums)):
         plan.ahead.update(part.ahead)
         for path, state in part.metrics.items():
             plan.metrics[path].append(from_plain(state))

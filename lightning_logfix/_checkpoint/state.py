@@ -6,6 +6,7 @@ from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.counters import RankCounters
 from lightning_logfix._model.history import History
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, StepValue, Total
 
 # What can be withheld, besides a key by its id: the training keys of all batch-level hooks, of `on_train_batch_end`
@@ -69,6 +70,14 @@ class Progress:
     guessed: list[str] = field(default_factory=list)  # counters of which the other ranks' last steps are not known
     records: dict[str, dict[str, float]] = field(default_factory=dict)  # each best-so-far, by attribute path
     trends: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # what tells a sample from a counter
+    replicas: list[int] = field(default_factory=list)  # each rank's data-parallel rank
+
+    def mesh(self, now: Mesh) -> Mesh:
+        """That of the run that saved it. If it is not stored, the same number of ranks is taken for the same mesh."""
+        if self.replicas:
+            return Mesh(tuple(self.replicas))
+        ranks = max(len(self.sums), len(self.steps), len(self.counters))
+        return now if ranks == len(now.replicas) else Mesh.data_parallel(ranks)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.counters import SAMPLES, Counter, Place, RankCounters, counter_name
 from lightning_logfix._model.key_table import KeyTable
@@ -32,10 +33,12 @@ class Counters:
         if len(by_rank) == len(self._heard):
             self._heard = by_rank
 
-    def load(self, saved: Sequence[RankCounters]) -> None:
+    def load(self, saved: Progress | None) -> None:
         """The saved ranks are dealt out to the present ones, so that no total changes."""
-        size = len(self._heard)
-        self._heard = [taken_over(saved[rank::size]) for rank in range(size)]
+        counters, mesh = saved.counters if saved else [], self._keys.mesh
+        then = saved.mesh(mesh) if saved else mesh
+        shares = (mesh.inherited(rank, then) for rank in range(len(self._heard)))
+        self._heard = [taken_over([counters[at] for at in share if at < len(counters)]) for share in shares]
         self.own.load(self._heard[self._rank])
 
     def without_exchange(self, gathered: Gathered) -> tuple[list[RankCounters], list[str]]:
@@ -62,7 +65,7 @@ class Counters:
         """After that step, or the newest. The other ranks count as far as they have been heard."""
         by_rank = list(self._heard)
         by_rank[self._rank] = self.own.fetch()
-        return merged(members(by_rank, self._rank, name), place)
+        return merged(members(by_rank, self._rank, name, self._keys.mesh), place)
 
     def in_steps(self, points: Sequence[StepValue]) -> list[StepValue]:
         """The points, with each counter's value in the place of what that step added."""
@@ -88,8 +91,8 @@ class Counters:
             self._of_others = self._heard, {}
         totals = self._of_others[1]
         if name not in totals:
-            others = [{} if rank == self._rank else counters for rank, counters in enumerate(self._heard)]
-            totals[name] = merged(members(others, self._rank, name)) or 0
+            own, all_ranks = self._heard[self._rank].get(name), members(self._heard, self._rank, name, self._keys.mesh)
+            totals[name] = merged([counter for counter in all_ranks if counter is not own]) or 0
         return totals[name]
 
 

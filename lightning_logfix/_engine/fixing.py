@@ -59,7 +59,7 @@ class FixingEngine(Engine[Training, Evaluation]):
         self._writer.wait(PATIENCE_SECONDS if moment.abrupt else None)
         if training.resumer.pending is not None:
             return training.resumer.pending
-        own = self._own_progress(moment)
+        own = replace(self._own_progress(moment), replicas=list(training.keys.mesh.replicas))
         with training.capture.lock, contained("put its counters into the checkpoint"):
             counters, guessed = training.counters.without_exchange(training.publisher.synced.rank_totals())
             own = replace(own, counters=counters, guessed=guessed) if any(counters) else own

@@ -15,6 +15,7 @@ from lightning_logfix._engine.state import Phase
 from lightning_logfix._metrics import records
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import MetricCalls
+from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.means import MeanWeights, is_plain_mean
 from lightning_logfix._metrics.own_results import (
     ComputedResults,
@@ -26,8 +27,9 @@ from lightning_logfix._metrics.own_results import (
     own_numbers,
 )
 from lightning_logfix._metrics.sharing import SharedMetrics
-from lightning_logfix._model.changes import Kind
+from lightning_logfix._model.changes import SHARED_BATCHES, Kind
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import Number
 
 _BY_SAMPLES = "each batch weighs as much as its samples"
@@ -53,8 +55,8 @@ class _Computed(NamedTuple):
 class RunMetrics:
     """What both stages know of the Metrics."""
 
-    def __init__(self, calls: MetricCalls) -> None:
-        self.calls, self.sharing = calls, SharedMetrics(calls)
+    def __init__(self, calls: MetricCalls, mesh: Mesh) -> None:
+        self.calls, self.sharing, self.copies = calls, SharedMetrics(calls), MetricCopies(mesh)
         self.logged: dict[int, None] = {}  # those whose result is an epoch value, after which they are reset
         self.resumed: set[int] = set()  # each best-so-far that has its record back from a checkpoint
 
@@ -208,7 +210,8 @@ class Mending:
             self.made.add((key_id, kind))
             self._changes.note(stage.keys[key_id], kind, reason)
         offers, logged = [part.offers for part in by_rank], list(stage.epoch.rank_totals.values())
-        for key, number in own_numbers(self._offered, offers, logged, self._exchange, stage.keys.__getitem__).items():
+        found = own_numbers(self._offered, offers, logged, self._exchange, stage.keys.__getitem__, self.run.copies)
+        for key, number in found.items():
             if key not in numbers or (stage.skip and not math.isfinite(number)):
                 continue
             kind, reason = self._reason(key)
@@ -217,6 +220,16 @@ class Mending:
                 mended[key] = number
                 self._changes.note(key, kind, reason)
         return mended
+
+    def note_copies(self) -> None:
+        """List the keys whose Metric has left out a rank with the same batches."""
+        stage, left_out = self._stage, self.run.copies.left_out
+        if left_out and not stage.at.sanity:
+            uses = [(key, metric) for key, metric, _ in stage.metrics.in_epoch()]
+            uses += [(stage.keys[key_id], found.source.metric) for key_id, found in self._computed_keys().items()]
+            for key, metric in uses:
+                if not left_out.isdisjoint(map(id, metric_state.parts(metric).values())):
+                    self._changes.note(key, "ranks", SHARED_BATCHES)
 
     def _reason(self, key: Key) -> tuple[Kind, str]:
         if key.per_batch:

@@ -22,7 +22,7 @@ from lightning_logfix._output.trainer_metrics import TrainerMetrics
 from lightning_logfix._output.writer import Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
-from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps
+from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps, once_per_replica
 from lightning_logfix._sync.steps import SyncedSteps
 
 
@@ -188,8 +188,8 @@ class Publisher:
         self.interval = sent[0].interval
         if keys.conflicts:
             raise LogFixError(next(iter(keys.conflicts.values())))
-        for values in sent:
-            stage.report_nonfinite(values.nonfinite)
+        for counts in once_per_replica([values.nonfinite for values in sent], keys.mesh):
+            stage.report_nonfinite(counts)
         columns = columns_of([values.steps for values in sent])
         merged = merged_steps(keys, columns, len(sent), stage.options.step_values, stage.skip)
         if len({(values.steps.weights, values.steps.scales) for values in sent}) > 1:
@@ -226,6 +226,7 @@ class Publisher:
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()
         stage.report_epoch(numbers, frozenset(self._mending.made))
+        self._mending.note_copies()
         for key in numbers:
             if (
                 key.reduction != "cumsum"
@@ -239,7 +240,7 @@ class Publisher:
                 if key.training and key.on_epoch and (stage.epoch.is_withheld(key) or key.root in stage.epoch.gone):
                     self._writer.changes.note(key, "resume", "withheld for the resumed epoch, of which it has a part")
         if self._exchange.size > 1 and not stage.at.sanity:
-            stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers))
+            stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers, stage.keys.mesh))
 
     def _matters(self, key: Key, before: Total) -> bool:
         """The batches after the resume would by themselves have given another value, or none."""

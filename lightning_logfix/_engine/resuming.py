@@ -46,7 +46,7 @@ class Resumer:
     def load(self, saved: Progress | None) -> None:
         self._next_step = None
         self.pending = self._before_first_batch = saved
-        self._counters.load(saved.counters if saved else ())
+        self._counters.load(saved)
         self._stage.trends.load(saved.trends if saved else {})
         self.saved_step, self._records = (saved.next_step, saved.records) if saved else (0, {})
         if saved is not None:
@@ -55,7 +55,7 @@ class Resumer:
 
     def carry_over(self, last_fit: Progress) -> None:
         """The Trainer goes on where its last fit ended."""
-        self._counters.load(last_fit.counters)
+        self._counters.load(last_fit)
         self._stage.trends.load(last_fit.trends)
 
     def continues_epoch(self) -> bool:
@@ -134,11 +134,11 @@ class Resumer:
 
     def apply(self, batch_idx: int | None) -> None:
         """`batch_idx` is the batch that is starting, or None at a validation or at the epoch's end."""
-        stage, saved, ranks = self._stage, self.pending, self._exchange
+        stage, saved, keys = self._stage, self.pending, self._stage.keys
         if saved is None:
             return
         self.put_records_back()
-        at = ResumePoint(stage.locate().epoch, batch_idx, self._control.loaders_have_state(), ranks.rank, ranks.size)
+        at = ResumePoint(stage.locate().epoch, batch_idx, self._control.loaders_have_state(), keys.rank, keys.mesh)
         if (plan := plan_resume(saved, at, stage.skip)) is None:
             return
         self.pending = None

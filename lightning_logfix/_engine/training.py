@@ -47,7 +47,7 @@ class Training(FixingStage, TrainingStage):
         self._exchange, self._writer, _, self._control = outputs
         own = OwnCounters(self.device, self.skip, self.options.is_x_axis)
         self.counters = Counters(own, self.keys, self._exchange.size)
-        self.mending = Mending(self, outputs, RunMetrics(inputs.metric_calls))
+        self.mending = Mending(self, outputs, RunMetrics(inputs.metric_calls, self.keys.mesh))
         self.publisher = Publisher(self, outputs, self.counters, self.mending)
         self.resumer = Resumer(self, outputs, self.counters, self.mending, self._write_skipped_epoch)
         self.x_axis = XAxis(self.options.x_axis, self.counters, self.audit.emit)

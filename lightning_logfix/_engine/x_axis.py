@@ -1,10 +1,12 @@
 """Fix mode: the x of a training step, by the `x_axis` option."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
+from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._engine.counting import Counters
-from lightning_logfix._model.counters import SAMPLES, Counter, RankCounters
+from lightning_logfix._model.counters import SAMPLES, Counter
 from lightning_logfix._model.events import AxisFault
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.rank_counters import members, merged
 
@@ -22,9 +24,10 @@ def _as_x(value: Number) -> int | None:
     return round(value) if abs(value) < _MAX_X else None
 
 
-def saved_x(x_axis: str, saved: Sequence[RankCounters]) -> int | None:
+def saved_x(x_axis: str, saved: Progress, now: Mesh) -> int | None:
     """Where a checkpoint stands on that axis, if it says so."""
-    values = (merged(members(saved, 0, name)) for name in axis_names(x_axis) if x_axis != "step")
+    names = [] if x_axis == "step" else axis_names(x_axis)
+    values = (merged(members(saved.counters, 0, name, saved.mesh(now))) for name in names)
     return next((_as_x(value) for value in values if value is not None), None)
 
 

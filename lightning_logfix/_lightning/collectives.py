@@ -1,6 +1,5 @@
 """Collectives over the Trainer's ranks."""
 
-import time
 from collections import deque
 from functools import cached_property
 from typing import Any
@@ -9,12 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_logfix._lightning.store import RankStore
 from lightning_logfix._lightning.view import TrainerView
 
 _recent: deque[object] = deque(maxlen=4)
 _GATHER_INTO_ONE = ("nccl", "fake")  # backends that are known to fill one tensor in every release of torch
-_STORE_BYTES = 2**22  # of each rank; a TCPStore refuses more than 8 MiB
-_STORE_SECONDS = 5  # that a checkpoint waits for the other ranks' parts
 
 
 def keep_alive(*parts: object) -> None:
@@ -38,9 +36,9 @@ class StrategyCollectives:
         self._strategy, stock = view.trainer.strategy, view.namespace.module("strategies")
         self.rank, self.size, self.device = view.rank, view.world_size, view.device.device
         self._uses_torch = uses_torch(view)
-        self._read: list[str] = []  # the store's keys of the last checkpoint
-        # DeepSpeed, for one, writes a file on each rank.
-        writers = (stock.Strategy, stock.FSDPStrategy)
+        self.store = RankStore(self.rank, self.size)
+        # These keep rank 0's callback states alone. DeepSpeed, for one, writes a file on each rank.
+        writers = (stock.Strategy, stock.FSDPStrategy, getattr(stock, "ModelParallelStrategy", stock.Strategy))
         self._rank_zero_writes = any(_inherits(self._strategy, base, "save_checkpoint") for base in writers)
 
     def is_connected(self) -> bool:
@@ -74,25 +72,8 @@ class StrategyCollectives:
         dist.gather(tensor, parts, dst=0)
         return None if parts is None else torch.stack(parts)
 
-    def pass_to_rank_zero(self, label: str, payload: bytes) -> list[bytes] | None:
-        """Through the process group's key-value store. An empty entry stands for one that is too large."""
-        find_store = getattr(dist.distributed_c10d, "_get_default_store", None)
-        if find_store is None or not (self._uses_torch and self._rank_zero_writes):
-            return None
-        store, keys = find_store(), [f"logfix/{label}/{rank}" for rank in range(1, self.size)]
-        if self.rank != 0:
-            store.set(keys[self.rank - 1], payload if len(payload) <= _STORE_BYTES else b"")
-            return None
-        deadline = time.monotonic() + _STORE_SECONDS
-        while not store.check(keys):
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(0.02)
-        payloads = [payload, *map(store.get, keys)]
-        for key in set(self._read) - set(keys):  # only now, because a second save at one place finds no new entries
-            store.delete_key(key)
-        self._read = keys
-        return payloads if all(payloads) else None
+    def pass_aside(self, label: str, payload: bytes) -> list[bytes] | None:
+        return self.store.share(label, payload, reads=self.rank == 0 or not self._rank_zero_writes)
 
 
 def _inherits(thing: object, base: type, method: str) -> bool:

@@ -13,17 +13,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_logfix._lightning.collectives import keep_alive
+from lightning_logfix._model.mesh import Mesh
 
 _MAX_DIMENSIONS = 16
 _Path = tuple[object, ...]
 
 
 class Evener:
-    """Each method is a collective. Those that return a gather's work return None if stock's gather is still to run."""
+    """The gathers are collectives. Those that return a gather's work return None if stock's gather is still to run."""
 
     def __init__(self) -> None:
         self.left_out: dict[int, int] = {}  # by the number of samples that remain on this rank, all ranks' repeats
         self.fills = 0  # the gathers that have got a repeat back
+        self.mesh = Mesh()
+
+    def is_one_replica(self, group: Any) -> bool:
+        """All the group's ranks get the same batches. This is no collective."""
+        return self.mesh.shares_batches and len(set(self._replicas(group))) == 1
+
+    def _replicas(self, group: Any) -> list[int]:
+        if not self.mesh.shares_batches:
+            return list(range(group.size()))
+        return [self.mesh.replicas[rank] for rank in dist.get_process_group_ranks(group)]
 
     def into_list(self, group: Any, outputs: Sequence[Tensor], tensor: Tensor) -> object:
         is_prepared = len({output.shape for output in outputs}) > 1  # NCCL takes parts of known, unequal sizes
@@ -96,7 +107,12 @@ class Evener:
     def _source(self, group: Any, sizes: Sequence[int]) -> int:
         """The rank in the group whose first sample this one would have repeated, or -1 if it has left none out."""
         known = [self.left_out[size] for size in sizes if size in self.left_out] or [*self.left_out.values()][::-1]
-        return max(group.rank() + known[0] - group.size(), 0) % (group.rank() or 1) if known else -1
+        if not known:
+            return -1
+        replicas = self._replicas(group)
+        order = sorted(set(replicas))
+        own = order.index(replicas[group.rank()])
+        return replicas.index(order[max(own + known[0] - len(order), 0) % (own or 1)])
 
 
 def _gather(group: Any, tensor: Tensor, parts: list[Tensor] | None = None) -> tuple[object, list[Tensor]]:

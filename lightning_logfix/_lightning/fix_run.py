@@ -52,7 +52,8 @@ class FixRun(Run):
         super().__init__(view, callback, options, state, rules)
         self._resolver = Resolver(view, options, self.keys, warn, self.changes)
         self.capture = Capture(view, self._resolver, view.device)
-        self._exchange = Exchange(StrategyCollectives(view), self.keys, self.findings)
+        collectives = StrategyCollectives(view)
+        self._exchange = Exchange(collectives, self.keys, self.findings)
         self._control = TrainerControl(view, partial(weights.tested_weights, view, state, options.x_axis))
         parts = self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.changes
         in_background = options.writes == "background"
@@ -72,7 +73,7 @@ class FixRun(Run):
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
-        self._signals = HeldSignals(getattr(cluster, "requeue_signal", None))
+        self._signals = HeldSignals(getattr(cluster, "requeue_signal", None), collectives.store.count)
         self._saver = Saver(self.engine, state, self._order, has_barrier=view.namespace.release >= (2, 1))
         state.axes.use(options.x_axis)
         if self._was_loaded:
@@ -87,6 +88,7 @@ class FixRun(Run):
         self._undo.callback(self._signals.release)
         self._undo.callback(self._padding.close)
         self._undo.callback(self._order.resumed.uncover_gaps)
+        self.engine.training.mending.run.copies.attach(self._undo)
         for sink in self.loggers.sinks():
             sink.watch(self._undo)
 
@@ -111,6 +113,8 @@ class FixRun(Run):
             self._order.release_overdue()
         self._signals.release()
         self.engine.active.start_batch(batch, loader)
+        if self.engine.active.training and self._step_has_collective():
+            self._signals.watch()
         self._padding.note_batch(True)
 
     def end_batch(self) -> None:
@@ -121,7 +125,7 @@ class FixRun(Run):
 
     def end_step(self) -> None:
         self.engine.active.end_step()
-        if self._signals.holding and not self.view.position().epoch_is_over:  # else the epoch's exchange follows
+        if self._signals.is_watching and not self.view.position().epoch_is_over:  # else the epoch's exchange follows
             self._signals.release()
 
     def end_batches(self) -> None:
@@ -212,18 +216,19 @@ class FixRun(Run):
     def _around_backward(self, call: Call, loss: Tensor) -> None:
         if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
             check_loss(self.view.module, loss)
-        self._hold_signals()
+        if self._step_has_collective():
+            self._signals.hold()
         call()
 
-    def _hold_signals(self) -> None:
-        """Only in a step in which LogFix starts a collective."""
+    def _step_has_collective(self) -> bool:
+        """LogFix starts one at the end of the current batch."""
         training = self.engine.training
         ends_step = self.view.world_size > 1 and not self.view.accumulating()
-        if ends_step and (training.publisher.synced.keys or training.exchanges_after_batch()):
-            self._signals.hold()
+        return ends_step and bool(training.publisher.synced.keys or training.exchanges_after_batch())
 
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
-        self._hold_signals()  # for a batch without a backward pass
+        if self._step_has_collective():
+            self._signals.hold()  # for a batch without a backward pass
         if self.view.world_size > 1 and self.engine.training.epoch.batches == 0:
             join.refuse_if_uneven(self.view, self._exchange)
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():

@@ -22,6 +22,7 @@ from lightning_logfix._lightning import collectives
 from lightning_logfix._lightning.evening import Evener
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._model.mesh import Mesh
 
 _COLLECTIVES = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
 _INTO_LISTS, _INTO_ONE = ("allgather", "gather"), ("all_gather_single", "_allgather_base")
@@ -52,9 +53,10 @@ class Gathers:
         self._replaced: set[tuple[int, str]] = set()
         self._undo = ExitStack()
 
-    def acquire(self, namespace: Namespace) -> None:
+    def acquire(self, namespace: Namespace, mesh: Mesh) -> None:
         if dist.group.WORLD not in self._world:
             self._close()
+        self.evener.mesh = mesh
         self._users, self._thread = self._users + 1, threading.get_ident()
         self._world.update(filter(None, [dist.group.WORLD]))
         for name in list(vars(dist.ProcessGroup)):
@@ -157,7 +159,8 @@ class Gathers:
     def _noticed(self, group: Any, args: object, is_gather: bool, of_entries: bool = False) -> Iterator[bool]:
         """Tells the listener of a collective, and gives whether to even it out."""
         listener, evens = self.listener, is_gather and self._is_due(group)
-        if threading.get_ident() != self._thread or not (listener or evens):
+        # The ranks of one replica have the same batch, short or not, and all of them would run it again.
+        if threading.get_ident() != self._thread or not (listener or evens) or self.evener.is_one_replica(group):
             yield False
             return
         is_users = _is_users()

@@ -56,7 +56,7 @@ class Run(ABC):
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
     ) -> None:
         self.view, self.options, self.state, self._callback = view, options, state, callback
-        self.keys = KeyTable(view.rank)
+        self.keys = KeyTable(view.rank, view.mesh)
         self.loggers = Loggers(view)
         self._folders = LogFolders(view, state, self.keys)
         self._was_loaded = view.fitting and state.loaded_by_hand

@@ -1,15 +1,14 @@
 """Keeps the collectives of signal handlers apart from LogFix's.
 
 A handler that saves a checkpoint, as SLURM's requeue does, starts a barrier. In stock that works if all ranks are
-between the same two backward passes. LogFix's collectives at a step's end would split that stretch in two, so such a
-handler waits for them if its signal arrives from the backward pass on. Any other handler runs at once: a flag that it
-sets must not be seen a step later on one rank than on another.
+between the same two backward passes. LogFix's collectives at a step's end would split that stretch in two, so a signal
+that arrives from the backward pass on waits for them, whatever its handler does.
+
+It does not wait if another rank has handled it earlier in the step. That handler has let the rank go on, and a flag
+that it sets must not be seen a step later on one rank than on another.
 """
 
-import copy
-import inspect
 import os
-import re
 import signal
 import sys
 import threading
@@ -21,81 +20,65 @@ from types import FrameType
 Handler = Callable[[int, FrameType | None], object]
 # Not the timers, which must be able to end a hook that hangs.
 _NAMES = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGHUP", "SIGINT", "SIGXCPU")
-_COLLECTIVE = re.compile(r"save_checkpoint|barrier|broadcast|all_gather|all_reduce")
 
 
 class HeldSignals:
-    """`also` is the cluster's requeue signal, if it has one."""
+    """`also` is the cluster's requeue signal. `count` adds to a named number that all ranks share, and returns it."""
 
-    def __init__(self, also: int | None) -> None:
+    def __init__(self, also: int | None, count: Callable[[str, int], int]) -> None:
         self._numbers = {number for number in (also, *(getattr(signal, name, None) for name in _NAMES)) if number}
-        self._stand_ins: dict[int, tuple[object, Handler | None]] = {}  # for the handler that each signal had last
+        self._count = count
         self._replaced: dict[int, tuple[Handler, Handler]] = {}
+        self._handled: set[int] = set()  # in this step, ahead of its backward pass
         self._arrived: list[tuple[Handler, int]] = []
         self._pid = os.getpid()
-        self.holding = False
+        self.is_watching = self._is_holding = False
 
-    def hold(self) -> None:
+    def watch(self) -> None:
+        """A step starts in which LogFix has a collective."""
         if threading.current_thread() is not threading.main_thread():
             return
-        self.holding = True
-        for number in self._numbers - self._replaced.keys():
-            if callable(handler := signal.getsignal(number)):
-                if self._stand_ins.get(number, (None,))[0] is not handler:
-                    self._stand_ins[number] = handler, self._stand_in(handler)
-                if (stand_in := self._stand_ins[number][1]) is not None:
-                    self._replaced[number] = handler, stand_in
-                    signal.signal(number, stand_in)
+        self.is_watching = True
+        for number in self._numbers:
+            handler = signal.getsignal(number)
+            is_ours = handler is self._replaced.get(number, (None, None))[1]
+            if callable(handler) and not is_ours and handler is not signal.default_int_handler:
+                self._replaced[number] = handler, partial(self._note, handler)
+                signal.signal(number, self._replaced[number][1])
 
-    def _stand_in(self, handler: Handler) -> Handler | None:
-        if type(handler).__module__.endswith(".signal_connector"):  # Lightning's chain, which may hold the user's
-            chain = copy.copy(handler)
-            handlers = vars(handler).get("signal_handlers", ())
-            vars(chain)["signal_handlers"] = [(callable(each) and self._stand_in(each)) or each for each in handlers]
-            return chain if handlers else None
-        return partial(self._note, handler) if _may_start_collective(handler) else None
+    def hold(self) -> None:
+        """Its backward pass starts."""
+        self.watch()  # the step may have installed a handler
+        self._is_holding = self.is_watching
 
     def _note(self, handler: Handler, number: int, frame: FrameType | None) -> None:
-        # `hold` comes with the callbacks' `on_before_backward`, but that hook is still ahead of DDP's collective.
-        too_early = any(outer.f_code.co_name == "pre_backward" for outer, _ in walk_stack(frame))
-        if self.holding and not too_early and (handler, number) not in self._arrived and os.getpid() == self._pid:
-            self._arrived.append((handler, number))
-        else:  # or someone insists, has kept this function, or is a forked worker
-            handler(number, frame)
+        if self.is_watching and os.getpid() == self._pid:  # else someone has kept this function, or has forked
+            # `hold` comes with the callbacks' `on_before_backward`, but that hook is still ahead of DDP's collective.
+            if not self._is_holding or any(outer.f_code.co_name == "pre_backward" for outer, _ in walk_stack(frame)):
+                self._tell_others(number)
+            elif (handler, number) not in self._arrived and not self._was_handled_elsewhere(number):
+                self._arrived.append((handler, number))
+                return
+        handler(number, frame)
+
+    def _tell_others(self, number: int) -> None:
+        if number not in self._handled:
+            self._handled.add(number)
+            self._count(f"signal{number:d}", 1)
+
+    def _was_handled_elsewhere(self, number: int) -> bool:
+        return number not in self._handled and self._count(f"signal{number:d}", 0) > 0
 
     def release(self) -> None:
-        if not self.holding:
+        if not self.is_watching:
             return
-        self.holding = False
+        self.is_watching = self._is_holding = False
         while self._replaced:
             number, (handler, stand_in) = self._replaced.popitem()
             if signal.getsignal(number) is stand_in:
                 signal.signal(number, handler)
+        while self._handled:
+            self._count(f"signal{self._handled.pop():d}", -1)
         while self._arrived:
             handler, number = self._arrived.pop(0)
             handler(number, sys._getframe())
-
-
-def _may_start_collective(function: object, depth: int = 3) -> bool:
-    """By the names in its code, and in that of the functions and methods that it names."""
-    if isinstance(function, partial):
-        return _may_start_collective(function.func, depth)
-    if callable(function) and not inspect.isroutine(function) and not isinstance(function, type):
-        function = function.__call__
-    plain = getattr(function, "__func__", function)
-    if not inspect.isfunction(plain):
-        return False
-    names = plain.__code__.co_names
-    if any(map(_COLLECTIVE.search, (plain.__name__, *names))):
-        return True
-    try:
-        reached = [getattr(function, "__self__", None), *inspect.getclosurevars(plain).nonlocals.values()]
-    except ValueError:  # a variable that has no value yet
-        reached = []
-    reached += [plain.__globals__.get(name) for name in names]
-    reached += [inspect.getattr_static(owner, name, None) for owner in reached for name in names]
-    return depth > 0 and any(
-        _may_start_collective(inner, depth - 1)
-        for inner in reached
-        if inspect.isfunction(inner) or inspect.ismethod(inner) or isinstance(inner, partial)
-    )

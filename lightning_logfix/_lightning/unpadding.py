@@ -202,7 +202,7 @@ class PaddingDropper:
     def _take_gathers(self) -> None:
         if not self._has_gathers:
             self._has_gathers = True
-            GATHERS.acquire(self._view.namespace)
+            GATHERS.acquire(self._view.namespace, self._view.mesh)
 
     def _loader(self, index: int) -> Any:
         return self._view.dataloaders(training=False)[index]

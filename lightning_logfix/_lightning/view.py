@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
@@ -22,6 +23,7 @@ from lightning_logfix._metrics.calls import last_result
 from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
 from lightning_logfix._model.keys import is_batch_hook
 from lightning_logfix._model.loop import Destination, LoopPosition, Monitor, ScaledGradients, StageName
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import Number
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._reduce.device import Device
@@ -38,6 +40,7 @@ class TrainerView:
         self.trainer, self.namespace, self.module = trainer, namespace, trainer.lightning_module
         self.world_size: int = trainer.world_size
         self.rank: int = trainer.strategy.global_rank if self.world_size > 1 else 0
+        self.mesh = _mesh_of(trainer.strategy, self.world_size)
         self.device = Device(trainer.strategy.root_device)
         self.run: str = trainer.state.fn.value
         self.fitting: bool = trainer.state.fn == "fit"
@@ -183,6 +186,16 @@ class TrainerView:
         if group is None or self.world_size == 1 or isinstance(group, str):
             return None
         return sorted(dist.get_process_group_ranks(group)) if isinstance(group, dist.ProcessGroup) else []
+
+
+def _mesh_of(strategy: Any, ranks: int) -> Mesh:
+    """By how the strategy deals the data out. Only where ranks share it do they ask each other, as a run starts."""
+    dealing = (getattr(strategy, "distributed_sampler_kwargs", None) if ranks > 1 else None) or {}
+    if dealing.get("num_replicas", ranks) >= ranks:
+        return Mesh.data_parallel(ranks)
+    told = strategy.all_gather(torch.tensor([dealing["rank"]], device=strategy.root_device)).flatten().tolist()
+    places = {replica: place for place, replica in enumerate(sorted(set(told)))}
+    return Mesh(tuple(map(places.__getitem__, told)))
 
 
 def _held_modules(owner: object) -> list[tuple[str, Module]]:

@@ -11,6 +11,7 @@ from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.loop import Weights
+from lightning_logfix._model.mesh import Mesh
 
 # A checkpoint's weights stay in the module after the run. By Trainer: that module, and the global step at the time.
 _loaded: "weakref.WeakKeyDictionary[object, tuple[weakref.ref[object], int, Weights]]" = weakref.WeakKeyDictionary()
@@ -29,7 +30,7 @@ def note_checkpoint(view: TrainerView, checkpoint: Mapping[str, Any], x_axis: st
         progress = codec.decode(checkpoint["callbacks"]["LogFix"]).progress
     except (KeyError, LogFixError):
         progress = None
-    weights = _weights(checkpoint["epoch"], step, loop.get("epoch_progress"), progress, x_axis)
+    weights = _weights(checkpoint["epoch"], step, loop.get("epoch_progress"), progress, x_axis, view.mesh)
     _loaded[view.trainer] = weakref.ref(view.module), view.trainer.global_step, weights._replace(from_checkpoint=True)
 
 
@@ -41,12 +42,12 @@ def tested_weights(view: TrainerView, state: CallbackState, x_axis: str) -> Weig
     if state.spawned_fit is not None and trainer.global_step == 0:
         return state.spawned_fit._replace(from_checkpoint=True)
     epochs = view.fit_loop.epoch_progress.state_dict()
-    return _weights(trainer.current_epoch, view.step(), epochs, state.progress, x_axis)
+    return _weights(trainer.current_epoch, view.step(), epochs, state.progress, x_axis, view.mesh)
 
 
-def _weights(epoch: int, step: int, epochs: Any, progress: Progress | None, x_axis: str) -> Weights:
+def _weights(epoch: int, step: int, epochs: Any, progress: Progress | None, x_axis: str, mesh: Mesh) -> Weights:
     """Lightning counts an epoch up when it ends, so after a fit `epoch` is one that never ran."""
     if epochs is not None and epochs["current"]["started"] <= epochs["current"]["completed"]:
         epoch = max(epoch - 1, 0)
-    x = None if progress is None else saved_x(x_axis, progress.counters)
+    x = None if progress is None else saved_x(x_axis, progress, mesh)
     return Weights(epoch, step, step if x is None else x)

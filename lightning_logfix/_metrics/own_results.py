@@ -17,6 +17,7 @@ from torchmetrics.retrieval.base import RetrievalMetric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import Arguments, BatchResult, MetricCalls
+from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.means import is_plain_mean
 from lightning_logfix._metrics.results import Ranks
 from lightning_logfix._model.errors import warn
@@ -217,6 +218,7 @@ def own_numbers(
     logged: Sequence[Iterable[str]],
     ranks: Ranks,
     keys: Callable[[str], Key],
+    copies: MetricCopies,
 ) -> dict[Key, float]:
     """The results, over all ranks where a key covers them. Each rank has its offers and the keys that it has logged.
 
@@ -240,8 +242,10 @@ def own_numbers(
         labels = joint.get(key_id, offer.state)
         try:
             if labels not in results:
-                states = [by[i] for by, i in zip(sent, labels, strict=True) if i] if key_id in joint else [state]
-                results[labels] = _result(metric, [state for state in states if state is not None])
+                states = [] if state is None else [state]
+                if key_id in joint:
+                    states = copies.originals([by[i] if i else None for by, i in zip(sent, labels, strict=True)])
+                results[labels] = _result(metric, states)
             numbers[key_id] = float(_number_at(results[labels], entry))
         except Exception as error:
             _warn_of_mean(keys(key_id), error)

@@ -25,6 +25,7 @@ Kind = Literal[
     "steps",
     "weight",
 ]
+SHARED_BATCHES = "ranks that share their batches count once"
 Changes = dict[tuple[str, Kind], "Change"]
 
 

@@ -9,6 +9,7 @@ from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.changes import Kind
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import FileNaming, LoopPosition, MetricRead, Padding, When
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 
 
@@ -163,10 +164,12 @@ class RankTotals(NamedTuple):
     at: LoopPosition
     by_rank: Sequence[Mapping[str, Total]]  # by key id
     published: Mapping[Key, Number]
+    mesh: Mesh
 
     def of(self, key: Key) -> list[Total]:
-        """The totals of the ranks that have the key."""
-        return [totals[key.id] for totals in self.by_rank if key.id in totals]
+        """The totals of the data-parallel ranks that have the key."""
+        ranks = self.mesh.one_of_each(rank for rank, totals in enumerate(self.by_rank) if key.id in totals)
+        return [self.by_rank[rank][key.id] for rank in ranks]
 
 
 class EvaluationEnded(NamedTuple):

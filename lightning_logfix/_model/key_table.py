@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import SUMS, Key
+from lightning_logfix._model.mesh import Mesh
 
 
 class KeyTable:
     """Keys by id: this rank's own, those from other ranks, and those from a checkpoint."""
 
-    def __init__(self, rank: int = 0) -> None:
-        self.rank = rank
+    def __init__(self, rank: int = 0, mesh: Mesh | None = None) -> None:
+        self.rank, self.mesh = rank, mesh or Mesh()
         self.local: dict[str, Key] = {}
         self.agreed: dict[str, Key] = {}  # the same keys in the same order on all ranks
         self.conflicts: dict[str, str] = {}  # keys that the ranks reduce in different ways, with an account
@@ -20,6 +21,7 @@ class KeyTable:
         self._expired: dict[str, Key] = {}  # no longer listed, but old values may still refer to them
         self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
+        self._logged_by: dict[str, list[int]] = {}  # where ranks share their batches
         self._nested: dict[str, Key] = {}  # by root
         self.shadowed: set[str] = set()  # the roots of nested modules' keys that have lost their name
         # Hears of such a key, of the one that keeps the name, and of whether the first had been entered.
@@ -97,6 +99,8 @@ class KeyTable:
                 # Copied, because `remember` may mute it, and an agreed key must be the same on all ranks.
                 self.remember(copy(key) if key.owner else key)
                 self.orders.setdefault(rank, []).append(key.id)
+                if self.mesh.shares_batches:
+                    self._logged_by.setdefault(key.id, []).append(rank)
                 if key.group is None or self.rank in key.group:
                     self._groups.setdefault(key.id, key.group)
                 first = self.agreed.setdefault(key.id, key)
@@ -118,6 +122,8 @@ class KeyTable:
     def members(self, key: Key, world_size: int) -> Sequence[int]:
         """The ranks whose values merge with this rank's, if the key crosses ranks."""
         group = self._groups.get(key.id, key.group)
+        if group is None and key.reduction in SUMS and self.mesh.shares_batches:  # no other reduction minds a copy
+            return self.mesh.one_of_each([*sorted(self._logged_by.get(key.id, ())), *range(world_size)])
         if group is None:
             return range(world_size)
         return group if self.rank in group else [self.rank]

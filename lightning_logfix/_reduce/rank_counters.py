@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 from lightning_logfix._model.counters import Counter, Place, RankCounters
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
 
-def members(by_rank: Sequence[RankCounters], rank: int, name: str) -> list[Counter]:
+def members(by_rank: Sequence[RankCounters], rank: int, name: str, mesh: Mesh) -> list[Counter]:
     """The counters that make up this rank's value."""
     found = {at: counters[name] for at, counters in enumerate(by_rank) if name in counters}
     first = found.get(rank) or next((c for c in found.values() if c.merge and rank in (c.group or [rank])), None)
     if first is None or first.merge is None:
         return [] if first is None else [first]
+    if first.merge == "sum" and first.group is None:  # this rank's own is the newest of its replica
+        return [found[at] for at in mesh.one_of_each(at for at in (rank, *found) if at in found)]
     return [counter for at, counter in found.items() if first.group is None or at == rank or at in first.group]
 
 

@@ -34,8 +34,8 @@ class Collectives(Protocol):
     def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
         """The same, but only on the ranks that write checkpoints."""
 
-    def pass_to_rank_zero(self, label: str, payload: bytes) -> list[bytes] | None:
-        """Outside the order of collectives. Rank 0 gets all payloads with that label, or None if one is late."""
+    def pass_aside(self, label: str, payload: bytes) -> list[bytes] | None:
+        """The same outside the order of collectives, for the payloads with that label. None if one is late."""
 
     def is_connected(self) -> bool:
         """False once the user has destroyed the process group."""
@@ -100,7 +100,7 @@ class Exchange:
         """As `collect`, for where the other ranks are likely to be, but not known to be. It starts no collective."""
         if self._sequence == 0 or self.interrupted or not self._collectives.is_connected():
             return None
-        payloads = self._collectives.pass_to_rank_zero(f"{self._run_id}/{self._sequence}/{place}", _packed(body))
+        payloads = self._collectives.pass_aside(f"{self._run_id}/{self._sequence}/{place}", _packed(body))
         return None if payloads is None else list(map(_unpacked, payloads))
 
     def _gather_payloads(self, payload: bytes) -> list[bytes]:

@@ -8,9 +8,12 @@ from typing import NamedTuple, cast
 
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number, StepValue, Total
+from lightning_logfix._model.mesh import Mesh
+from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.step_values import reduce_values
+
+Counts = dict[str, NonFiniteCount]
 
 
 def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total]]) -> Number | None:
@@ -18,6 +21,17 @@ def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total
     members = keys.members(key, len(by_rank)) if key.pools else [keys.rank]
     totals = [by_rank[member][key.id] for member in members if key.id in by_rank[member]]
     return REDUCTIONS[key.reduction].result(REDUCTIONS[key.reduction].merge(totals)) if totals else None
+
+
+def once_per_replica(by_rank: Sequence[Counts], mesh: Mesh) -> Sequence[Counts]:
+    """Each rank's counts by key, without those that an earlier rank with the same batches has too."""
+    if not mesh.shares_batches:
+        return by_rank
+    first: dict[tuple[int, str], int] = {}
+    return [
+        {key_id: count for key_id, count in counts.items() if first.setdefault((replica, key_id), rank) == rank}
+        for rank, (replica, counts) in enumerate(zip(mesh.replicas, by_rank, strict=False))
+    ]
 
 
 class SentSteps(NamedTuple):

@@ -12,6 +12,7 @@ from plain_keys import key
 
 from lightning_logfix._checkpoint.plan import ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress, RankSteps, RankSums
+from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
 
 T = key()
@@ -87,7 +88,7 @@ def on_three_ranks(logged):
 @pytest.mark.parametrize("shares", [[[1, 10, 100]], [[1, 100], [10]], [[1], [10], [100]], [[1], [10], [100], []]])
 def test_saved_ranks_are_dealt_out_to_the_new_ones(shares):
     for rank, share in enumerate(shares):
-        plan = plan_resume(on_three_ranks(T), ResumePoint(1, 3, rank=rank, world_size=len(shares)))
+        plan = plan_resume(on_three_ranks(T), ResumePoint(1, 3, rank=rank, mesh=Mesh.data_parallel(len(shares))))
         assert plan.totals == ({T.id: ("mean", (sum(share), len(share)))} if share else {})
         assert [state[""]["states"]["seen"] for state in plan.metrics["acc"]] == share
 

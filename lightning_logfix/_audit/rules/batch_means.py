@@ -225,7 +225,7 @@ class UnweightedMeanMetric(_MeanOfMeans):
         weighed = [key for key in keys if event.has_mended(key, "weight")]
         if weighed and measured.suspect.counter.unit == "samples":
             return []
-        if self.trainer.world_size == 1:
+        if self.keys.mesh.count == 1:
             wrong = [key for key in weighed if differs(event.published[key], measured.means.weighted)]
             keys = [key for key in keys if key in wrong or measured.means.is_plain(event.published[key])]
         return keys + _with_the_plain_mean(measured.means, event)

@@ -81,7 +81,7 @@ class LastBatchMonitor(Rule):
                 message = f"{monitor.label} judges {key.tag!r} by the last step alone, not by the epoch."
                 fix = self.advice.with_arguments(key, on_epoch=True)
                 # Stock has no training epoch value yet at the validation's end, and leaves the other ranks out.
-                if monitor.when == "validation" or (self.trainer.world_size > 1 and not (key.sync_dist or key.metric)):
+                if monitor.when == "validation" or (self.keys.mesh.count > 1 and not (key.sync_dist or key.metric)):
                     fix = self.advice.in_fix_mode(fix)
                 yield self.for_counters(key, self.finding(key, message, fix, logged.get(key.tag), correct))
         self._watched = {}

@@ -7,12 +7,10 @@ from lightning_logfix._audit.rules.values import named_like
 from lightning_logfix._audit.watcher import ABOUT_A_RANK, FIX_MODE, Findings, differs, words
 from lightning_logfix._metrics.state import keeps_extremes
 from lightning_logfix._model import events
-from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.keys import AXIS, SUMS, Key
 from lightning_logfix._model.loop import Padding
 from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
-
-_SUMS = ("sum", "cumsum")
 
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:
@@ -34,11 +32,11 @@ class UnsyncedSum(Rule):
 
     def on_totals(self, event: events.RankTotals) -> Findings:
         for key in self.keys.local.values():
-            unsynced = key.reduction in _SUMS and not (key.sync_dist or key.rank_zero_only or key.metric)
+            unsynced = key.reduction in SUMS and not (key.sync_dist or key.rank_zero_only or key.metric)
             if not unsynced or key.training != event.at.training or not self.is_open(key):
                 continue
             shares = [share.total for share in event.of(key)]
-            if len(shares) > 1 or not key.on_epoch:
+            if len(shares) > 1 or (not key.on_epoch and event.mesh.count > 1):
                 # Equal values from an epoch-level hook may be a total that the user has gathered.
                 sure = key.per_batch or len(set(shares)) > 1
                 correct = _over_all_ranks(event, key) if shares and sure else None
@@ -161,7 +159,7 @@ class RankLocalValue(Rule):
     def on_totals(self, event: events.RankTotals) -> Findings:
         self._by_rank = event.by_rank
         for key in event.published:
-            if key.pools or key.metric or key.rank_zero_only or key.reduction in _SUMS:
+            if key.pools or key.metric or key.rank_zero_only or key.reduction in SUMS:
                 continue
             own = list(map(REDUCTIONS[key.reduction].result, event.of(key)))
             watching, about_the_rank = self.monitors_of(key), ABOUT_A_RANK.intersection(words(key.name))

@@ -2,7 +2,8 @@
 
 - Rows leave the file only after they are in a `metrics.abandoned-N.csv`.
 - The file grows or shrinks at its end, or a whole draft takes its place.
-- A file that cannot be read or changed is moved aside whole, which takes no room.
+- A file that cannot be read or changed is moved aside whole, which takes no room. Its note does, and
+  is made up for before the next file begins.
 - Code that LogFix cannot reach erases the file: a CSVLogger ahead of any Trainer, or another program. So a copy, the
   spare, follows each change. If the two differ, one has all rows of the other, or both are kept.
 """
@@ -11,7 +12,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import count
 from typing import Any
 
 from fsspec.core import strip_protocol
@@ -57,6 +57,7 @@ class CsvFiles:
             elif self.sheet.count and is_first:
                 self.note(FOUND, self.sheet.count)
             self._renew_spare()
+            self._note_start_over()
         self._is_loaded = True
         if self.sheet.has_half_line:
             with self._or_start_over():
@@ -89,7 +90,7 @@ class CsvFiles:
                 self._rewrite([spare.rows(), sheet.rows()])
                 return
         if shared < sheet.count and not is_live:
-            self._move_aside(self._spare, "it has the rows that another program has replaced", comes_back=True)
+            self.note(self._move_aside(self._spare, "it has the rows that another program has replaced"), 0)
             self.note(FOUND, sheet.count)
             return
         if shared < sheet.count or (sheet.has_half_line and not spare.has_half_line):
@@ -105,6 +106,7 @@ class CsvFiles:
             with self._or_start_over():
                 self._rewrite([self.sheet.rows()], columns)
         if not self.sheet.size:
+            self._note_start_over()
             self._rewrite([], columns)
         sheet, size = self.sheet, self.sheet.size
         try:
@@ -167,7 +169,7 @@ class CsvFiles:
         self._has_spare = False
         if self.sheet.size:
             with self._or_no_spare():
-                with self._files.replacing(self._spare) as file:
+                with self._files.replacing(self._spare, like=self.path) as file:
                     self._files.copy(self.path, file)
                 self._has_spare = True
 
@@ -193,21 +195,31 @@ class CsvFiles:
             self._start_over(f"it could not be changed ({error!r})")
 
     def _start_over(self, why: str) -> None:
-        self._move_aside(self.path, why, comes_back=True)
+        self._move_aside(self.path, why)
         self.sheet, self._has_spare = self.read(), False
         self._files.remove(self._spare)
+        self._note_start_over()
 
-    def _move_aside(self, path: str, why: str, comes_back: bool = False) -> None:
-        name = self._unused_name()
+    def _note_start_over(self) -> None:
+        """Note where a missing file has gone: to the last name in use, if that has no note yet."""
+        if not self.sheet.size:
+            notes = dict(self.notes())
+            for name in self._names()[-2:-1]:
+                if not notes:  # nor was there room to note whose rows they are
+                    self.note(FOUND, 0)
+                if name not in notes:
+                    self.note(name, 0)
+
+    def _move_aside(self, path: str, why: str) -> str:
+        name = self._names()[-1]
         self._files.move(path, self._beside(name))
-        if comes_back:
-            self.note(name, 0)
         warn(f"LogFix has moved {path}, unchanged, to {self._beside(name)}: {why}.", never_raise=True)
+        return name
 
     def _set_aside(self, rows: Rows, why: str) -> None:
-        name, sheet = self._unused_name(), self.sheet
+        name, sheet = self._names()[-1], self.sheet
         stop = sheet.size if rows.stop == sheet.count else sheet.offset(rows.stop)
-        with self._files.replacing(self._beside(name)) as file:
+        with self._files.replacing(self._beside(name), like=self.path) as file:
             write_rows(file, [sheet.columns])
             for block in sheet.blocks(sheet.offset(rows.start), stop):
                 file.write(block)
@@ -219,9 +231,12 @@ class CsvFiles:
         stem, extension = os.path.splitext(self.path)
         return f"{stem}.{name}{extension}"
 
-    def _unused_name(self) -> str:
-        noted, names = dict(self.notes()), (f"abandoned-{number}" for number in count(1))
-        return next(name for name in names if name not in noted and not self._files.fs.exists(self._beside(name)))
+    def _names(self) -> list[str]:
+        """The names for rows that are set aside, up to the first that is unused."""
+        noted, names = dict(self.notes()), ["abandoned-1"]
+        while names[-1] in noted or self._files.fs.exists(self._beside(names[-1])):
+            names.append(f"abandoned-{len(names) + 1}")
+        return names
 
     def note(self, name: str, number: int) -> None:
         """No row depends on the notes, only the place where a resume cuts."""

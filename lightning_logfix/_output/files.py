@@ -49,11 +49,14 @@ class Files:
             shutil.copyfileobj(file, target)
 
     @contextmanager
-    def replacing(self, path: str) -> Iterator[IO[bytes]]:
-        """Open a file that takes the place of `path`, unless the block fails."""
+    def replacing(self, path: str, like: str = "") -> Iterator[IO[bytes]]:
+        """Open a file that takes the place of `path`, unless the block fails. It has its permissions, or `like`'s."""
         self.remove(self._draft)  # a kill in 0.2.0 may have left it as a link to the rows
         try:
             with self.fs.open(self._draft, "wb") as file:
+                if self.is_local:
+                    with suppress(OSError):  # there is no such file yet, or the file system has no permissions
+                        shutil.copymode(like or path, self._draft)
                 yield file
                 if self.is_local:  # some file systems report a lack of room only now
                     file.flush()

@@ -4,8 +4,9 @@ import csv
 import errno
 import io
 import os
+import resource
 import tracemalloc
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from itertools import count
 from pathlib import Path
 
@@ -136,8 +137,7 @@ def test_an_error_at_any_operation(lab, folder, faults, name, lasts):
             RUNS[name](lab, folder.logger())
         if next(operations) <= first:
             break
-        # If the note that a fit has started over is lost, the first run's rows stay where they were set aside.
-        assert recovered(lab, folder) in [[1, 11.25]] + [[11.25]] * (name == "fresh fit")
+        assert recovered(lab, folder) == [1, 11.25]
         folder.put_back(start)
     assert first > 3
     faults.clear()
@@ -181,6 +181,28 @@ def test_no_room_for_a_second_file(lab, monkeypatch, is_erased):
     monkeypatch.setattr(LocalFileSystem, "_open", stock_open)
     fit(lab, new_logger(lab), resume=3, shift=0)
     assert rows(lab) == before
+
+
+def evaluate_with_no_room(lab):
+    """No file of this process can take a byte."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"), redirect_stdout(io.StringIO()):
+            evaluate(lab, new_logger(lab))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(("logfix", "tests_again"), [(True, False), (True, True), (False, True)])
+def test_no_room_at_all(lab, faults, logfix, tests_again):
+    run(lab, 2, logfix=logfix)
+    evaluate_with_no_room(lab)
+    faults.clear()
+    if tests_again:
+        evaluate(lab, new_logger(lab))
+    run(lab, 3, resume=6)
+    assert rows(lab) == expected(3)
 
 
 @pytest.mark.skipif(RELEASE < (2, 1), reason="its logger holds all rows in memory")

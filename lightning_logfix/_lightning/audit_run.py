@@ -7,7 +7,7 @@ from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.without_repeats import WithoutRepeats
 from lightning_logfix._capture.capture import SideCapture
 from lightning_logfix._capture.resolve import Resolver
-from lightning_logfix._checkpoint.state import SavedState
+from lightning_logfix._checkpoint.state import Logs, SavedState
 from lightning_logfix._engine.engine import Engine
 from lightning_logfix._engine.observer import ObservedEvaluation, ObservedTraining
 from lightning_logfix._lightning.callback_state import CallbackState
@@ -55,7 +55,8 @@ class AuditRun(Run):
                 report_fault(f"LogFix's audit failed, and is off for the rest of this run: {error!r}")
 
     def saved_state(self) -> SavedState:
-        self.state.axes.step_axis_only |= self.view.fitting  # stock has plotted everything by step
+        if self.view.fitting:  # stock has plotted everything by step, and gone past any place in the logs
+            self.state.axes.step_axis_only, self.state.logs = True, Logs()
         return self.state.saved(None)
 
     def load(self, saved: SavedState) -> None:

@@ -135,7 +135,7 @@ class LogFix(Callback):
         """`Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file."""
         trainer, loggers = log_folders.trainer_being_built()
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
-            log_folders.guard(trainer, loggers)
+            log_folders.guard_new(trainer, loggers)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)

@@ -90,7 +90,8 @@ class CsvRewind:
         with self._writer.changing() as files:
             parts, start, mark = self._find(files.sheet.rows(0, self._earlier), files.notes(), marks)
             end = sum(part.length for part in parts)
-            why = "this fit resumes from an earlier point" if end else "no row of it leads up to this fit's checkpoint"
+            goes_back = {part.sheet for part in parts if part.length} == {files.sheet}
+            why = "this fit resumes from an earlier point" if goes_back else "those rows do not lead to the checkpoint"
             files.replace(self._earlier, parts, why)
             if mark is not None:
                 files.note(str(mark), end)

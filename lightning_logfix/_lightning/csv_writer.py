@@ -1,5 +1,6 @@
 """Makes a CSVLogger's writer go on with the rows that are in its folder, where stock erases them."""
 
+import copy
 import inspect
 import os
 import threading
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.csv_files import CsvFiles
 from lightning_logfix._lightning.csv_sheet import Unreadable, cells
-from lightning_logfix._lightning.overriding import override
+from lightning_logfix._lightning.overriding import override_for_good
 
 _ERASE = "_check_log_dir_exists"  # a method of stock's writer, from Lightning 2.2 on
 _opening = threading.RLock()
@@ -30,15 +31,23 @@ class CsvWriter:
     """
 
     def __init__(self, logger: Any) -> None:
-        self.stock, self._is_busy = logger.experiment, False
+        self.stock, self._fs, self._is_busy = logger.experiment, logger._fs, False
         self.epoch_column = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}epoch" if logger._prefix else "epoch"
-        self.files = CsvFiles(logger._fs, str(self.stock.metrics_file_path), self.epoch_column)
+        self.files = CsvFiles(self._fs, str(self.stock.metrics_file_path), self.epoch_column)
         self._appends = hasattr(self.stock, "metrics_keys")
         self._locks: dict[int, threading.RLock] = {}
         if not hasattr(self.stock, "logfix_ahead"):
             self._count_own_rows()
-        override(self.stock, "log_metrics", self._around_row, ExitStack())
-        override(self.stock, "save", self._around_save, ExitStack())
+        override_for_good(self.stock, "log_metrics", self._around_row)
+        override_for_good(self.stock, "save", self._around_save)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CsvWriter":
+        """Serve the copy of stock's writer, which shares the file with this one as another logger would."""
+        twin = memo[id(self)] = copy.copy(self)
+        twin.stock, twin._is_busy, twin._locks = copy.deepcopy(self.stock, memo), False, {}
+        twin.files = CsvFiles(self._fs, self.files.path, self.epoch_column)
+        _writers[id(twin.stock)] = twin
+        return twin
 
     def _count_own_rows(self) -> None:
         """The writer may have saved some before it met LogFix."""
@@ -104,21 +113,28 @@ class CsvWriter:
                             stock.logfix_saved += len(rows)
                         if stock.logfix_ahead is not None:
                             stock.logfix_ahead += len(rows)
-                if not has_saved:  # it may save the hyperparameters too
+                if not has_saved and (rows or not self._would_blank_hparams()):  # it may save those too
                     stock.metrics = []
                     save(*args, **kwargs)
             finally:
                 stock.metrics = held
 
+    def _would_blank_hparams(self) -> bool:
+        """Whether the folder has hyperparameters and this writer none, as in the parent of a worker that failed."""
+        stock = self.stock
+        is_blank = getattr(stock, "hparams", None) == {}
+        return is_blank and bool(self._fs.exists(os.path.join(stock.log_dir, stock.NAME_HPARAMS_FILE)))
 
-def guard(logger: Any) -> None:
+
+def guard(logger: Any) -> CsvWriter | None:
     """Take the logger's writer over, ahead of a first touch of `experiment`, which would erase the file."""
     is_new = logger._experiment is None
     if is_new and (logger._version is None or not logger._fs.exists(logger.log_dir)):
-        return  # it will make a new folder
+        return None  # it will make a new folder
     with _no_erasing():
-        if writer_of(logger) is None and is_new:
+        if (writer := writer_of(logger)) is None and is_new:
             logger._experiment = None
+    return writer
 
 
 def writer_of(logger: Any) -> CsvWriter | None:

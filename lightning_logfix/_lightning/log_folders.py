@@ -1,7 +1,7 @@
 """Fix mode: what a run does for the loggers' folders as a whole, beyond writing rows."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,7 @@ from lightning_logfix._lightning import csv_writer, hp_metric, namespace
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.csv_rewind import CsvRewind, Mark
 from lightning_logfix._lightning.interruptions import current_frames, module_of
+from lightning_logfix._lightning.overriding import override
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.errors import contained
@@ -28,19 +29,43 @@ def trainer_being_built() -> tuple[Any, Iterable[object]]:
     return arguments["self"], logger if isinstance(logger, Collection) else [logger]
 
 
-def guard(trainer: Any, loggers: Iterable[object]) -> None:
+def guard_new(trainer: Any, loggers: Iterable[object]) -> None:
+    """Guard the loggers of a Trainer that is being built, now and whenever it launches processes."""
+    _guard(trainer, loggers)
+    if (launcher := trainer.strategy.launcher) is not None and "launch" not in vars(launcher):
+        override(launcher, "launch", _around_launch, ExitStack())
+
+
+def _around_launch(launch: Callable[..., object], function: object, *args: object, **kwargs: Any) -> object:
+    """Hand the files to a worker, which has copies of the loggers, and take them back. No hook runs in the parent."""
+    if (trainer := kwargs.get("trainer")) is None:
+        return launch(function, *args, **kwargs)
+    for writer in _guard(trainer, trainer.loggers):
+        with contained(_KEEP_ROWS):
+            writer.flush()  # or both copies would save these rows
+    try:
+        return launch(function, *args, **kwargs)
+    finally:
+        for writer in _guard(trainer, trainer.loggers):  # by now, a new folder has rows
+            if getattr(function, "__name__", None) == "_fit_impl":
+                writer.stock.logfix_ahead = None
+
+
+def _guard(trainer: Any, loggers: Iterable[object]) -> list[csv_writer.CsvWriter]:
     """Keep these loggers from erasing their CSV files."""
+    writers = []
     # A spawned worker does not know its global rank yet.
     if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0:
         for logger in _loggers(loggers, "CSVLogger"):
             with contained(_KEEP_ROWS):
-                csv_writer.guard(logger)
+                writers.append(csv_writer.guard(logger))
+    return list(filter(None, writers))
 
 
 def before_setup(trainer: Any) -> None:
     """`Callback.log` has been set. If Lightning did that, a run is starting and has not yet touched its loggers."""
     if any(frame.f_code.co_name == "_attach_model_logging_functions" for frame in current_frames()):
-        guard(trainer, trainer.loggers)
+        _guard(trainer, trainer.loggers)
 
 
 def _arguments_of_trainers(method: str) -> Mapping[str, Any] | None:

@@ -1,7 +1,8 @@
-"""Stands in for a method of one object for the length of a run, and tells whether anyone else has."""
+"""Stands in for a method of one object for the length of a run or for good, and tells whether anyone else has."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 _MAKERS = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torch"}
@@ -19,6 +20,12 @@ class _Override:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, self._place  # a copy of the owner is not in the run, so it gets its class's method
+
+
+class _Lasting(_Override):
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Lasting":
+        owner, name = self._place
+        return _Lasting(deepcopy(owner, memo), name, deepcopy(self._around, memo))
 
 
 def is_untouched(method: object) -> bool:
@@ -43,3 +50,8 @@ def override(owner: object, name: str, around: Callable[..., object], undo: Exit
         if attributes.get(name) is ours:
             del attributes[name]
             attributes.update(before)
+
+
+def override_for_good(owner: object, name: str, around: Callable[..., object]) -> None:
+    """Override the method in `owner` and its deep copies. A pickle is left out, so that it loads without LogFix."""
+    vars(owner)[name] = _Lasting(owner, name, around)

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -129,6 +130,15 @@ def test_new_columns_join_the_old_ones(lab):
     assert (column(lab), column(lab, "a_epoch"), column(lab, "v")) == ([1], [11], [100, 101])
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_each_file_with_rows_has_the_permissions_of_the_first(lab, mode):
+    path = Path(run(lab, 2).logger.log_dir) / "metrics.csv"
+    path.chmod(mode)
+    run(lab, 2, resume=3, model=Model("a"))
+    names = ["metrics.csv", "metrics.abandoned-1.csv", ".metrics.csv.spare"]
+    assert [path.with_name(name).stat().st_mode & 0o777 for name in names] == [mode] * 3
+
+
 def test_the_same_trainer_and_logger_rewind(lab):
     trainer = run(lab, 3)
     trainer.fit(Model(), data(3), data(1), ckpt_path=lab.folder / "3.ckpt")
@@ -227,9 +237,17 @@ def test_the_rows_of_a_run_that_started_over_do_not_pass_for_the_checkpoints(lab
 def test_a_checkpoint_from_another_folder(lab):
     run(lab, 2, logger=lab.loggers.CSVLogger(lab.folder, name="elsewhere"))
     run(lab, 3, lab.checkpoint(filename="other-{step}"), model=Model(shift=0.5))
-    with pytest.warns(LogFixWarning, match="no row of it leads up to"):
+    with pytest.warns(LogFixWarning, match="do not lead to the checkpoint"):
         run(lab, 3, resume=6)
     assert (column(lab), column(lab, name="metrics.abandoned-1.csv")) == ([21], [1.5, 11.5, 21.5])
+
+
+def test_the_warning_for_the_rows_of_another_run(lab):
+    run(lab, 1)
+    run(lab, 2, lab.checkpoint(filename="other-{step}"), model=Model(shift=0.5))
+    with pytest.warns(LogFixWarning, match="moved 10 rows .*: those rows do not lead to the checkpoint"):
+        run(lab, 2, resume=3)
+    assert (column(lab), column(lab, name="metrics.abandoned-2.csv")) == ([1, 11], [1.5, 11.5])
 
 
 def test_the_hidden_files_are_gone(lab):
@@ -314,6 +332,18 @@ def test_audit_mode_leaves_the_folder_to_stock(lab):
     assert not list((lab.folder / "csv").rglob(".*"))
 
 
+@pytest.mark.skipif(RELEASE == (2, 1), reason="stock adds to the old file, under a wrong header")
+@pytest.mark.parametrize("after_the_fit", [False, True])
+def test_the_rows_of_an_audit_between_two_fits_stay(lab, after_the_fit):
+    run(lab, 1)
+    audited = run(lab, 3, resume=3, logfix={"mode": "audit"})
+    if after_the_fit:
+        audited.save_checkpoint(lab.folder / "9.ckpt")
+    run(lab, 4, resume=9)
+    assert rows(lab) == expected(4)[5:]
+    assert [column(lab, name=name) for name in set_aside(lab)] == [[1]]  # stock erased it in the audit
+
+
 def test_the_variable_turns_it_on(lab, monkeypatch):
 
     monkeypatch.setenv("LOGFIX", "fix")
@@ -335,13 +365,25 @@ def test_a_subclass_with_a_prefix_on_another_file_system(lab):
     fsspec.filesystem("memory").rm(folder, recursive=True)
 
 
-def test_a_copy_of_the_logger_is_stock(lab):
+@pytest.mark.parametrize("in_the_run", [False, True])
+def test_a_deep_copy_of_the_logger_shares_the_file(lab, in_the_run):
     logger, copies = new_logger(lab), []
-    copier = callback(
-        on_train_end=lambda *_: copies.extend([copy.deepcopy(logger), pickle.loads(pickle.dumps(logger))])
-    )
-    run(lab, 1, copier, logger=logger)
-    assert [made.experiment.save.__self__ is made.experiment for made in copies] == [True, True]
+    trainer = run(lab, 1, callback(on_train_end=lambda *_: copies.append(copy.deepcopy(logger))), logger=logger)
+    twin = copies[0] if in_the_run else copy.deepcopy(logger)
+    trainer.test(Model(), data(1), verbose=False)  # adds a column that the copy has not seen
+    for step, writer in enumerate([twin, logger, twin], 7):
+        writer.log_metrics({"v": step / 2}, step=step)
+        writer.save()
+    assert (rows(lab)[:5], column(lab, "score")) == (expected(1), [7])
+    assert rows(lab)[6:] == [{"v": step / 2, "step": step} for step in (7, 8, 9)]
+
+
+def test_a_pickled_logger_loads_without_logfix(lab):
+    logger, pickles = new_logger(lab), []
+    run(lab, 1, callback(on_train_end=lambda *_: pickles.append(pickle.dumps(logger))), logger=logger)
+    assert b"lightning_logfix" not in pickles[0]
+    writer = pickle.loads(pickles[0]).experiment
+    assert writer.save.__self__ is writer
 
 
 def test_half_a_line_is_set_aside(lab):
@@ -412,3 +454,53 @@ def test_in_launched_workers(lab, on_ranks):
     on_ranks(rewound_by_workers, ranks=1, folder=lab.folder)
     assert rows(lab)[:-1] == expected(3)
     assert column(lab, "score") == [7]
+
+
+class Crashing(Model):
+    def __init__(self, width=3):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def on_train_end(self):
+        raise RuntimeError("the worker fails")
+
+
+def logs_around_workers(strategy, before, crashes, lab):
+    logger = new_logger(lab)
+    trainer = lab.trainer(lab.checkpoint(), logger=logger, max_epochs=2, strategy=strategy, devices=1)
+    if before:
+        logger.log_hyperparams({"lr": 0.1})
+        logger.log_metrics({"before": 1}, step=0)
+    with pytest.raises(Exception, match="the worker fails") if crashes else nullcontext():
+        trainer.fit(Crashing() if crashes else Model(), data(3), data(1))
+    logger.log_metrics({"after": 2}, step=6)
+    logger.save()
+    return logger
+
+
+@pytest.mark.parametrize(
+    ("strategy", "before", "crashes"),
+    [("ddp_spawn", False, False), ("ddp_spawn", True, False), ("ddp_fork", False, True), ("ddp_fork", True, True)],
+)
+def test_the_parent_of_a_worker_logs_into_a_new_folder(lab, on_ranks, strategy, before, crashes):
+    on_ranks(partial(logs_around_workers, strategy, before, crashes), ranks=1, folder=lab.folder)
+    assert rows(lab) == [{"before": 1, "step": 0}] * before + expected(2) + [{"after": 2, "step": 6}]
+
+
+def crashes_in_a_worker(lab):
+    with pytest.raises(Exception, match="the worker fails"):
+        run(lab, 1, model=Crashing(), strategy="ddp_fork", devices=1)
+
+
+def test_the_parent_of_a_failed_worker_leaves_its_hyperparameters(lab, on_ranks):
+    on_ranks(crashes_in_a_worker, ranks=1, folder=lab.folder)
+    assert (Path(new_logger(lab).log_dir) / "hparams.yaml").read_text() == "width: 3\n"
+
+
+def rewinds_after_workers(lab):
+    run(lab, 3, resume=3, logger=logs_around_workers("ddp_fork", True, False, lab))
+
+
+def test_the_parent_of_a_worker_resumes_with_the_same_logger(lab, on_ranks):
+    on_ranks(rewinds_after_workers, ranks=1, folder=lab.folder)
+    assert rows(lab) == [{"before": 1, "step": 0}, *expected(3)]

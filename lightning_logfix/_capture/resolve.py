@@ -137,6 +137,7 @@ class Resolver:
             loader_name=None if loader is None else self.loader_names.get(loader),
             owner=call.owner,
         )
+        key.asks_for_sync = bool(call.sync_dist)
         known = self._keys.local.get(key.id)
         if known is None:
             if key.owner and (winner := self._winner_over(key)) is not None:

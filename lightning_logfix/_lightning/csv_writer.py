@@ -44,7 +44,7 @@ class CsvWriter:
     def __deepcopy__(self, memo: dict[int, Any]) -> "CsvWriter":
         """Serve the copy of stock's writer, which shares the file with this one as another logger would."""
         twin = memo[id(self)] = copy.copy(self)
-        twin.stock, twin._is_busy, twin._locks = copy.deepcopy(self.stock, memo), False, {}
+        vars(twin).update(stock=copy.deepcopy(self.stock, memo), _is_busy=False, _locks={})
         twin.files = CsvFiles(self._fs, self.files.path, self.epoch_column)
         _writers[id(twin.stock)] = twin
         return twin

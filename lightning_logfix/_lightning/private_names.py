@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torchmetrics import SumMetric
+from torchmetrics import MetricTracker, SumMetric
 
 from lightning_logfix._lightning.connector import REPLACED
 from lightning_logfix._lightning.namespace import Namespace
@@ -102,6 +102,7 @@ def _owners(trainer: Any, namespace: Namespace) -> Iterator[tuple[str, object, t
             if isinstance(thing, stock):
                 yield name, thing, paths
     yield "torchmetrics.Metric", SumMetric(), _IN_METRIC
+    yield "torchmetrics.MetricTracker", MetricTracker(SumMetric(), maximize=True), ("_increment_called",)
 
 
 def _has(owner: object, path: str) -> bool:

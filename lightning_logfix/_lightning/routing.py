@@ -15,6 +15,7 @@ from lightning_logfix._capture.capture import Capture, TracedCall
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dynamo import eager, is_first_in_graph, is_tracing, never_compiled, with_changing_ints
 from lightning_logfix._capture.entries import split
+from lightning_logfix._lightning.overhearing import overhear
 
 Function = Callable[..., object]
 running: list[Capture] = []  # of the runs in fix mode, the innermost last. A nested module has no other way to them.
@@ -189,6 +190,8 @@ def unrounded(stock: Function) -> Function:
     """For the method by which stock's `log` makes a tensor, which would round a Python number to float32."""
 
     def to_tensor(self: Any, value: object, name: str) -> object:
+        if not is_tracing():
+            overhear(self, value, globals())
         results = None if self._trainer is None else self._trainer._results
         return value if hasattr(results, "logfix_capture") else stock(self, value, name)
 

@@ -44,6 +44,7 @@ class Key:
     epoch_dtype: str = "float32"
     loader_name: str | None = None  # stands for `dataloader_idx_N` in the suffix
     owner: str = ""  # the path of the nested LightningModule that logs it
+    asks_for_sync: bool = field(default=False, init=False, repr=False)  # `sync_dist` as passed, even on one rank
     is_muted: bool = field(default=False, init=False, repr=False)
     _children: dict[str, Key] = field(default_factory=dict, init=False, repr=False)
 

@@ -51,13 +51,11 @@ class Step:
         return {key: calls[-1:] if _is_state(calls) else calls for key, calls in samples.items()}
 
     def in_doubt(self) -> dict[Key, list[Sample]]:
-        """The keys of which only the values can tell whether to average them."""
+        """The keys of which only the values can tell whether to reduce them."""
         return {
             key: calls
             for key, calls in self.samples().items()
-            if key.reduction == "mean"
-            and (len(calls) > 1 or self.earlier)
-            and not (_is_state(calls) or _is_sample(calls))
+            if _may_be_counter(key) and (len(calls) > 1 or self.earlier) and not (_is_state(calls) or _is_sample(calls))
         }
 
     def verdicts(self) -> Verdicts | None:
@@ -72,6 +70,11 @@ class Step:
 
 
 Selection = dict[Key, tuple[Step, list[Sample]]]
+
+
+def _may_be_counter(key: Key) -> bool:
+    """The mean is the default, and a sum may be meant for the ranks alone. Any other reduction is meant for batches."""
+    return key.reduction == "mean" or (key.reduction == "sum" and key.asks_for_sync and not key.on_epoch)
 
 
 def _is_state(samples: list[Sample]) -> bool:

@@ -23,7 +23,7 @@ _FOLD_STEPS, _FIRST_STEPS = 16, 32
 _MAX_PLANS = 64
 _RISES = 6  # in a row; noise gives that once in 5,040 times
 _WHOLE_RISES = 32  # for a count with a head start
-_UNSEEN = [math.nan] * 5 + [0] * 10  # a new column of the table that `_follow_tensors` unpacks
+_UNSEEN = [math.nan] * 5 + [0] * 11  # a new column of the table that `_follow_tensors` unpacks
 
 Count = TypeVar("Count", float, Tensor)
 TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each by key id
@@ -56,10 +56,11 @@ def _follow_numbers(known: Sequence[float], values: Sequence[Number]) -> list[fl
     return [turns, runs, direction]
 
 
-def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tensor) -> tuple[Tensor, Tensor]:
+def _follow_tensors(known: Tensor, values: Tensor, batches: int, kinds: Tensor) -> tuple[Tensor, Tensor]:
     """Adds values of shape [step, micro-batch, key], whose first is from the fit's batch number `batches`.
 
-    Returns what is known afterwards, and as [step, key] whether the last value is kept.
+    `kinds` says of each key whether it is a float, and whether it is summed. Returns what is known afterwards, and as
+    [step, key] whether the last value is kept.
     """
     (direction, last, last_gain, first, pace), counts = known[:5], known[5:]
     series = values.flatten(0, 1)
@@ -75,6 +76,7 @@ def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tenso
     throughout = (
         rose,
         gains < 0,
+        gains == 0,
         bends > 0,
         bends < 0,
         torch.minimum((gains - pace).abs(), (values - pace).abs()) > slack,  # the latter is a reset
@@ -83,13 +85,15 @@ def _follow_tensors(known: Tensor, values: Tensor, batches: int, is_float: Tenso
     )
     # Summed as integers, as older releases of torch refuse a `cumsum` of floats in deterministic mode.
     counts = counts[:, None] + torch.cat((torch.stack(inside).sum(2), torch.stack(throughout).sum(2))).cumsum(1)
-    turns, runs, not_by_one, rises, falls, faster, slower, uneven, grew_early, fractions = counts
+    turns, runs, not_by_one, rises, falls, stays, faster, slower, uneven, grew_early, fractions = counts
     from_zero = (grew_early > 0) & (first >= 0)
     is_line = (rises >= _RISES * (1 + falls)) & (2 * (faster - slower).abs() <= rises)
     is_count = (fractions == 0) & (rises >= _WHOLE_RISES)
     is_total = (from_zero & (uneven == 0)) | (is_line & (from_zero | is_count))
     # 1, 2, 3, 4 is also how people try out a mean.
-    keeps_last = torch.where(is_float, is_total & (not_by_one > 0), ~_is_noise(turns, runs))
+    is_total &= not_by_one > 0
+    keeps_last = torch.where(kinds[0], is_total, ~_is_noise(turns, runs))
+    keeps_last = torch.where(kinds[1], is_total & (rises > stays), keeps_last)  # a batch's own count may stand still
     newest = torch.stack((directions[-1], series[-1], gains[-1, -1], first, pace))
     return torch.cat((newest, counts[:, -1])), keeps_last
 
@@ -104,7 +108,7 @@ class _Group(NamedTuple):
 
     columns: Tensor
     at: Tensor  # [micro-batch, key]: in the step's rows, followed by its uploaded numbers
-    is_float: Tensor
+    kinds: Tensor
 
 
 @dataclass(eq=False)
@@ -208,9 +212,9 @@ class Trends:
         values, unseen = torch.cat(parts, 1), len(self._columns) - table.shape[1]
         table = torch.cat((table, self._table([_UNSEEN] * unseen)), 1) if unseen else table.clone()
         verdicts = []
-        for columns, at, is_float in plan.groups:
+        for columns, at, kinds in plan.groups:
             batches = steps[0].x * len(at) + 1
-            table[:, columns], keeps_last = _follow_tensors(table[:, columns], values[:, at], batches, is_float)
+            table[:, columns], keeps_last = _follow_tensors(table[:, columns], values[:, at], batches, kinds)
             verdicts.append(keeps_last)
         return table, torch.cat(verdicts, 1).to(table.dtype)
 
@@ -232,7 +236,7 @@ class Trends:
         alike: dict[int, list[tuple[Key, list[int], bool]]] = {}
         for key, samples in step.in_doubt().items():
             signatures = [call.signature for _, call in samples]
-            if all(signature.python and not signature.on_device for signature in signatures):
+            if key.reduction == "mean" and all(s.python and not s.on_device for s in signatures):
                 plan.numbers[key] = [(order[batch], call.at) for batch, call in samples]
                 continue
             places = []
@@ -251,5 +255,6 @@ class Trends:
             columns = [self._columns.setdefault(key.id, len(self._columns)) for key in keys]
             plan.places.update({key: place for place, key in enumerate(keys, len(plan.places))})
             at = self._device.index(list(zip(*places_by_key, strict=True)))
-            plan.groups.append(_Group(self._device.index(columns), at, self._device.upload(floats, torch.bool)))
+            kinds = self._device.upload([floats, [key.reduction == "sum" for key in keys]], torch.bool)
+            plan.groups.append(_Group(self._device.index(columns), at, kinds))
         return plan

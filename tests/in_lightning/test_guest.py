@@ -49,6 +49,24 @@ def test_a_reference_bound_before_the_run_keeps_numbers_exact(lab, mode, expecte
     assert lab.values("n") == lab.values("m") == [expected]
 
 
+def test_audit_mode_hears_once_of_each_call_through_a_reference_bound_before_the_run(lab):
+    def step(self, batch, i):
+        for prefix, log in (("early", self.early), ("direct", self.log)):
+            log(f"{prefix}/loss", batch.mean())
+            log(f"{prefix}/n", BIG)
+            log(f"{prefix}/sum", 1, on_step=False, on_epoch=True, reduce_fx="sum")
+
+    model = lab.module(training_step=step)
+    model.early = partial(model.log, prog_bar=True)
+    lab.trainer(logfix={"mode": "audit"}, accumulate_grad_batches=4).fit(model, data([1, 9, 2, 8]))
+    assert {finding.key: (finding.logged, finding.correct) for finding in lab.logfix.findings} == {
+        **dict.fromkeys(("early/loss", "direct/loss"), (8, 5)),
+        **dict.fromkeys(("early/n", "direct/n"), (BIG - 1, BIG)),
+    }
+    assert len({finding.location for finding in lab.logfix.findings}) == 2
+    assert lab.values("early/loss") == [8]
+
+
 def test_another_trainer_keeps_stock_even_inside_a_run(lab):
     other = Lab(NAMESPACE, lab.folder, fix=False)
 

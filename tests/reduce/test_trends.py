@@ -285,3 +285,39 @@ def test_the_retired_rules_name_is_still_known(lab, capsys, recwarn):
     assert not [warning for warning in recwarn if "ignore" in str(warning.message)]
     assert main(["explain", "averaged-running-total"]) == 0
     assert "(retired)" in capsys.readouterr().out
+
+
+def summed(lab):
+    totals, counts = [30 * n for n in range(1, 13)], {"equal": [30] * 12, "uneven": [1, 9, 2, 8] * 3}
+    series = {"python": totals, **tensors(tensor=totals), **counts}
+    results = []
+    for logfix in (False, True, {"mode": "audit"}):
+        fit(lab, logging(series, sync_dist=True, reduce_fx="sum"), 12, accumulate_grad_batches=4, logfix=logfix)
+        results.append(curves(lab, series))
+    return results, {key for rule, key in found(lab) if rule == "last-micro-batch"}
+
+
+def test_a_total_is_summed_over_the_ranks_only_and_a_count_over_the_step_too(on_ranks):
+    ((stock, fixed, audited), faulted), _ = on_ranks(summed)
+    totals = {"python": [240, 480, 720], "tensor": [240, 480, 720]}
+    assert stock == audited == totals | {"equal": [60] * 3, "uneven": [16] * 3}
+    assert fixed == totals | {"equal": [240] * 3, "uneven": [40] * 3}
+    assert faulted == {"equal", "uneven"}
+
+
+def test_a_synced_sum_of_any_type_is_right_at_the_default_interval(lab):
+    ramp = [32 + n // 8 for n in range(BATCHES)]
+    counts = in_each_form(noise=NOISE, equal=[30] * BATCHES, ramp=ramp, shrinking=range(BATCHES, 0, -1))
+    totals = in_each_form(total=TOTAL)
+    step = logging(counts | totals, sync_dist=True, reduce_fx="sum")
+    fit(lab, step, BATCHES, accumulate_grad_batches=4, log_every_n_steps=50)
+    assert curves(lab, counts) == {name: [sum(v[196:200]), sum(v[396:])] for name, v in counts.items()}
+    assert curves(lab, totals) == {name: [v[199], v[399]] for name, v in totals.items()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"), [({}, "t"), ({"sync_dist": True, "on_epoch": True}, "t_step")], ids=["unsynced", "epoch"]
+)
+def test_a_sum_that_can_only_be_meant_for_batches_is_summed_even_if_it_rises_like_a_total(lab, arguments, name):
+    fit(lab, logging({"t": [30, 60, 90]}, reduce_fx="sum", **arguments), 3, accumulate_grad_batches=3)
+    assert lab.values(name) == [180]

@@ -57,7 +57,7 @@ class BatchSizes:
     def __init__(self, loader: Any, index: int) -> None:
         self._batches: Any = loader.batch_sampler if _is_dataloader(loader) else None
         size = getattr(self._batches, "batch_size", None)
-        self._is_regular = hasattr(self._batches, "size_of") or _inherits_batching(self._batches)
+        self._is_regular = hasattr(self._batches, "size_of") or iterates_as(self._batches, BatchSampler)
         self.one_by_one = size == 1  # a dataset of whole batches looks the same
         self.usual: int | None = size if self._is_regular and isinstance(size, int) and size > 1 else None
         self._stacks = self._batches is not None and loader.collate_fn is default_collate
@@ -123,7 +123,7 @@ def _is_dataloader(loader: object) -> bool:
     return isinstance(loader, DataLoader)
 
 
-def _inherits_batching(batches: object) -> bool:
-    """torchdata's `BatchSampler` forms the same batches as torch's."""
-    method = getattr(type(batches), "__iter__", None)
-    return isinstance(batches, BatchSampler) and str(getattr(method, "__module__", "")).startswith("torch")
+def iterates_as(thing: object, base: type) -> bool:
+    """It gives what torch's class of that kind gives. torchdata's stateful ones do too."""
+    method = getattr(type(thing), "__iter__", None)
+    return isinstance(thing, base) and str(getattr(method, "__module__", "")).startswith(("torch.", "torchdata."))

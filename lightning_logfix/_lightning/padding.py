@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_logfix._lightning.batch_sizes import iterates_as
 from lightning_logfix._lightning.collectives import uses_torch
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.view import TrainerView
@@ -43,8 +44,7 @@ def _obstacle_in_loop(view: TrainerView) -> str | None:
 
 
 def _padding_of_any(loader: object, limit: float, namespace: Namespace) -> Padding | None:
-    plain = type(loader).__iter__ is DataLoader.__iter__ if isinstance(loader, DataLoader) else False
-    if not plain or isinstance(getattr(loader, "dataset", None), IterableDataset):
+    if not iterates_as(loader, DataLoader) or isinstance(getattr(loader, "dataset", None), IterableDataset):
         for inner in _loaders_inside(loader, namespace):
             if (padding := _padding(inner, limit, namespace)) is not None:
                 return padding._replace(obstacle=f"{type(loader).__name__} wraps the DataLoader")
@@ -82,9 +82,9 @@ def _padding(loader: object, limit: float, namespace: Namespace) -> Padding | No
         return None
     repeats = sampler.total_size - len(sampler.dataset)
     wrapper = namespace.module("trainer.connectors.data_connector").DistributedSamplerWrapper
-    if type(sampler).__iter__ not in (DistributedSampler.__iter__, wrapper.__iter__):
+    if not iterates_as(sampler, DistributedSampler) and type(sampler).__iter__ is not wrapper.__iter__:
         return Padding(repeats, obstacle=f"{type(sampler).__name__} orders the samples in its own way")
-    if batch_sampler is not None and type(batch_sampler).__iter__ is not BatchSampler.__iter__:
+    if batch_sampler is not None and not iterates_as(batch_sampler, BatchSampler):
         return Padding(repeats, obstacle=f"{type(batch_sampler).__name__} forms the batches in its own way")
     if getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True):
         return Padding(repeats, obstacle="its workers deliver the batches in any order")

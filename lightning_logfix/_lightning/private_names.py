@@ -70,7 +70,7 @@ _IN_CALLBACKS_AND_LOGGERS = {
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
 _IN_METRIC: tuple[str, ...] = ("_computed", "_defaults", "_forward_cache", "_reductions", "_update_count")
-_IN_METRIC += ("_enable_grad", "_should_unsync", "_to_sync")
+_IN_METRIC += ("_enable_grad", "_should_unsync", "_sync_dist", "_to_sync")
 # Older releases lack these, and LogFix does without them there.
 _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_defer_save_until_validation": (2, 6)}
 

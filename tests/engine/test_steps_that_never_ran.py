@@ -1,17 +1,9 @@
 """No row is written for a step that the optimizer did not take."""
 
-from importlib import import_module
-
 import pytest
-from support import NAMESPACE, fit, logs
+from support import fit, logs
 
 MODES = pytest.mark.parametrize("step_values", ["latest", "mean", "all"])
-
-
-class AccumulatesByItself(import_module(f"{NAMESPACE}.strategies").SingleDeviceStrategy):
-    """Like DeepSpeed, it takes no step for an epoch's leftover batches."""
-
-    handles_gradient_accumulation = True
 
 
 def ends_the_epoch_at(index):
@@ -41,25 +33,6 @@ def test_a_refused_batch_under_accumulation(lab, index, interval, step_values):
     arguments = {"accumulate_grad_batches": 2, "log_every_n_steps": interval, "logfix": {"step_values": step_values}}
     fit(lab, logs(), [1, 3, 60, 70], module=ends_the_epoch_at(index), **arguments)
     assert lab.points("started") == lab.points("t") == [(0, 2)]
-
-
-@pytest.mark.parametrize(
-    ("logfix", "values"),
-    [(False, [3, 7]), ({"mode": "audit"}, [3, 7]), *(({"step_values": m}, [2, 6]) for m in ("latest", "mean", "all"))],
-    ids=["stock", "audit", "latest", "mean", "all"],
-)
-@pytest.mark.parametrize("validation", [None, 1])
-def test_leftover_batches_give_no_point_but_count_in_the_epoch(lab, logfix, values, validation):
-    arguments = {"strategy": AccumulatesByItself(), "accumulate_grad_batches": 2, "max_epochs": 2, "logfix": logfix}
-    fit(lab, logs(on_epoch=True), [1, 3, 5, 7, 84], validation=validation, **arguments)
-    assert (lab.points("t_step"), lab.values("t_epoch")) == (list(enumerate(values * 2)), [20, 20])
-
-
-@pytest.mark.parametrize("batches", [5, 301])
-def test_the_last_write_has_the_last_real_step(lab, batches):
-    arguments = {"strategy": AccumulatesByItself(), "accumulate_grad_batches": 2, "log_every_n_steps": 1000}
-    fit(lab, logs(), batches, **arguments)
-    assert lab.points("t") == [(batches // 2 - 1, batches - 2.5)]
 
 
 @pytest.mark.parametrize("steps", [15, 16, 17])

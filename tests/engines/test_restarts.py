@@ -66,11 +66,13 @@ def from_torchdata(workers, lab):
     from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
     def loader(samples, batch_size):
-        sampler = StatefulDistributedSampler(samples, lab.ranks, lab.rank, shuffle=False)
+        is_lightnings = workers and samples is VALIDATION
+        sampler = None if is_lightnings else StatefulDistributedSampler(samples, lab.ranks, lab.rank, shuffle=False)
         return StatefulDataLoader(torch.tensor(samples), batch_size, sampler=sampler, num_workers=workers)
 
     def fit_in_mode(mode, *callbacks, path=None):
-        return fit(lab, mode, loader(SAMPLES, 2), loader(VALIDATION, 4), *callbacks, path=path)
+        arguments = {"use_distributed_sampler": True, "num_sanity_val_steps": 1}
+        return fit(lab, mode, loader(SAMPLES, 2), loader(VALIDATION, 4), *callbacks, path=path, **arguments)
 
     return whole_and_resumed(fit_in_mode, lab)
 
@@ -91,7 +93,7 @@ def test_values_with_padding_and_through_a_resume_in_mid_epoch(on_ranks, program
     assert seen["audit"] == seen["stock"] and seen["stock"][1]["t_epoch"] != [MEAN]
 
 
-def node():
+def node(mode):
     """One rank under torchrun. In the first attempt, rank 1 is killed in the second epoch."""
     import signal
 
@@ -107,16 +109,16 @@ def node():
     checkpoints = lab.checkpoint(every_n_train_steps=2, save_last=True)
     arguments = {"devices": 1, "num_nodes": 2, "use_distributed_sampler": True, "max_epochs": 2, "logger": logger}
     loaders = StatefulBatches(SAMPLES[lab.rank :: 2], 2), data(VALIDATION, 4)
-    trainer = lab.trainer(checkpoints, **arguments)
+    trainer = lab.trainer(checkpoints, logfix={"mode": mode}, **arguments)
     trainer.fit(module_for(lab, on_train_batch_start=kill), *loaders, ckpt_path="last")
-    Path(f"{lab.rank}.json").write_text(
-        json.dumps({name: [p.value for p in ps] for name, ps in lab.logfix.history.items()})
-    )
+    history = {name: [point.value for point in lab.logfix.history[name]] for name in ("t_epoch", "total", "v")}
+    Path(f"{lab.rank}.json").write_text(json.dumps(history))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.4", reason="needs torchrun on loopback")
-def test_torchrun_restarts_two_nodes_after_a_kill(tmp_path):
+@pytest.mark.parametrize("mode", ["fix", "audit"])
+def test_torchrun_restarts_two_nodes_after_a_kill(tmp_path, mode):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
@@ -126,7 +128,7 @@ def test_torchrun_restarts_two_nodes_after_a_kill(tmp_path):
     with ExitStack() as stack, open(tmp_path / "output", "w") as output:
         nodes = []
         for is_host in (1, 0):
-            arguments = [*command, f"--rdzv-conf=is_host={is_host}", __file__]
+            arguments = [*command, f"--rdzv-conf=is_host={is_host}", __file__, mode]
             nodes.append(
                 subprocess.Popen(arguments, cwd=tmp_path, env=os.environ | variables, stdout=output, stderr=output)
             )
@@ -134,7 +136,16 @@ def test_torchrun_restarts_two_nodes_after_a_kill(tmp_path):
         assert [each.wait(timeout=240) for each in nodes] == [0, 0], (tmp_path / "output").read_text()
     assert (tmp_path / "killed").exists()
     right = {"t_epoch": [MEAN] * 2, "total": [TOTAL] * 2, "v": approx([8] * 2)}
-    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)] == [right] * 2
+    histories = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    if mode == "audit":  # stock counts the repeat, and loses the batches from before the checkpoint
+        stock = {
+            "t_epoch": [MEAN, sum(SAMPLES[8:]) / 8],
+            "total": [TOTAL, sum(SAMPLES[8:])],
+            "v": approx([98 / 12] * 2),
+        }
+        assert histories == [stock] * 2
+        return
+    assert histories == [right] * 2
     rows = csv_rows(SimpleNamespace(log_dir=tmp_path / "logs" / "version_0"))
     steps = [sum(SAMPLES[start : start + 4]) / 4 for start in range(0, 16, 4)]
     assert [(row["step"], row["t_step"]) for row in rows if "t_step" in row] == list(enumerate(steps * 2))
@@ -142,4 +153,4 @@ def test_torchrun_restarts_two_nodes_after_a_kill(tmp_path):
 
 
 if __name__ == "__main__":
-    node()
+    node(sys.argv[1])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from engines.strategies import ENGINES, engine_or_skip
 from pytest import approx
-from support import EPOCH_ONLY, StatefulBatches
+from support import EPOCH_ONLY, StatefulBatches, logs
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
@@ -29,7 +29,7 @@ def module_for(lab, engine, training_step, **hooks):
     net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Linear(4, 2))
     hooks |= {"configure_model": engine.shard} if engine.shard else {}
     module = lab.module(
-        training_step=step, net=net, configure_optimizers=lambda self: torch.optim.SGD(self.parameters(), 0.1), **hooks
+        training_step=step, net=net, configure_optimizers=lambda self: torch.optim.Adam(self.parameters()), **hooks
     )
     del module.weight  # FSDP2 and DeepSpeed want each parameter to be used
     return module
@@ -155,11 +155,13 @@ def shared_batches(lab):
             self.log("late", float(len(batch)), reduce_fx="sum", sync_dist=True, **EPOCH_ONLY)
         self.parts.update(batch[lab.rank])
         self.log("parts", self.parts, **EPOCH_ONLY)
+
+    def read(self, *_):
         self.read.append(self.trainer.callback_metrics["seen"].item())
 
     engine = ENGINES["tensor-parallel"]
-    module = module_for(lab, engine, training_step, parts=SumMetric(), read=[])
-    trainer_for(lab, engine, "fix", logfix={"x_axis": "samples"}).fit(module, data(8, 2))
+    module = module_for(lab, engine, training_step, parts=SumMetric(), read=[], on_train_batch_end=read)
+    trainer_for(lab, engine, "fix", logfix={"x_axis": "samples"}).fit(module, in_order(lab, engine, range(8), 2))
     values = {tag: lab.values(tag) for tag in ("own", "all ranks", "most", "late", "parts")}
     return values, lab.points("seen"), module.read, findings(lab)
 
@@ -225,19 +227,38 @@ def dtensors(lab):
 
     engine, seen = ENGINES["tensor-parallel"], {}
     for mode in ("stock", "audit", "fix"):
-        try:
-            trainer = trainer_for(lab, engine, mode, use_distributed_sampler=False)
-            trainer.fit(module_for(lab, engine, training_step), data([1, 3, 5, 11], 2))
-            seen[mode] = [
-                lab.values(f"{n}_step") + lab.values(f"{n}_epoch") for n in ("replicated", "partial", "sharded")
-            ]
-        except RuntimeError as error:
-            seen[mode] = str(error)
+        trainer = trainer_for(lab, engine, mode, use_distributed_sampler=False)
+        trainer.fit(module_for(lab, engine, training_step), data([1, 3, 5, 11], 2))
+        seen[mode] = [lab.values(f"{n}_step") + lab.values(f"{n}_epoch") for n in ("replicated", "partial", "sharded")]
     return seen
 
 
 def test_a_dtensor_is_logged_as_its_whole_value(on_ranks):
     engine_or_skip("tensor-parallel")
     seen = on_ranks(dtensors)[0]
-    print(seen)
-    assert seen["fix"] == [[2, 8, 5], [4, 16, 10], [2, 8, 5]] and seen["audit"] == seen["stock"]
+    assert seen == {mode: [[2, 8, 5], [4, 16, 10], [2, 8, 5]] for mode in ("stock", "audit", "fix")}
+
+
+def leftover_batches(lab):
+    def fit(mode, values, validation=None, logfix=(), **arguments):
+        hooks = {} if validation is None else {"validation_step": lambda *_: None}
+        module = module_for(lab, engine, logs(on_epoch=True, sync_dist=True), **hooks)
+        arguments |= {"accumulate_grad_batches": 2, "use_distributed_sampler": False, "logfix": dict(logfix)}
+        trainer_for(lab, engine, mode, **arguments).fit(module, data(values), validation)
+        return lab.points("t_step"), lab.values("t_epoch")
+
+    engine, values = ENGINES["zero2"], [1, 3, 5, 7, 84]
+    stock = [fit(mode, values, max_epochs=2) for mode in ("stock", "audit")]
+    fixed = [
+        fit("fix", values, validation, {"step_values": step_values}, max_epochs=2)
+        for step_values, validation in (("latest", None), ("latest", data(1)), ("mean", None), ("all", data(1)))
+    ]
+    return stock, fixed, [fit("fix", count, log_every_n_steps=1000)[0] for count in (5, 301)]
+
+
+def test_deepspeed_takes_no_step_for_leftover_batches_but_they_count_in_the_epoch(on_ranks):
+    engine_or_skip("zero2")
+    stock, fixed, last_writes = on_ranks(leftover_batches)[0]
+    assert stock == [(list(enumerate([3, 7] * 2)), [20, 20])] * 2
+    assert fixed == [(list(enumerate([2, 6] * 2)), [20, 20])] * 4
+    assert last_writes == [[(1, 2.5)], [(149, 298.5)]]

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "lightning_logfix"
 LIST = PACKAGE / "_lightning" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
-PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group", "_fields"}
+PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group", "_fields", "_get_default_store"}
 OPTIONAL = {"_metric_callback"}  # W&B's, used only where it exists
 OPTIONAL |= {
     "_enable_compute_groups",

@@ -1,14 +1,13 @@
 """Signal handlers that save a checkpoint, on ranks that the signal finds at different points."""
 
-import logging
 import os
 import signal
 import sys
-import threading
 import warnings
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -130,11 +129,16 @@ class Saver:
         save(self.trainer)
 
 
+def preempt(owner, *arguments):
+    owner.job.method(*arguments)
+
+
 HANDLERS = {
     "lambda": lambda trainer: lambda *_: save(trainer),
     "partial": lambda trainer: partial(save, trainer),
     "method": lambda trainer: Saver(trainer).method,
     "object": Saver,
+    "through another object": lambda trainer: partial(preempt, SimpleNamespace(job=Saver(trainer))),
     "late": lambda trainer: Saver(trainer).method,
 }
 
@@ -160,6 +164,7 @@ def own_handler(case, mode, lab):
 
 def test_a_users_handler_saves_as_in_stock_and_its_resume_is_exact(tmp_path):
     cases = [(kind, PLACES[1]) for kind in HANDLERS] + [(kind, PLACES[3]) for kind in ("lambda", "late")]
+    cases.append(("through another object", (("on_train_batch_end", 1), ("on_after_backward", 1))))
     cases.append(("method", (("backward", 1), ("on_after_backward", 1))))
     seen = beside_stock(own_handler, cases + [("method", places) for places in APART], tmp_path)
     resumed = {"fix": ([(0, 16.5), (1, 16.5)], False)}
@@ -213,24 +218,26 @@ def test_sigterm_ends_the_run_at_the_step_at_which_it_ends_stock(tmp_path):
 
 
 def flagged(places, mode, lab):
-    flag = threading.Event()
-
     def save_if_asked(self, *_):
-        if flag.is_set():
-            flag.clear()
+        if self.should_save_checkpoint:
+            self.should_save_checkpoint = False
             self.trainer.save_checkpoint(f"after_{self.global_step}.ckpt")
 
-    signal.signal(
-        signal.SIGUSR2, lambda number, _: (logging.getLogger().debug(signal.Signals(number).name), flag.set())
-    )
-    module = signalled_module(lab, places[lab.rank], signal.SIGUSR2, on_train_batch_end=save_if_asked)
+    def ask(*_):
+        module.should_save_checkpoint = True
+
+    signal.signal(signal.SIGUSR2, ask)
+    hooks = {"on_train_batch_end": save_if_asked, "should_save_checkpoint": False}
+    module = signalled_module(lab, places[lab.rank], signal.SIGUSR2, **hooks)
     lab.trainer(logfix=mode != "stock" and {"mode": mode}, max_epochs=2).fit(module, data(VALUES[lab.rank]))
     return outcome(lab, module)
 
 
-def test_a_handler_that_only_sets_a_flag_is_not_held(tmp_path):
-    seen = beside_stock(flagged, [(("training_step", 1), ("on_after_backward", 1))], tmp_path)
-    assert seen == dict.fromkeys(seen, whole_run("after_2.ckpt"))
+def test_all_ranks_see_a_handlers_flag_in_the_same_step(tmp_path):
+    around = [(("training_step", 1), ("on_after_backward", 1)), (("backward", 1), ("on_train_batch_start", 1))]
+    after = (("on_after_backward", 1), ("on_before_optimizer_step", 1))
+    for (places, mode), result in beside_stock(flagged, [*around, after], tmp_path).items():
+        assert result == whole_run("after_3.ckpt" if (places, mode) == (after, "fix") else "after_2.ckpt")
 
 
 def order_of_events(lab):

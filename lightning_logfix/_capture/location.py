@@ -21,7 +21,9 @@ _EXACT = 1_000_000
 def caller(module: object) -> Location | None:
     """The user's frame that called `log` or `log_dict`, above any override with its helpers and decorators."""
     # By id, because a code object that Dynamo has rewritten may not be hashable.
-    entries = {id(getattr(getattr(type(module), name), "__code__", None)) for name in ("log", "log_dict")}
+    logs = [getattr(type(module), name) for name in ("log", "log_dict")]
+    logs += [entry for log in logs for entry in (type(log).__call__, getattr(log, "_self_wrapper", None))]  # proxies
+    entries = {id(getattr(log, "__code__", None)) for log in logs}
     found = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (name := str(frame.f_globals.get("__name__"))).endswith(".trainer.call"):

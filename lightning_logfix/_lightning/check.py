@@ -1,12 +1,16 @@
 """Checks, at a run's start, that Lightning's internals are the ones LogFix was written for."""
 
 import inspect
-from collections.abc import Iterator
-from types import CodeType
+import platform
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+
+import torchmetrics
 
 from lightning_logfix._lightning import private_names, routing
 from lightning_logfix._lightning.connector import REPLACED
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._lightning.originals import original
 from lightning_logfix._model.errors import LogFixError, warn
 
 OLDEST, NEWEST = (2, 0), (2, 6)
@@ -21,12 +25,9 @@ _warned: set[str] = set()
 
 def check(trainer: object, namespace: Namespace) -> None:
     version = namespace.root.__version__
-    problems = ["it is older than 2.0"] if namespace.release < OLDEST else list(_problems(trainer, namespace))
-    if problems:
+    if problems := [*_in_lightning(trainer, namespace), *_in_others(namespace)]:
         raise LogFixError(
-            f"LogFix cannot vouch for the numbers of {namespace.name} {version}, whose internals differ from the"
-            f" supported releases: {'; '.join(problems)}. Install Lightning {_name(OLDEST)} to {_name(NEWEST)},"
-            " upgrade lightning-logfix, or remove LogFix from the callbacks."
+            f"LogFix cannot vouch for this run's numbers. {' '.join(problems)} Or remove LogFix from the callbacks."
         )
     if namespace.release > NEWEST and version not in _warned:
         _warned.add(version)
@@ -41,36 +42,86 @@ def _name(version: tuple[int, int]) -> str:
     return ".".join(map(str, version))
 
 
-def _problems(trainer: object, namespace: Namespace) -> Iterator[str]:
+def _in_lightning(trainer: object, namespace: Namespace) -> Iterator[str]:
+    """The release is to blame only if it is not a supported one."""
+    release, supported = f"{namespace.name} {namespace.root.__version__}", f"{_name(OLDEST)} to {_name(NEWEST)}"
+    if namespace.release < OLDEST:
+        yield f"{release} is older than {_name(OLDEST)}. Install Lightning {supported}."
+    elif not (differences := "; ".join(_differences(trainer, namespace))):
+        return
+    elif namespace.release > NEWEST:
+        yield (
+            f"{release} differs from the supported releases: {differences}. Install Lightning {supported}, or upgrade"
+            " lightning-logfix."
+        )
+    else:
+        yield (
+            f"{differences}. {release} is a supported release, so look for a subclass, a patch or a fork that changes"
+            f" this. If there is none, upgrade lightning-logfix, which may not know Python {platform.python_version()}."
+        )
+
+
+def _in_others(namespace: Namespace) -> Iterator[str]:
+    if missing := private_names.missing_in_metric():
+        yield (
+            f"torchmetrics {torchmetrics.__version__} differs from the supported releases: {', '.join(missing)} not"
+            " found. Install another release of it, or upgrade lightning-logfix."
+        )
+    for name, ours in routing.STAND_INS.items():
+        # A wrapper may take anything that it passes on. One with options of its own is another `log`.
+        found = vars(namespace.root.LightningModule)[name]
+        code = found.__code__ if type(found) is FunctionType else None
+        if code and not code.co_flags & inspect.CO_VARKEYWORDS and found is not _original(namespace, name):
+            known, parameters = _defaults(ours), inspect.signature(found, follow_wrapped=False).parameters
+            if extra := [p.name for p in parameters.values() if p.default is not p.empty and p.name not in known]:
+                yield (
+                    f"`LightningModule.{name}` has other parameters ({', '.join(extra)}), as it has been replaced by"
+                    f" `{code.co_name}` ({code.co_filename}:{code.co_firstlineno}). Make that a method of your module."
+                )
+
+
+def _differences(trainer: object, namespace: Namespace) -> Iterator[str]:
     if missing := private_names.missing(trainer, namespace):
         yield f"{', '.join(missing)} not found"
         return
-    stock = namespace.root.LightningModule
-    for name, ours in (("log", routing.routed_log(print)), ("log_dict", routing.routed_log_dict(print, print))):
-        found = _parameters(getattr(stock, name))
-        # A wrapper that passes everything on, such as a mock or a tracer, hides the real parameters.
-        if found != _parameters(ours) and found[-2:] != [("args", None), ("kwargs", None)]:
-            yield f"`LightningModule.{name}` has other parameters"
-    used = set()
+    for name, ours in routing.STAND_INS.items():
+        if (function := _original(namespace, name)) is None:
+            continue
+        found, known = _defaults(function), _defaults(ours)
+        if list(found.items()) != list(known.items()):
+            changed = [p for p in {**found, **known} if found.get(p, ...) != known.get(p, ...)]
+            yield f"`LightningModule.{name}` has other parameters ({', '.join(changed) or 'in their order'})"
+        elif function.__closure__:  # LogFix's code would not fit into it
+            yield f"`LightningModule.{name}` is a closure"
+    loops = []
     for module, name in _LOOPS.items():
         try:
-            used |= _names_used(getattr(namespace.module(module), name))
+            loops.append(getattr(namespace.module(module), name))
         except (ImportError, AttributeError):
             yield f"{name} not found"
-    if unused := [name for name in (*REPLACED, "_call_callback_hooks") if name not in used]:
+    needed = (*REPLACED, "_call_callback_hooks")
+    used = _names_used(inspect.unwrap(getattr(loop, name)) for loop in loops for name in _methods(loop))
+    if not used.issuperset(needed):  # a wrapper may hide the method that calls them
+        used |= _names_used(original(loop, name) for loop in loops for name in _methods(loop))
+    if unused := [name for name in needed if name not in used]:
         yield f"the loops no longer call {', '.join(unused)}"
     connector = namespace.module("trainer.connectors.logger_connector")._LoggerConnector
-    methods = {name for name, member in vars(connector).items() if callable(member) and not name.startswith("__")}
-    if unknown := sorted((methods & used) - {*REPLACED, *_HARMLESS}):
+    if unknown := sorted((_methods(connector) & used) - {*REPLACED, *_HARMLESS}):
         yield f"the loops call the logger connector's {', '.join(unknown)}"
 
 
-def _parameters(function: routing.Function) -> list[tuple[str, object]]:
-    parameters = inspect.signature(function).parameters.values()
-    return [(p.name, None if p.default is p.empty else p.default) for p in parameters]
+def _original(namespace: Namespace, name: str) -> FunctionType | None:
+    return routing.ROUTES[namespace.root.LightningModule.__module__].originals.get(name)
 
 
-def _names_used(cls: type) -> set[str]:
-    functions = (inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member))
-    codes: list[CodeType] = [function.__code__ for function in functions]
-    return {name for code in codes for name in code.co_names}
+def _defaults(function: routing.Function) -> dict[str, object]:
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+def _methods(cls: type) -> set[str]:
+    """Without the special ones, some of which Python itself adds to a class."""
+    return {name for name in vars(cls) if callable(getattr(cls, name)) and not name.startswith("__")}
+
+
+def _names_used(functions: Iterable[object]) -> set[str]:
+    return {name for function in functions if type(function) is FunctionType for name in function.__code__.co_names}

@@ -32,6 +32,17 @@ def is_untouched(method: object) -> bool:
     return False
 
 
+def replace(owner: object, name: str, ours: object, undo: ExitStack) -> None:
+    """Set an attribute of a class or a module until `undo` closes. What someone has set since then stays."""
+    before = vars(owner)[name]
+    setattr(owner, name, ours)
+
+    @undo.callback
+    def restore() -> None:
+        if vars(owner).get(name) is ours:
+            setattr(owner, name, before)
+
+
 def override(owner: object, name: str, around: Callable[..., object], undo: ExitStack) -> None:
     """Until `undo` closes, `owner.name(...)` calls `around(the method as it was, ...)`."""
     attributes, ours = vars(owner), _Override(owner, name, around)

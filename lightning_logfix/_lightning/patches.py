@@ -7,13 +7,14 @@ and the Tuner removes them. So the run hears from the logger connector, and wrap
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial, update_wrapper
+from functools import cache, partial, wraps
 from typing import Any, Protocol, cast
 
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._lightning import direct_writers, routing
 from lightning_logfix._lightning.connector import LoopEvents, connector_class
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._lightning.overriding import replace
 from lightning_logfix._lightning.routing import Function
 from lightning_logfix._lightning.stand_ins import call_with
 
@@ -134,20 +135,16 @@ class _Patches:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._users = 0
-        self._active: list[tuple[object, str, Function, Function]] = []
-        # The same functions for every run, or compiled code that inlined them would compile again.
-        self._built: dict[tuple[object, str], tuple[Function, Function]] = {}
+        self._undo = ExitStack()
 
     def acquire(self) -> None:
         with _lock:
             self._users += 1
             if self._users == 1:
-                module, find = self._namespace.root.LightningModule, self._namespace.module
+                root, find = self._namespace.root, self._namespace.module
                 call, evaluation = find("trainer.call"), find("loops.evaluation_loop")._EvaluationLoop
-                log = self._replace(module, "log", routing.routed_log)
-                self._replace(module, "log_dict", partial(routing.routed_log_dict, log=log))
-                self._replace(module, "_LightningModule__to_tensor", routing.unrounded)
-                self._replace(self._namespace.root.Trainer, "save_checkpoint", _save_checkpoint)
+                routing.ROUTES[root.LightningModule.__module__].open(self._undo)
+                self._replace(root.Trainer, "save_checkpoint", _save_checkpoint)
                 self._replace(call, "_call_callback_hooks", _callback_hooks)
                 self._replace(call, "_call_teardown_hook", _teardown_hook)
                 self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))
@@ -161,20 +158,20 @@ class _Patches:
     def release(self) -> None:
         with _lock:
             self._users -= 1
-            while self._users == 0 and self._active:
-                owner, name, stock, ours = self._active.pop()
-                if getattr(owner, name) is ours:
-                    setattr(owner, name, stock)
+            if self._users == 0:
+                self._undo.close()
 
-    def _replace(self, owner: object, name: str, build: Callable[[Any], Function]) -> Function:
+    def _replace(self, owner: object, name: str, build: Callable[[Any], Function]) -> None:
+        """A wrapper that someone adds during the run keeps hold of ours, so afterwards ours only passes calls on."""
         stock = getattr(owner, name)
-        if stock not in self._built.get((owner, name), ()):
-            # `__dict__` stays behind: it may carry the mark that bars a function from compiled code.
-            self._built[owner, name] = stock, update_wrapper(build(stock), stock, assigned=("__doc__",), updated=())
-        stock, ours = self._built[owner, name]
-        setattr(owner, name, ours)
-        self._active.append((owner, name, stock, ours))
-        return ours
+        targets = [stock, build(stock)]
+        self._undo.callback(targets.pop)
+
+        @wraps(stock, assigned=("__doc__", "__name__"), updated=())
+        def ours(*args: object, **kwargs: object) -> object:
+            return targets[-1](*args, **kwargs)
+
+        replace(owner, name, ours, self._undo)
 
 
 _patches = cache(_Patches)
@@ -183,7 +180,6 @@ _patches = cache(_Patches)
 def attach(trainer: Any, namespace: Namespace, run: PatchedRun) -> ExitStack:
     """Route the Trainer's logging to `run`. Closing the result hands it back to whoever had it."""
     undo, replaces = ExitStack(), run.capture.replaces_stock
-    undo.callback(_rebind_callbacks, trainer)
     _patches(namespace).acquire()
     undo.callback(_patches(namespace).release)
 
@@ -207,14 +203,4 @@ def attach(trainer: Any, namespace: Namespace, run: PatchedRun) -> ExitStack:
         epoch_loop = trainer.fit_loop.epoch_loop
         for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             disguise(loop._results, routing.results_class, logfix_capture=run.capture)
-    _rebind_callbacks(trainer)
     return undo
-
-
-def _rebind_callbacks(trainer: Any) -> None:
-    """Lightning binds `Callback.log` to the module's before `setup`."""
-    module = trainer.lightning_module
-    for callback in trainer.callbacks:
-        for name in ("log", "log_dict"):
-            if getattr(vars(callback).get(name), "__self__", None) is module:
-                setattr(callback, name, getattr(module, name))

@@ -37,8 +37,8 @@ _IN_TRAINER = {
             "batch_progress.current.completed",
         ),
     ),
-    "lightning_module": ("_current_fx_name", "_trainer", "_LightningModule__to_tensor"),
-    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
+    "lightning_module": ("_current_fx_name", "_trainer"),
+    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", *REPLACED),
     "_checkpoint_connector": ("_loaded_checkpoint",),
     "profiler": ("_write_stream",),
 }
@@ -76,12 +76,18 @@ _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_de
 
 
 def missing(trainer: Any, namespace: Namespace) -> list[str]:
+    """Of Lightning's names. A callback or a logger goes by its own class, which may be the user's."""
     return [
         f"{label}.{path}"
         for label, owner, paths in _owners(trainer, namespace)
         for path in paths
         if namespace.release >= _SINCE.get(path.rpartition(".")[2], ()) and not _has(owner, path)
     ]
+
+
+def missing_in_metric() -> list[str]:
+    metric = SumMetric()
+    return [f"Metric.{name}" for name in _IN_METRIC if not _has(metric, name)]
 
 
 def _owners(trainer: Any, namespace: Namespace) -> Iterator[tuple[str, object, tuple[str, ...]]]:
@@ -100,8 +106,7 @@ def _owners(trainer: Any, namespace: Namespace) -> Iterator[tuple[str, object, t
         for name, paths in _IN_CALLBACKS_AND_LOGGERS.items():
             stock = getattr(namespace.root.callbacks, name, None) or getattr(namespace.root.loggers, name, ())
             if isinstance(thing, stock):
-                yield name, thing, paths
-    yield "torchmetrics.Metric", SumMetric(), _IN_METRIC
+                yield type(thing).__name__, thing, paths
 
 
 def _has(owner: object, path: str) -> bool:

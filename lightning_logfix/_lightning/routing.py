@@ -1,10 +1,14 @@
-"""The `log` and `log_dict` that stand in for LightningModule's while a LogFix run is under way.
+"""What `LightningModule.log` and `log_dict` do while a LogFix run is under way.
 
-They sit below any override in a subclass, and choose by the module's Trainer, so that other Trainers keep stock's.
+For that time Lightning's two functions get the code of the two below, and stay the objects that they were. So LogFix
+sits under every override, wrapper and bound reference, whenever it was made, and none of them can keep hold of LogFix.
+The code chooses by the module's Trainer, so that other Trainers keep stock's.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +19,9 @@ from lightning_logfix._capture.capture import Capture, TracedCall
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dynamo import eager, is_first_in_graph, is_tracing, never_compiled, with_changing_ints
 from lightning_logfix._capture.entries import split
+from lightning_logfix._lightning.namespace import installed
+from lightning_logfix._lightning.originals import original
+from lightning_logfix._lightning.overriding import replace
 
 Function = Callable[..., object]
 running: list[Capture] = []  # of the runs in fix mode, the innermost last. A nested module has no other way to them.
@@ -38,45 +45,98 @@ def trainer_of(log: object) -> Any:
     return getattr(getattr(log, "__self__", None), "_trainer", None)
 
 
-def routed_log(stock: Function) -> Function:
+# These two run with the globals of Lightning's module, so they import what they need of this one.
+@never_compiled
+def log(
+    self: Any,
+    name: str,
+    value: object,
+    prog_bar: bool = False,
+    logger: bool | None = None,
+    on_step: bool | None = None,
+    on_epoch: bool | None = None,
+    reduce_fx: object = "mean",
+    enable_graph: bool = False,
+    sync_dist: bool = False,
+    sync_dist_group: object = None,
+    add_dataloader_idx: bool = True,
+    batch_size: object = None,
+    metric_attribute: str | None = None,
+    rank_zero_only: bool = False,
+) -> None:
+    trainer, hook = self._trainer, self._current_fx_name
+    capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+    # fmt: off
+    call = (
+        hook, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
+        sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
+    )
+    # fmt: on
+    if capture is not None and hook is not None and capture.replaces_stock and not capture.is_tracing():
+        capture.log(call, value, batch_size)
+    else:
+        from lightning_logfix._lightning.routing import ROUTES
+
+        ROUTES[__name__].log(self, capture, call, value, batch_size)
+
+
+@never_compiled
+def log_dict(
+    self: Any,
+    dictionary: Any,
+    prog_bar: bool = False,
+    logger: bool | None = None,
+    on_step: bool | None = None,
+    on_epoch: bool | None = None,
+    reduce_fx: object = "mean",
+    enable_graph: bool = False,
+    sync_dist: bool = False,
+    sync_dist_group: object = None,
+    add_dataloader_idx: bool = True,
+    batch_size: object = None,
+    rank_zero_only: bool = False,
+) -> None:
+    from lightning_logfix._lightning.routing import ROUTES
+
+    options = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
+    ROUTES[__name__].log_dict(self, dictionary, (*options, add_dataloader_idx), batch_size, rank_zero_only)
+
+
+STAND_INS: dict[str, Function] = {"log": log, "log_dict": log_dict}
+_OPTIONS = log_dict.__code__.co_varnames[2:11]  # from `prog_bar` to `add_dataloader_idx`
+
+
+class Route:
+    """The way of one namespace's calls, to stock or to a run."""
+
+    def __init__(self, module_class: type) -> None:
+        self._class = module_class
+        self.originals = {name: found for name in STAND_INS if (found := original(module_class, name))}
+        self._stock: dict[str, Function] = {}
+
+    def open(self, undo: ExitStack) -> None:
+        """Give Lightning's functions LogFix's code, until `undo` closes."""
+        for name, function in self.originals.items():
+            stock: Function = FunctionType(function.__code__, function.__globals__)
+            outer = vars(self._class)[name]
+            if _bars_compiling(outer, function):  # as Lightning does after 2.6. It need hold only for stock's code.
+                stock = eager(stock)
+                replace(self._class, name, function, undo)
+            self._stock[name] = stock
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = STAND_INS[name].__code__
+
     @never_compiled
-    def log(
-        self: Any,
-        name: str,
-        value: object,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: object = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: object = None,
-        add_dataloader_idx: bool = True,
-        batch_size: object = None,
-        metric_attribute: str | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
-        trainer, hook, owner = self._trainer, self._current_fx_name, None
-        capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        if (hook is None or trainer is None) and (holder := _holder_of(self)) is not None:
+    def log(self, module: Any, capture: Any, call: RawCall, value: object, batch_size: object) -> None:
+        """Any call but an eager one by the trained module in fix mode."""
+        owner = None
+        if (call[0] is None or module._trainer is None) and (holder := _holder_of(module)) is not None:
             capture, owner = holder
-            hook = capture.outer._current_fx_name
+            call = (capture.outer._current_fx_name, *call[1:])
         elif capture is None or not capture.replaces_stock:
-            # fmt: off
-            stock(
-                self, name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
-                sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only,
-            )
-            # fmt: on
+            self._stock["log"](module, call[1], value, *call[2:-2], batch_size, *call[-2:])
             if capture is None:
                 return
-        # fmt: off
-        call = (
-            hook, name, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
-            sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
-        )
-        # fmt: on
         if is_tracing():
             # Only copies and one assignment enter the graph. `Capture.take_traced` does the rest, outside it.
             keeps_original = capture.watches_state or capture.watches_metrics
@@ -91,7 +151,36 @@ def routed_log(stock: Function) -> Function:
         else:
             capture.log_nested(owner, call, value, batch_size)
 
-    return log
+    @never_compiled
+    def log_dict(
+        self, module: Any, dictionary: Any, options: RawCall, batch_size: object, rank_zero_only: bool
+    ) -> None:
+        """Takes all entries at once, unless an override, a wrapper or a nested module's routing has to see each."""
+        trainer, hook = module._trainer, module._current_fx_name
+        capture: Any = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
+        is_own = (hook is not None and trainer is not None) or _holder_of(module) is None
+        if is_own and (capture is None or not capture.replaces_stock):
+            self._stock["log_dict"](module, dictionary, *options, batch_size, rank_zero_only)
+        elif is_own and not is_tracing() and isinstance(dictionary, dict) and self._is_bare(module.log):
+            capture.log_dict(hook, (*options, None, rank_zero_only), dictionary, batch_size)
+        else:
+            named = {name: options[at] for at, name in enumerate(_OPTIONS)}
+            # Copying a collection's states would break up its compute groups.
+            uncopied = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
+            for name, value in dictionary.items(**uncopied):
+                module.log(name=name, value=value, **named, batch_size=batch_size, rank_zero_only=rank_zero_only)
+
+    def _is_bare(self, method: object) -> bool:
+        return type(method) is MethodType and method.__func__ is self.originals.get("log")  # a proxy has it too
+
+
+def _bars_compiling(outer: object, function: FunctionType) -> bool:
+    attributes = vars(outer) if type(outer) is FunctionType else {}
+    return "_torchdynamo_disable" in attributes and attributes.get("__wrapped__") is function
+
+
+# By the name of Lightning's module. Made on import, while the functions are least likely to be hidden.
+ROUTES = {space.root.LightningModule.__module__: Route(space.root.LightningModule) for space in installed().values()}
 
 
 @never_compiled
@@ -117,62 +206,9 @@ def _path_in(capture: Capture, module: object) -> str | None:
     return capture.nested.path_of(module)
 
 
-def routed_log_dict(stock: Function, log: Function) -> Function:
-    @never_compiled
-    def log_dict(
-        self: Any,
-        dictionary: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: object = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: object = None,
-        add_dataloader_idx: bool = True,
-        batch_size: object = None,
-        rank_zero_only: bool = False,
-    ) -> None:
-        trainer, hook = self._trainer, self._current_fx_name
-        capture: Any = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
-        is_own = (hook is not None and trainer is not None) or _holder_of(self) is None
-        if is_own and (capture is None or not capture.replaces_stock):
-            # fmt: off
-            stock(
-                self, dictionary, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist,
-                sync_dist_group, add_dataloader_idx, batch_size, rank_zero_only,
-            )
-            # fmt: on
-        elif (
-            is_own and not is_tracing() and isinstance(dictionary, dict) and getattr(self.log, "__func__", None) is log
-        ):
-            # fmt: off
-            options = (
-                prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group,
-                add_dataloader_idx, None, rank_zero_only,
-            )
-            # fmt: on
-            capture.log_dict(hook, options, dictionary, batch_size)
-        else:  # an override of `log` must see every entry, and so must the routing of a nested module
-            # Copying a collection's states would break up its compute groups.
-            uncopied = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
-            for name, value in dictionary.items(**uncopied):
-                # fmt: off
-                self.log(
-                    name=name, value=value, prog_bar=prog_bar, logger=logger, on_step=on_step, on_epoch=on_epoch,
-                    reduce_fx=reduce_fx, enable_graph=enable_graph, sync_dist=sync_dist,
-                    sync_dist_group=sync_dist_group, add_dataloader_idx=add_dataloader_idx, batch_size=batch_size,
-                    rank_zero_only=rank_zero_only,
-                )
-                # fmt: on
-
-    return log_dict
-
-
 @cache
 def results_class(stock: type) -> type:
-    """Catches calls through a reference to stock's `log` that was bound before the run began."""
+    """Catches the calls of a `log` that does not go through Lightning's, such as an edited copy of it."""
 
     def log(self: Any, fx: str, name: str, value: object, batch_size: object = None, **given: object) -> None:
         given["logger"] = None if given.get("logger", True) else False  # stock has warned of a missing logger
@@ -183,16 +219,6 @@ def results_class(stock: type) -> type:
         return stock, (self.training,)  # a copy of the Trainer is not running
 
     return type(stock.__name__, (stock,), {"log": log, "logfix_stock": stock, "__reduce_ex__": __reduce_ex__})
-
-
-def unrounded(stock: Function) -> Function:
-    """For the method by which stock's `log` makes a tensor, which would round a Python number to float32."""
-
-    def to_tensor(self: Any, value: object, name: str) -> object:
-        results = None if self._trainer is None else self._trainer._results
-        return value if hasattr(results, "logfix_capture") else stock(self, value, name)
-
-    return to_tensor
 
 
 @with_changing_ints

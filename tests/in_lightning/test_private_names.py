@@ -1,9 +1,11 @@
 """Set-up checks each private name of Lightning and torchmetrics that the source uses."""
 
 import ast
+import inspect
 
 import pytest
-from support import ROOT, fit, logs
+import torchmetrics
+from support import NAMESPACE, ROOT, L, fit, logs
 
 from lightning_logfix import LogFixError, LogFixWarning
 
@@ -12,7 +14,7 @@ LIST = PACKAGE / "_lightning" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
 PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group"}
-OPTIONAL = {"_metric_callback"}  # W&B's, used only where it exists
+OPTIONAL = {"_define_metric", "_init_pid", "_telemetry_obj"}  # W&B's, used only where they exist
 OPTIONAL |= {
     "_enable_compute_groups",
     "_groups",
@@ -43,6 +45,38 @@ def test_a_checkpoint_callback_without_a_private_name_is_refused_at_setup(lab):
     del checkpoint._last_global_step_saved
     with pytest.raises(LogFixError, match=r"ModelCheckpoint\._last_global_step_saved not found"):
         trainer.fit(lab.module(), [0])
+
+
+def refusal(lab, *callbacks):
+    with pytest.raises(LogFixError) as caught:
+        fit(lab, logs(), 1, *callbacks)
+    return str(caught.value)
+
+
+def test_the_error_blames_torchmetrics_for_its_own_names(lab, monkeypatch):
+    monkeypatch.setattr("lightning_logfix._lightning.private_names._IN_METRIC", ("_renamed",))
+    message = refusal(lab)
+    assert f"torchmetrics {torchmetrics.__version__} differs" in message and NAMESPACE not in message
+
+
+def test_only_an_unsupported_release_is_blamed(lab, monkeypatch):
+    saver = type("Forgetful", (lab.callbacks.ModelCheckpoint,), {})()
+    del saver._last_global_step_saved
+    message = refusal(lab, saver)
+    assert "Forgetful._last_global_step_saved not found" in message
+    assert "is a supported release" in message and "Install Lightning" not in message
+    monkeypatch.setattr("lightning_logfix._lightning.check.NEWEST", (1, 9))
+    assert f"{NAMESPACE} {L.__version__} differs" in refusal(lab, saver)
+
+
+def test_the_error_names_a_changed_parameter_and_who_changed_it(lab, monkeypatch):
+    log = inspect.unwrap(L.LightningModule.log)
+    with monkeypatch.context() as patch:
+        patch.setattr(log, "__defaults__", (True, *log.__defaults__[1:]))
+        assert "`LightningModule.log` has other parameters (prog_bar)" in refusal(lab)
+    monkeypatch.setattr(L.LightningModule, "log", lambda self, name, value, weight=1: None)
+    message = refusal(lab)
+    assert "(weight)" in message and __file__ in message and "release" not in message
 
 
 def test_audit_mode_stands_aside_where_fix_mode_refuses(lab, monkeypatch):

@@ -1,6 +1,6 @@
 """A subclass of the Trainer's logger connector, through which the loops report their events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ class LoopEvents(Protocol):
     def write_epoch(self) -> None: ...
     def end_evaluation(self) -> None: ...
     def refresh(self, bar: bool) -> None: ...
-    def after_new_dicts(self) -> None: ...
+    def note_fetch(self, source: str, entries: Mapping[str, object]) -> None: ...
 
 
 class _Events:
@@ -76,12 +76,13 @@ def connector_class(stock: Any, replaces_stock: bool, passes_batch_idx: bool) ->
         return object.__new__, (stock,), {name: v for name, v in vars(self).items() if not name.startswith("logfix_")}
 
     members: dict[str, object] = {"logfix_stock": stock, "logfix_loader_at": int(passes_batch_idx)}
-    members["reset_metrics"] = _after(stock.reset_metrics, lambda self: self.logfix_run.after_new_dicts())
     if replaces_stock:
         members |= {name: _refreshed(name) for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")}
         members |= {**REPLACED, "should_reset_tensors": lambda self, fx: False}
     else:
         members |= {name: _after(getattr(stock, name), method) for name, method in REPLACED.items()}
+    for name in ("callback_metrics", "logged_metrics"):
+        members[name] = _noted(name, members.get(name, getattr(stock, name)))
     return type(stock.__name__, (stock,), {**members, "__reduce_ex__": __reduce_ex__})
 
 
@@ -92,6 +93,15 @@ def _after(stock: Callable[..., object], ours: Callable[..., object]) -> Callabl
         return result
 
     return both
+
+
+def _noted(name: str, inner: Any) -> property:
+    def read(self: _Events) -> object:
+        entries = inner.__get__(self)
+        self.logfix_run.note_fetch(name, entries)
+        return entries
+
+    return property(read)
 
 
 def _refreshed(name: str) -> property:

@@ -1,137 +1,121 @@
 """Notes which entries of `callback_metrics` and `logged_metrics` the callbacks ask for at a training epoch's end.
 
-A plain dict cannot tell, and a stand-in for the length of the hook would go stale in the hands of a callback that
-keeps it. So where it can matter, the Trainer's own dicts are of a subclass from the start.
+The dicts are plain ones, which cannot tell. But the connector sees which function fetches one, and that function's
+source says which names it looks up there.
 """
 
-import copy
-import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+import ast
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from traceback import walk_stack
-from typing import Any
+from functools import lru_cache
+from inspect import getattr_static
+from types import FrameType
 
-from lightning_logfix._lightning.interruptions import module_of
+from lightning_logfix._capture.location import parsed
+from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.keys import Location
 from lightning_logfix._model.loop import MetricRead
 
 _HOOK = "on_train_epoch_end"
-_DICTS = {"callback_metrics": "_callback_metrics", "logged_metrics": "_logged_metrics"}
-_MAX_READS = 1024
-
-
-class _Entries(dict[str, object]):
-    """Reads and writes as fast as a dict. Nothing that is made from it refers to LogFix."""
-
-    __slots__ = ("note",)
-    note: Callable[[object], None]
-
-    def __new__(cls, *args: Any, **entries: object) -> Any:
-        return dict(*args, **entries)  # Lightning rebuilds a mapping with `type(mapping)(...)`
-
-    def __copy__(self) -> dict[str, object]:
-        return dict(self)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> dict[str, object]:
-        return copy.deepcopy(dict(self), memo)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return OrderedDict, (), None, None, iter(self.items())  # `weights_only=True` would refuse a call of `dict`
-
-
-class _NotingEntries(_Entries):
-    """What the dicts are while the callbacks' hooks run."""
-
-    __slots__ = ()
-
-    def __getitem__(self, name: str) -> object:
-        self.note(name)
-        return super().__getitem__(name)
-
-    def __contains__(self, name: object) -> bool:
-        self.note(name)
-        return super().__contains__(name)
-
-    def get(self, name: str, default: object = None, /) -> object:
-        self.note(name)
-        return super().get(name, default)
+_INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_MAX_FETCHES = 256  # that are looked at in one epoch
 
 
 class MetricReads:
-    """Idle unless the module has an `on_train_epoch_end`, and so has a callback that runs before it."""
+    """Idle unless the module has an `on_train_epoch_end`, which runs after the callbacks'."""
 
-    def __init__(self, view: TrainerView) -> None:
-        self._view = view
-
-    def _readers(self) -> dict[int, object]:
-        kinds, own = self._view.namespace.root.callbacks, (f"{self._view.namespace.name}.", "lightning_logfix.")
-        return {
-            id(callback): callback
-            for callback in self._view.trainer.callbacks
-            if not isinstance(callback, kinds.ProgressBar | kinds.Checkpoint | kinds.EarlyStopping)
-            and not str(getattr(getattr(callback, _HOOK, None), "__module__", "")).startswith(own)
-        }
-
-    def prepare(self) -> None:
-        """Lightning has just made new dicts, so nobody holds them yet."""
-        if self._view.overrides(_HOOK) and self._readers():
-            for attribute in _DICTS.values():
-                connector, entries = self._view.trainer._logger_connector, dict.__new__(_Entries)
-                if type(stock := getattr(connector, attribute)) is dict and not stock:
-                    setattr(connector, attribute, entries)
+    def __init__(self, view: TrainerView, is_on: bool) -> None:
+        self._view, self._is_on, self._fetches_left = view, is_on, 0
+        self._reads: dict[tuple[int, str, str], MetricRead] = {}
 
     @contextmanager
-    def noting(self) -> Iterator[list[MetricRead]]:
-        """The list fills with the first read of each name by each callback."""
-        connector = self._view.trainer._logger_connector
-        dicts = {name: found for name, at in _DICTS.items() if type(found := getattr(connector, at)) is _Entries}
-        notes = _Notes(self._readers() if dicts else {})
-        for source, entries in dicts.items():
-            entries.note, entries.__class__ = notes.for_dict(source, entries), _NotingEntries
+    def noting(self) -> Iterator[Mapping[tuple[int, str, str], MetricRead]]:
+        """The result fills with the first read of each name by each callback."""
+        self._reads, self._fetches_left = {}, _MAX_FETCHES if self._is_on and self._view.overrides(_HOOK) else 0
         try:
-            yield notes.reads
+            yield self._reads
         finally:
-            for entries in dicts.values():
-                entries.__class__ = _Entries
-                entries.note = _ignore
+            self._fetches_left = 0
 
+    def note_fetch(self, source: str, entries: Mapping[str, object]) -> None:
+        if self._fetches_left > 0:
+            self._fetches_left -= 1
+            with contained("note a callback's read"):
+                self._note(source, entries, current_frames())
 
-def _ignore(name: object) -> None:
-    """For a thread that is in the middle of a read when the hooks end."""
-
-
-class _Notes:
-    """The reads of one epoch's end."""
-
-    def __init__(self, readers: dict[int, object]) -> None:
-        self._readers = readers
-        self._seen: set[tuple[int, str, str]] = set()
-        self.reads: list[MetricRead] = []
-
-    def for_dict(self, source: str, entries: dict[str, object]) -> Callable[[object], None]:
-        def note(name: object) -> None:
-            if isinstance(name, str) and len(self.reads) < _MAX_READS:
-                with contained("note a callback's read"):
-                    self._note(source, name, dict.get(entries, name))
-
-        return note
-
-    def _note(self, source: str, name: str, value: object) -> None:
-        reading = sys._getframe(3)
-        if module_of(reading).startswith("lightning_logfix."):
+    def _note(self, source: str, entries: Mapping[str, object], frames: list[FrameType]) -> None:
+        at = next((at for at, frame in enumerate(frames) if frame.f_code.co_name == "_call_callback_hooks"), 0)
+        call, namespace = frames[at].f_locals, self._view.namespace
+        reader, own = call.get("callback"), (f"{namespace.name}.", "lightning_logfix.")
+        users = (f for f in frames[:at] if not module_of(f).startswith(own) and f.f_code.co_name not in _INLINE)
+        is_bar = isinstance(reader, namespace.root.callbacks.ProgressBar)  # which fix mode runs last
+        if call.get("hook_name") != _HOOK or is_bar or (frame := next(users, None)) is None:
             return
-        calls = (frame for frame, _ in walk_stack(reading) if frame.f_code.co_name == "_call_callback_hooks")
-        call = next(calls, None)
-        if call is None or call.f_locals.get("hook_name") != _HOOK:
-            return
-        reader = self._readers.get(id(call.f_locals.get("callback")))
-        if reader is not None and (id(reader), source, name) not in self._seen:
-            self._seen.add((id(reader), source, name))
-            line = Location(f"{reading.f_code.co_filename}:{reading.f_lineno}")
-            self.reads.append(MetricRead(name, source, value, type(reader).__name__, line, _definition(reader)))
+        code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
+        lines = range(code.co_firstlineno, max(line or 0 for *_, line in code.co_lines()) + 1)
+        for key in _keys(parsed(code.co_filename), lines, source):
+            for name in (name for name in _values(key, scope) if isinstance(name, str)):
+                line = Location(f"{code.co_filename}:{key.lineno}")
+                read = MetricRead(name, source, entries.get(name), type(reader).__name__, line, _definition(reader))
+                self._reads.setdefault((id(reader), source, name), read)
+
+
+@lru_cache(maxsize=64)
+def _keys(tree: ast.Module | None, lines: range, source: str, is_parameter: bool = False) -> list[ast.expr]:
+    """What these lines look up in the dict, themselves or through a helper in the same file that they pass it to.
+
+    A variable that they set once stands for its value, or for its loop's items.
+    """
+    everything = list(ast.walk(tree)) if tree else []
+    nodes = [node for node in everything if getattr(node, "lineno", 0) in lines]
+    nodes += [loop for node in nodes for loop in getattr(node, "generators", ())]
+    bound: dict[str, list[ast.expr]] = {}
+    for node in nodes:
+        match node:
+            case ast.Assign([target], value) | ast.For(target, value) | ast.comprehension(target, value):
+                bound.setdefault(ast.unparse(target), []).append(value)
+
+    def meant(node: ast.expr) -> ast.expr:
+        return values[0] if len(values := bound.get(ast.unparse(node), [])) == 1 else node
+
+    def is_dict(node: ast.expr) -> bool:
+        return getattr(meant(node), "id" if is_parameter else "attr", None) == source
+
+    keys = []
+    for node in nodes:
+        match node:
+            case (
+                ast.Subscript(held, key, ast.Load())
+                | ast.Compare(key, [ast.In() | ast.NotIn()], [held])
+                | ast.Call(ast.Attribute(held, "get"), [key, *_])
+            ) if is_dict(held):
+                keys.append(meant(key))
+            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name) as called, args) if not is_parameter:
+                helpers = [found for found in everything if isinstance(found, ast.FunctionDef) and found.name == name]
+                for helper in helpers[: len(helpers) == 1]:
+                    parameters = [found.arg for found in helper.args.args[isinstance(called, ast.Attribute) :]]
+                    passed = dict(zip(parameters, args, strict=False))
+                    body = range(helper.lineno, (helper.end_lineno or 0) + 1)
+                    inner = [key for held in passed if is_dict(passed[held]) for key in _keys(tree, body, held, True)]
+                    keys += [meant(passed.get(ast.unparse(key), key)) for key in inner]
+    return keys
+
+
+def _values(node: ast.expr, scope: Mapping[str, object]) -> list[object]:
+    """Of a literal, a variable or an attribute, or the items of that. None of the user's code runs."""
+    value: object = None
+    match node:
+        case ast.Tuple(items) | ast.List(items):
+            return [value for item in items for value in _values(item, scope)]
+        case ast.Constant(constant):
+            value = constant
+        case ast.Name(name):
+            value = scope.get(name)
+        case ast.Attribute(owner, name):
+            value = next((getattr_static(found, name, None) for found in _values(owner, scope)), None)
+    return list(value) if isinstance(value, list | tuple | set | dict) else [value]
 
 
 def _definition(callback: object) -> Location | None:

@@ -75,7 +75,7 @@ class Run(ABC):
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
         self._checks = {rule.name for rule in rules if view.fitting and rule.name not in options.ignore}
-        self._reads, self._metric_calls = MetricReads(view), MetricCalls()
+        self._reads, self._metric_calls = MetricReads(view, "early-read" in self._checks), MetricCalls()
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
         self.is_trial = False
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
@@ -141,11 +141,9 @@ class Run(ABC):
                     names = frozenset(name for name in list(view.dicts().callback) if isinstance(name, str))
                     self.auditor.emit(CheckpointSaved(str(path), namings, names))
 
-    def after_new_dicts(self) -> None:
-        """Lightning has replaced `callback_metrics` and the other two with empty ones."""
-        if "early-read" in self._checks:
-            with self.auditor.checking("early-read"):
-                self._reads.prepare()
+    def note_fetch(self, source: str, entries: Mapping[str, object]) -> None:
+        """Someone has fetched `callback_metrics` or `logged_metrics` from the Trainer."""
+        self._reads.note_fetch(source, entries)
 
     def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:  # noqa: B027 - only fix mode dates its rows
         """Lightning has loaded its weights."""
@@ -262,7 +260,7 @@ class Run(ABC):
         with self._reads.noting() as reads:
             call()
         if reads:
-            self.auditor.emit(MetricsRead(reads))
+            self.auditor.emit(MetricsRead(list(reads.values())))
 
     def around_monitors(self, call: Call) -> None:
         self.follow(self.engine.training.end_module_hooks)

@@ -1,19 +1,27 @@
 """Callbacks that read at the training epoch's end. The module's hook logs 5, 7 and 9 there."""
 
-import copy
 import io
 
 import pytest
 import torch
 from support import EPOCH_ONLY, callback, fit, logs
+from torch.utils._pytree import tree_map
 from torchmetrics import MaxMetric
 from user_script import applied, mode, run  # noqa: F401
+
+from lightning_logfix._regression.lab import data
 
 SCRIPT = """
 seen = []
 
-def look_up(metrics, name):
+WATCHED = "score"
+
+def look_up(metrics, name, label=''):
     return metrics[name] if name in metrics else None
+
+def fetch(trainer, name):
+    metrics = trainer.callback_metrics
+    return metrics.get(name)
 
 class Model(L.LightningModule):
     def __init__(self):
@@ -32,8 +40,7 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 class ScoreReader(L.Callback):
-    def on_train_start(self, trainer, pl_module):
-        self.kept = trainer.callback_metrics
+    monitor, monitors, other, table = "score", ["score", "highest"], "t", {{"score": 1}}
 
     def on_train_epoch_end(self, trainer, pl_module):
         value = {read}
@@ -54,7 +61,10 @@ def go(lab, source, epochs=3, folder="."):
     [
         "trainer.callback_metrics.get('score')",
         "trainer.logged_metrics.get('highest')",
-        "look_up(self.kept, 'score')",
+        "trainer.callback_metrics.get(self.monitor)",
+        "trainer.callback_metrics.get(WATCHED, None)",
+        "[trainer.callback_metrics.get(name) for name in self.monitors][0]",
+        "fetch(trainer, 'score')",
         "[look_up(trainer.callback_metrics, name) for name in ('score', 'highest')][0]",
     ],
 )
@@ -64,6 +74,24 @@ def test_it_is_one_finding_and_the_fix_mends_it(lab, read):
     (finding,) = lab.logfix.findings
     assert (finding.rule, finding.logged, finding.correct) == ("early-read", 5, 7)
     assert (go(lab, applied(source, finding)), lab.logfix.findings) == ([(0, 5), (1, 7), (2, 9)], [])
+
+
+@pytest.mark.usefixtures("mode")
+@pytest.mark.parametrize(
+    "read",
+    [
+        "trainer.callback_metrics.get(self.other, len(self.monitor))",
+        "self.table['score'] + trainer.callback_metrics.get('t', 0)",
+        "look_up(trainer.callback_metrics, 't', 'score')",
+        "print('score', trainer.callback_metrics)",
+        "trainer.callback_metrics['score'] = torch.tensor(1.0)",
+        "len([name for name in trainer.callback_metrics if name != 'score'])",
+        "trainer.callback_metrics.get('score' + '_step')",
+    ],
+)
+def test_naming_the_key_is_not_reading_it(lab, read):
+    assert len(go(lab, SCRIPT.format(read=read))) == 3
+    assert lab.logfix.findings == []
 
 
 @pytest.mark.usefixtures("mode")
@@ -97,13 +125,22 @@ def test_reads_that_are_in_time_or_of_other_keys(lab):
 
 
 @pytest.mark.usefixtures("mode")
-def test_the_dict_stays_the_trainers_own_and_its_copies_are_plain(lab):
-    kept, copies, file = [], [], io.BytesIO()
+def test_a_fetch_by_lightning_is_not_the_scripts_read_after_the_fit(lab):
+    stopper = lab.callbacks.EarlyStopping("t", strict=False, check_on_train_epoch_end=True)
+    trainer = lab.trainer(callback(on_train_epoch_end=stopper.on_train_epoch_end), max_epochs=2)
+    trainer.fit(lab.module(training_step=logs(), **SCORE), data(1))
+    assert (trainer.callback_metrics["score"], lab.logfix.findings) == (7, [])
+
+
+@pytest.mark.usefixtures("mode")
+def test_the_dict_is_the_trainers_own_and_a_plain_one(lab):
+    kept, kinds, numbers, file = [], [], [], io.BytesIO()
 
     def epoch_end(self, trainer, module):
         kept.append(metrics := trainer.callback_metrics)
         metrics["by_hand"] = torch.tensor(1.0)
-        copies.extend([copy.copy(metrics), copy.deepcopy(metrics), metrics.copy(), {**metrics}, metrics | {}])
+        kinds.extend([type(metrics), type(trainer.logged_metrics)])
+        numbers.append(tree_map(float, metrics))
         if trainer.current_epoch == 1:
             torch.save(metrics, file)
 
@@ -114,7 +151,8 @@ def test_the_dict_stays_the_trainers_own_and_its_copies_are_plain(lab):
     trainer = fit(lab, logs(), [3], keeper, module=SCORE, max_epochs=2)
     assert len(kept) == 4 and all(metrics is kept[0] for metrics in kept)
     assert kept[0] == trainer.callback_metrics == {"t": 3, "score": 7, "by_hand": 1}
-    assert {type(metrics) for metrics in (*copies, trainer.callback_metrics, trainer.logged_metrics)} == {dict}
+    assert kinds == [dict] * 4
+    assert numbers == [{"t": 3, "by_hand": 1}, {"t": 3, "score": 5, "by_hand": 1}]
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {"t": 3, "score": 5, "by_hand": 1}
     assert not lab.logfix.findings
 

@@ -23,7 +23,9 @@ class EarlyRead(Rule):
 
     Lightning runs that hook on the callbacks first, then on the module, and last on checkpoints and early
     stopping. So the callback finds nothing in the first epoch, and the previous epoch's value in each
-    later one. Reads by `[]`, `get` and `in` count, of `callback_metrics` and of `logged_metrics`.
+    later one. Reads by `[]`, `get` and `in` count, of `callback_metrics` and of `logged_metrics`, in
+    the function that fetches the dict from the Trainer or in a helper in its file. The name must be a
+    literal, a variable or an attribute. A dict that is copied, or kept from an earlier hook, is not followed.
     """
 
     name = "early-read"

@@ -1,10 +1,10 @@
 """Runs a function on gloo ranks, each in a process of its own, so that a hang or a crash is only a result."""
 
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from multiprocessing.context import ForkContext, ForkServerContext, SpawnContext
 
 _LAUNCHER_VARIABLES = ("RANK", "GROUP_RANK", "NODE_RANK", "SLURM_NTASKS", "SLURM_PROCID", "TORCHELASTIC_RUN_ID")
+_LOOPBACKS = ("lo", "lo0", "Loopback Pseudo-Interface 1")  # on Linux, macOS and Windows
+
+
+class CannotConnect(Exception):
+    """The ranks cannot meet on this machine, whatever their work is."""
 
 
 class Failure(NamedTuple):
@@ -88,12 +93,27 @@ def _prepare(cluster: Cluster, rank: int) -> None:
     for name in _LAUNCHER_VARIABLES:
         os.environ.pop(name, None)
     if cluster.ranks > 1:
-        # LOCAL_RANK tells Lightning that the processes exist. They talk over loopback.
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=loopback)
-        store = dist.FileStore(str(cluster.folder / "rendezvous"), cluster.ranks)  # type: ignore[attr-defined]
-        store.set(f"ready{rank}", "")
-        store.wait([f"ready{other}" for other in range(cluster.ranks)])  # a slow start must not use up the patience
-        dist.GroupMember.WORLD = None  # a forked copy of the parent's
-        timeout = timedelta(seconds=cluster.patience)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=cluster.ranks, timeout=timeout)
+        try:
+            _connect(cluster, rank)
+        except (RuntimeError, OSError) as error:
+            raise CannotConnect(f"gloo cannot connect ranks here: {error}".splitlines()[0]) from error
+
+
+def _connect(cluster: Cluster, rank: int) -> None:
+    # LOCAL_RANK tells Lightning that the processes exist.
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=_loopback())
+    store = dist.FileStore(str(cluster.folder / "rendezvous"), cluster.ranks)  # type: ignore[attr-defined]
+    store.set(f"ready{rank}", "")
+    store.wait([f"ready{other}" for other in range(cluster.ranks)])  # a slow start must not use up the patience
+    dist.GroupMember.WORLD = None  # a forked copy of the parent's
+    timeout = timedelta(seconds=cluster.patience)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=cluster.ranks, timeout=timeout)
+
+
+def _loopback() -> str:
+    """The first name that gloo accepts. Without one it would listen on the machine's network."""
+    for name in _LOOPBACKS:
+        with suppress(RuntimeError, ValueError):
+            dist.ProcessGroupGloo.create_device(interface=name)
+            return name
+    raise OSError(f"no loopback interface, by the name of {' or '.join(map(repr, _LOOPBACKS))}")

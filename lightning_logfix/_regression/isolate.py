@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lightning_logfix._lightning.processes import Cluster, Failure, run_on_ranks
+from lightning_logfix._lightning.processes import CannotConnect, Cluster, Failure, run_on_ranks
 from lightning_logfix._regression.lab import Lab
 
 if TYPE_CHECKING:
     from multiprocessing.context import ForkServerContext, SpawnContext
 
-__all__ = ["Failure", "Job", "run"]
+__all__ = ["CannotConnect", "Failure", "Job", "run"]
 
 
 class Job(NamedTuple):

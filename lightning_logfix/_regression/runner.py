@@ -46,8 +46,9 @@ def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[object, 
     failures = [result for result in results if isinstance(result, isolate.Failure)]
     if not failures:
         return _plain(results[0]), ""
-    if failures[0].kind == CannotRun.__name__:
-        raise CannotRun(failures[0].message)
+    for failure in failures:
+        if failure.kind in (CannotRun.__name__, isolate.CannotConnect.__name__):
+            raise CannotRun(failure.message)
     # Collectives that do not match time out or abort, by chance.
     stuck = any(failure.kind in ("hangs", "crashes") or "gloo" in failure.details for failure in failures)
     return "hangs or crashes" if stuck else failures[0].kind, failures[0].details

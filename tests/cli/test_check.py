@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import pytest
 from support import NAMESPACE
 
 from lightning_logfix.__main__ import main
-from lightning_logfix._regression.case import CASES
+from lightning_logfix._lightning import processes
+from lightning_logfix._regression import isolate
+from lightning_logfix._regression.runner import CASES
 
 
 @pytest.fixture
@@ -38,6 +41,20 @@ def test_wrong_answer_fails_and_a_missing_tool_is_skipped(check, monkeypatch):
     status, output = check("B1", "A1b-inductor")
     assert (status, output.out.splitlines()[-1]) == (1, "0 passed, 1 failed, 1 skipped")
     assert "LOGFIX IS WRONG" in output.out and "skipped: no C++ compiler" in output.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_loopback", [True, False])
+def test_ranks_find_the_loopback_or_the_case_is_skipped(check, monkeypatch, has_loopback):
+    names = ("no-such-0", *processes._LOOPBACKS * has_loopback)
+    monkeypatch.setattr(processes, "_LOOPBACKS", names)
+    monkeypatch.setattr(isolate, "_context", lambda: multiprocessing.get_context("fork"))  # so that ranks see them
+    status, output = check("C1")
+    assert (status, output.out.splitlines()[-1]) == (
+        0,
+        f"{has_loopback:d} passed, 0 failed, {1 - has_loopback} skipped",
+    )
+    assert has_loopback or "no loopback interface, by the name of 'no-such-0'" in output.out
 
 
 def test_unknown_case_is_an_error(check, capsys):

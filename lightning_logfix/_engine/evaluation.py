@@ -222,7 +222,7 @@ class Evaluation(FixingStage, EvaluationStage):
         if self.at.fitting:
             return RowPlace(self._x_axis.now(self.at.step), self.at.epoch, "evaluation")
         weights = self._control.tested_weights()
-        return RowPlace(weights.x, weights.epoch, "evaluation", weights.from_checkpoint)
+        return RowPlace(weights.x, weights.epoch, "evaluation", weights.from_checkpoint, outside_fit=True)
 
     def _axis_epoch(self, tag: str) -> int | None:
         at, axes = self.at, self._writer.axes

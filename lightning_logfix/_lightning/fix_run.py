@@ -87,8 +87,6 @@ class FixRun(Run):
         self._undo.callback(self._signals.release)
         self._undo.callback(self._padding.close)
         self._undo.callback(self._order.resumed.uncover_gaps)
-        for sink in self.loggers.sinks():
-            sink.watch(self._undo)
 
     def saved_state(self) -> SavedState:
         return self._saver.saved_state()

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_logfix._checkpoint.state import Logs
-from lightning_logfix._lightning import csv_writer, hp_metric, namespace
+from lightning_logfix._lightning import csv_writer, hp_metric, namespace, wandb_axes
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.csv_rewind import CsvRewind, Mark
 from lightning_logfix._lightning.interruptions import current_frames, module_of
@@ -29,7 +29,10 @@ def trainer_being_built() -> tuple[Any, Iterable[object]]:
 
 
 def guard(trainer: Any, loggers: Iterable[object]) -> None:
-    """Keep these loggers from erasing their CSV files."""
+    """Keep these loggers from erasing their CSV files, and start to note what the user defines in W&B."""
+    if _loggers(loggers, "WandbLogger"):
+        with contained("follow W&B's definitions"):
+            wandb_axes.listen()
     # A spawned worker does not know its global rank yet.
     if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0:
         for logger in _loggers(loggers, "CSVLogger"):

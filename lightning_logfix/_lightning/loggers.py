@@ -1,18 +1,17 @@
 """What sets the loggers apart. A logger's quirk is a subclass of `LoggerSink` here, and nothing else."""
 
+import re
 import textwrap
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning import hp_metric
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.queued_writes import loggers_to_write
 from lightning_logfix._lightning.tensorboard_rows import write_row
 from lightning_logfix._lightning.view import TrainerView
+from lightning_logfix._lightning.wandb_axes import axes_of
 from lightning_logfix._model.errors import contained
 from lightning_logfix._output.writer import Occasion, Row
 
@@ -61,6 +60,9 @@ class LoggerSink:
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
         self.write({**row, "epoch": epoch} if self.epoch_is_column else row, x, occasion)
 
+    def xs_to_reach(self, tags: Iterable[str]) -> dict[str, int]:
+        return {}
+
     def save(self) -> None:
         self.logger.save()
 
@@ -73,8 +75,9 @@ class LoggerSink:
     def show_report(self, text: str, step: int) -> None:
         """For a logger that has a place for text."""
 
-    def watch(self, undo: ExitStack) -> None:
-        """Fix mode's run starts. Whatever this changes on the logger, `undo` must take back."""
+    def _prefixed(self, name: str) -> str:
+        """For a logger that takes a `prefix`."""
+        return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name
 
 
 class CSVSink(LoggerSink):
@@ -113,17 +116,18 @@ class MLFlowSink(LoggerSink):
     serves = "MLFlowLogger"
     plots_epochs = True
 
+    def xs_to_reach(self, tags: Iterable[str]) -> dict[str, int]:
+        """A run's value is its point with the highest step. The store is asked, as other Trainers may have written."""
+        client, run_id, found = self.logger.experiment, self.logger.run_id, {}
+        with contained("read MLflow's earlier points"):
+            stored = client.get_run(run_id).data.metrics if run_id else {}  # only rank 0 has a run
+            for tag in tags:
+                if (name := re.sub(r"[^a-zA-Z0-9_/. -]", "", self._prefixed(tag))) in stored:  # as the logger spells it
+                    found[tag] = max(point.step for point in client.get_metric_history(run_id, name))
+        return found
+
     def show_report(self, text: str, step: int) -> None:
         self.logger.experiment.log_text(self.logger.run_id, text, "logfix-report.txt")
-
-
-@dataclass
-class _WandbAxes:
-    """What has been defined through one logger, which may serve many fits."""
-
-    users_own: set[str] = field(default_factory=set)  # names and patterns
-    by_epoch: set[str] = field(default_factory=set)
-    defining: bool = False
 
 
 class WandbSink(LoggerSink):
@@ -131,60 +135,26 @@ class WandbSink(LoggerSink):
 
     serves = "WandbLogger"
     plots_epochs = epoch_is_column = True
-    _by_logger: ClassVar[WeakKeyDictionary[object, _WandbAxes]] = WeakKeyDictionary()
-
-    def __init__(self, logger: Any) -> None:
-        super().__init__(logger)
-        self._axes = self._by_logger.setdefault(logger, _WandbAxes())
-        self._defined: set[str] = set()  # by this sink, as the logger may have a new W&B run by now
-
-    def watch(self, undo: ExitStack) -> None:
-        """W&B cannot be asked which axes are set, so the user's `define_metric` calls are noted as they pass."""
-        run = self.logger.experiment
-        if not hasattr(type(run), "_metric_callback") or "_metric_callback" in vars(run):
-            return
-        commit, axes = run._metric_callback, self._axes
-
-        def note(record: Any) -> None:
-            if record.step_metric and not axes.defining:
-                axes.users_own.add(record.name or record.glob_name)
-            commit(record)
-
-        vars(run)["_metric_callback"] = note
-        undo.callback(vars(run).pop, "_metric_callback")
 
     def write(self, row: Row, x: int, occasion: Occasion) -> None:
-        follows_tensorboard = self.logger._wandb_init.get("sync_tensorboard")
-        tags = self._axes.by_epoch & row.keys()
-        self._axes.by_epoch -= tags
-        self._set_axis(tags, "global_step" if follows_tensorboard else "trainer/global_step")
         super().write(row, x, occasion)
+        axes = axes_of(run := self.logger.experiment)
+        if names := axes.by_epoch.intersection(map(self._prefixed, row)):
+            axes.by_epoch -= names
+            follows_tensorboard = self.logger._wandb_init.get("sync_tensorboard")
+            axes.define(run, names, "global_step" if follows_tensorboard else "trainer/global_step")
 
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
-        tags = row.keys() - (self._axes.by_epoch & self._defined)
-        self._axes.by_epoch |= tags
-        self._defined |= tags
-        self._set_axis(tags, self._prefixed("epoch"))
+        # The row comes first: W&B applies a pattern, such as "*", only to a key that has no definition yet.
         super().write({**row, "epoch": x}, step, occasion)
+        axes = axes_of(run := self.logger.experiment)
+        names = set(map(self._prefixed, row)) - axes.by_epoch
+        axes.by_epoch |= names
+        axes.define(run, names, self._prefixed("epoch"))
 
     def show_report(self, text: str, step: int) -> None:
         # Not with `log`, which would move W&B's own step.
         self.logger.experiment.summary[self._prefixed("logfix-report")] = text
-
-    def _set_axis(self, tags: set[str], axis: str) -> None:
-        users_own = self._axes.users_own
-        for name in sorted(map(self._prefixed, tags)):
-            define = getattr(self.logger.experiment, "define_metric", None)
-            taken = any(name == own or (own[-1] == "*" and name.startswith(own[:-1])) for own in users_own)
-            if define is not None and not taken and "*" not in name:  # W&B would read the name as a pattern
-                self._axes.defining = True
-                try:
-                    define(name, step_metric=axis)
-                finally:
-                    self._axes.defining = False
-
-    def _prefixed(self, name: str) -> str:
-        return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name
 
 
 def _sink_for(logger: object) -> LoggerSink:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from lightning_logfix._model.axes import Axes
@@ -31,6 +31,9 @@ class RowSink(Protocol):
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
         """A row whose x is an epoch, made at this step and epoch."""
 
+    def xs_to_reach(self, tags: Iterable[str]) -> Mapping[str, int]:
+        """By tag, the x below which a new point would not become the value that the logger shows for the run."""
+
     def save(self) -> None: ...
 
 
@@ -41,6 +44,7 @@ class RowPlace(NamedTuple):
     epoch: int
     occasion: Occasion
     from_checkpoint: bool = False  # it is about weights that later rows may have passed
+    outside_fit: bool = False  # a result of `test` or `validate`, which must become the run's value
 
 
 class RowWriter:
@@ -192,10 +196,16 @@ class RowWriter:
         tags = [tag for tag in row if tag != "epoch" and tag not in by_epoch]
         placed = self.axes.on_steps(tags, at.x, gap=at.from_checkpoint)
         for sink in self._written_sinks():
-            moved = by_epoch if self._plots_epochs(sink) else {}
             own = {at.x: tags} if at.from_checkpoint and not sink.hides_repeats else placed
-            rows = {x: {tag: row[tag] for tag in same} for x, same in own.items()}
-            rows.setdefault(at.x, {}).update({tag: row[tag] for tag in by_epoch if tag not in moved})
+            xs = {tag: x for x, same in own.items() for tag in same}
+            xs |= by_epoch if self._plots_epochs(sink) else dict.fromkeys(by_epoch, at.x)
+            if at.outside_fit:
+                xs |= {tag: x + 1 for tag, x in sink.xs_to_reach(xs).items() if x > xs[tag]}
+            moved = {tag: xs.pop(tag) for tag in by_epoch if self._plots_epochs(sink)}
+            rows: dict[int, Row] = {}
+            for tag, x in xs.items():
+                rows.setdefault(x, {})[tag] = row[tag]
+            rows.setdefault(at.x, {})
             if "epoch" in row or self._takes_epoch(sink, at, last_epoch_x, bool(rows[at.x])):
                 rows[at.x]["epoch"] = row.get("epoch", at.epoch)
             for x, part in rows.items():

@@ -55,6 +55,9 @@ class Sink:
     def write(self, row, x, occasion):
         self.rows.append((x, dict(row)))
 
+    def xs_to_reach(self, tags):
+        return {}
+
     def write_by_epoch(self, row, x, step, epoch, occasion):
         self.rows_by_epoch.append((x, dict(row)))
 

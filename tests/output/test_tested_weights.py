@@ -63,6 +63,36 @@ def test_tensorboard_hides_no_earlier_test(lab):
     assert lab.tensorboard_points("w") == [(20, 20), (21, 12)]
 
 
+@pytest.mark.parametrize("logfix", [False, True, {"epoch_axis": "epoch"}, {"x_axis": "samples"}])
+@pytest.mark.parametrize("new_trainers", [False, True])
+def test_mlflow_shows_the_latest_test(lab, logfix, new_trainers):
+    logger = lab.loggers.MLFlowLogger(tracking_uri=f"file:{lab.folder}/mlruns", prefix="a@")
+    trainer, shown = fitted(lab, logger=logger, logfix=logfix), []
+    trainer.save_checkpoint("end.ckpt")
+    for path in ("end.ckpt", "best.ckpt", "end.ckpt", "best.ckpt", None):
+        tester = lab.trainer(logger=logger, logfix=logfix) if new_trainers else trainer
+        tester.test(model(lab), data(1), ckpt_path=path, verbose=False)
+        shown.append(logger.experiment.get_run(logger.run_id).data.metrics["a-w"])
+    assert shown == [20, 12, 20, 12, 0]
+
+
+def test_only_mlflow_and_tensorboard_move_a_test_of_older_weights(lab):
+    with real_loggers(lab) as loggers:
+        trainer = fitted(lab, logger=loggers.all)
+        for path in (None, "best"):
+            trainer.test(trainer.lightning_module, data(1), ckpt_path=path, verbose=False)
+    assert loggers.xs("w") == everywhere([20, 12], tensorboard=[20, 21], mlflow=[20, 21])
+
+
+@pytest.mark.parametrize("logfix", [False, True])
+@pytest.mark.parametrize("interval", [1.0, 2])
+def test_mlflow_shows_a_validation_of_the_best_checkpoint(lab, logfix, interval):
+    logger = lab.loggers.MLFlowLogger(tracking_uri=f"file:{lab.folder}/mlruns")
+    trainer = fitted(lab, logger=logger, logfix=logfix, val_check_interval=interval)
+    trainer.validate(trainer.lightning_module, data(1), ckpt_path="best", verbose=False)
+    assert logger.experiment.get_run(logger.run_id).data.metrics["v"] == 0
+
+
 def test_on_the_samples_axis(lab):
     trainer = fitted(lab, logfix={"x_axis": "samples"})
     trainer.test(trainer.lightning_module, data(1), verbose=False)

@@ -1,10 +1,13 @@
 """The axes that a real, offline W&B run ends up with."""
 
+import inspect
+
 import pytest
 import wandb
 from support import callback, fit, logs
 from wandb_files import wandb_records
 
+from lightning_logfix._lightning import wandb_axes
 from lightning_logfix._regression.lab import data
 
 pytestmark = pytest.mark.slow
@@ -20,10 +23,15 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture
-def make_logger(lab, service):
+def make_logger(lab, service, monkeypatch):
+    """Each test starts as a new process does, in which LogFix has not yet met W&B."""
+    run_class = wandb.sdk.wandb_run.Run
+    monkeypatch.setattr(run_class, "_define_metric", inspect.unwrap(run_class._define_metric))
+    wandb_axes.listen.cache_clear()
     yield lambda **arguments: lab.loggers.WandbLogger(save_dir=str(lab.folder), offline=True, **arguments)
     wandb.finish()
     wandb.tensorboard.unpatch()  # `sync_tensorboard` patches it for the whole process
+    wandb_axes.listen.cache_clear()
 
 
 def axes(lab):
@@ -56,16 +64,64 @@ def test_axes_that_the_user_sets_in_hooks_stay_in_all_runs(lab, make_logger):
     logger, module = make_logger(), {"validation_step": validation_step, "setup": setup}
     trainer = fit(lab, logs(), 2, callback(on_fit_start=define), validation=1, module=module, logger=logger)
     trainer.validate(lab.module(**module), data(1), verbose=False)
-    assert "_metric_callback" not in vars(logger.experiment)
     found = axes(lab)
     assert (found["own"], found["in_setup"], found.get("val/own", found["val/*"])) == ("tokens",) * 3
     assert found["plain"] == found["summarised"] == "epoch"
 
 
-def test_the_step_axis_leaves_alone_what_was_set_before_the_run(lab, make_logger):
+def falls_and_rises(self, batch, i):
+    self.log_dict(dict.fromkeys(("v", "plain"), [3.0, 1.0, 2.0][self.current_epoch % 3]))
+
+
+def run_with(lab, logger, define, when, **arguments):
+    """Three epochs. `define` is called with the W&B run, at one of four times."""
+
+    def at(time):
+        return lambda *_, **__: time == when and define(logger.experiment)
+
+    at("before the Trainer")()
+    trainer = lab.trainer(callback(setup=at("setup"), on_fit_start=at("fit")), logger=logger, max_epochs=3, **arguments)
+    at("before fit")()
+    trainer.fit(lab.module(validation_step=falls_and_rises), data(2), data(1))
+
+
+TIMES = ["before the Trainer", "before fit", "setup", "fit"]
+
+
+@pytest.mark.parametrize("when", TIMES)
+@pytest.mark.parametrize("name", ["*", "v"])
+def test_the_users_summary_stays(lab, make_logger, name, when):
     logger = make_logger()
-    logger.experiment.define_metric("v", step_metric="tokens")
-    fit(lab, logs(), 2, validation=1, logger=logger, logfix={"epoch_axis": "step"})
+    run_with(lab, logger, lambda run: run.define_metric(name, summary="min"), when)
+    assert dict(logger.experiment.summary["v"]) == {"min": 1}
+    assert axes(lab).get("v") == (None if when == "before the Trainer" else "epoch")
+
+
+@pytest.mark.parametrize("when", TIMES)
+@pytest.mark.parametrize("name", ["v*", "v"])
+def test_the_users_axis_stays(lab, make_logger, name, when):
+    run_with(lab, make_logger(), lambda run: run.define_metric(name, step_metric="tokens"), when)
+    found = axes(lab)
+    assert found.get("v", found[name]) == "tokens"
+    assert found.get("plain") == (None if when == "before the Trainer" else "epoch")
+
+
+@pytest.mark.filterwarnings("ignore:There is a wandb run")
+@pytest.mark.parametrize(("defines", "axis"), [(False, "epoch"), (True, "tokens")])
+def test_a_run_that_the_user_has_started(lab, make_logger, defines, axis):
+    wandb.init(dir=str(lab.folder), mode="offline")
+    if defines:
+        wandb.define_metric("v", step_metric="tokens")
+    fit(lab, logs(), 2, validation=1, logger=make_logger())
+    assert axes(lab)["v"] == axis
+
+
+def test_an_axis_that_is_set_between_two_fits_stays(lab, make_logger):
+    logger = make_logger()
+    fit(lab, logs(), 4, validation=1, logger=logger)
+    wandb.define_metric("v", step_metric="tokens")
+    fit(lab, logs(), 4, validation=1, logger=logger)
+    fit(lab, logs(), 4, validation=1, logger=logger, val_check_interval=2)
     assert axes(lab)["v"] == "tokens"
 
 

@@ -5,6 +5,7 @@ fits, so the listener stays for as long as the process. It changes no call.
 """
 
 import os
+import sys
 from collections.abc import Iterable
 from functools import cache, wraps
 from importlib import import_module
@@ -13,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.namespace import NAMES
+from lightning_logfix._model.errors import contained
 
 _NOT_USERS = {__name__, *(f"{name}.loggers.wandb" for name in NAMES)}
 
@@ -67,3 +69,8 @@ def listen() -> bool:
 
     run_class._define_metric = define
     return True
+
+
+if sys.modules.get("wandb"):  # else `Trainer(...)` starts it. Lightning 2.0's logger defines metrics as it is made.
+    with contained("follow W&B's definitions"):
+        listen()

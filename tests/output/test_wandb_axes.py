@@ -1,10 +1,11 @@
 """The axes that a real, offline W&B run ends up with."""
 
-import inspect
+import subprocess
+import sys
 
 import pytest
 import wandb
-from support import callback, fit, logs
+from support import NAMESPACE, callback, fit, logs
 from wandb_files import wandb_records
 
 from lightning_logfix._lightning import wandb_axes
@@ -23,15 +24,11 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture
-def make_logger(lab, service, monkeypatch):
-    """Each test starts as a new process does, in which LogFix has not yet met W&B."""
-    run_class = wandb.sdk.wandb_run.Run
-    monkeypatch.setattr(run_class, "_define_metric", inspect.unwrap(run_class._define_metric))
-    wandb_axes.listen.cache_clear()
+def make_logger(lab, service):
+    wandb_axes.listen()  # as when LogFix is imported after W&B, which pytest's order of imports may not give
     yield lambda **arguments: lab.loggers.WandbLogger(save_dir=str(lab.folder), offline=True, **arguments)
     wandb.finish()
     wandb.tensorboard.unpatch()  # `sync_tensorboard` patches it for the whole process
-    wandb_axes.listen.cache_clear()
 
 
 def axes(lab):
@@ -94,7 +91,7 @@ def test_the_users_summary_stays(lab, make_logger, name, when):
     logger = make_logger()
     run_with(lab, logger, lambda run: run.define_metric(name, summary="min"), when)
     assert dict(logger.experiment.summary["v"]) == {"min": 1}
-    assert axes(lab).get("v") == (None if when == "before the Trainer" else "epoch")
+    assert axes(lab)["v"] == "epoch"
 
 
 @pytest.mark.parametrize("when", TIMES)
@@ -103,17 +100,40 @@ def test_the_users_axis_stays(lab, make_logger, name, when):
     run_with(lab, make_logger(), lambda run: run.define_metric(name, step_metric="tokens"), when)
     found = axes(lab)
     assert found.get("v", found[name]) == "tokens"
-    assert found.get("plain") == (None if when == "before the Trainer" else "epoch")
+    assert found["plain"] == "epoch"
 
 
-@pytest.mark.filterwarnings("ignore:There is a wandb run")
-@pytest.mark.parametrize(("defines", "axis"), [(False, "epoch"), (True, "tokens")])
-def test_a_run_that_the_user_has_started(lab, make_logger, defines, axis):
-    wandb.init(dir=str(lab.folder), mode="offline")
-    if defines:
-        wandb.define_metric("v", step_metric="tokens")
-    fit(lab, logs(), 2, validation=1, logger=make_logger())
-    assert axes(lab)["v"] == axis
+STEPS = {
+    "wandb": "import wandb",
+    "logfix": "from lightning_logfix import LogFix",
+    "init": "import wandb; wandb.init(mode='offline')",
+    "logger": "logger = lab.loggers.WandbLogger(offline=True, save_dir=os.getcwd())",
+    "define": "logger.experiment.define_metric('v', step_metric='tokens', summary='max')",
+    "trainer": "trainer = lab.trainer(logger=logger)",
+}
+
+
+@pytest.mark.parametrize(
+    ("order", "plain"),
+    [
+        ("wandb logfix logger define trainer", "epoch"),
+        ("logfix logger trainer define", "epoch"),
+        ("init logfix logger define trainer", "epoch"),
+        ("init logger define logfix trainer", None),
+    ],
+)
+def test_in_a_new_process_the_users_definition_stays_heard_or_not(lab, service, order, plain):
+    lines = [
+        f"import os; from lightning_logfix._regression.lab import Lab, data; lab = Lab({NAMESPACE!r}, '.')",
+        *map(STEPS.get, order.split()),
+        "model = lab.module(validation_step=lambda self, *_: self.log_dict({'v': 1, 'plain': 1}))",
+        "trainer.fit(model, data(1), data(1))",
+        "assert dict(logger.experiment.summary['v']) == {'max': 1}",
+        "logger.experiment.finish()",
+    ]
+    assert subprocess.run([sys.executable, "-c", "\n".join(lines)], timeout=120).returncode == 0
+    found = axes(lab)
+    assert (found["v"], found.get("plain")) == ("tokens", plain)
 
 
 def test_an_axis_that_is_set_between_two_fits_stays(lab, make_logger):

@@ -52,7 +52,7 @@ class Capture:
 
     def __init__(self, module: LoggingModule, resolver: Resolver, device: Device) -> None:
         self._module = module
-        self.is_tracing = dynamo.is_tracing  # for the routed `log`, which has no globals of its own
+        self.dynamo = dynamo  # for the routed `log`, which has no globals of its own
         self.outer: Any = module.module
         self.nested = module.nested
         self._left_out: set[tuple[str, str]] = set()  # by nested module and name

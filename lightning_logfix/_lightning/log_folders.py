@@ -31,8 +31,7 @@ def trainer_being_built() -> tuple[Any, Iterable[object]]:
 def guard(trainer: Any, loggers: Iterable[object]) -> None:
     """Keep these loggers from erasing their CSV files, and start to note what the user defines in W&B."""
     if _loggers(loggers, "WandbLogger"):
-        with contained("follow W&B's definitions"):
-            wandb_axes.listen()
+        wandb_axes.listen()
     # A spawned worker does not know its global rank yet.
     if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0:
         for logger in _loggers(loggers, "CSVLogger"):

@@ -72,7 +72,7 @@ def log(
         sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
     )
     # fmt: on
-    if capture is not None and hook is not None and capture.replaces_stock and not capture.is_tracing():
+    if capture is not None and hook is not None and capture.replaces_stock and not capture.dynamo.is_tracing():
         capture.log(call, value, batch_size)
     else:
         from lightning_logfix._lightning.routing import ROUTES

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.namespace import NAMES
-from lightning_logfix._model.errors import contained
 
 _NOT_USERS = {__name__, *(f"{name}.loggers.wandb" for name in NAMES)}
 
@@ -43,7 +42,10 @@ _by_run: WeakKeyDictionary[object, WandbAxes] = WeakKeyDictionary()
 
 
 def axes_of(run: object) -> WandbAxes:
-    return _by_run.get(run) or _by_run.setdefault(run, WandbAxes(run))
+    try:
+        return _by_run.get(run) or _by_run.setdefault(run, WandbAxes(run))
+    except TypeError:  # a stand-in for a run, which takes no weak reference
+        return WandbAxes(run)
 
 
 def _has_no_definitions(run: Any) -> bool:
@@ -56,8 +58,10 @@ def _has_no_definitions(run: Any) -> bool:
 @cache
 def listen() -> bool:
     """False for a W&B that has no such method."""
-    run_class = import_module("wandb.sdk.wandb_run").Run
-    if (stock := getattr(run_class, "_define_metric", None)) is None:  # `wandb.define_metric` is bound too early
+    try:
+        run_class = import_module("wandb.sdk.wandb_run").Run
+        stock = run_class._define_metric  # `wandb.define_metric` holds the public one from the run's start
+    except (ImportError, AttributeError):
         return False
 
     @wraps(stock)
@@ -72,5 +76,4 @@ def listen() -> bool:
 
 
 if sys.modules.get("wandb"):  # else `Trainer(...)` starts it. Lightning 2.0's logger defines metrics as it is made.
-    with contained("follow W&B's definitions"):
-        listen()
+    listen()

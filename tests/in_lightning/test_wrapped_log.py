@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo
 from support import EPOCH_ONLY, NAMESPACE, L, callback, fit, logs
 
 from lightning_logfix._regression.lab import data

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import wandb
@@ -134,6 +135,14 @@ def test_in_a_new_process_the_users_definition_stays_heard_or_not(lab, service, 
     assert subprocess.run([sys.executable, "-c", "\n".join(lines)], timeout=120).returncode == 0
     found = axes(lab)
     assert (found["v"], found.get("plain")) == ("tokens", plain)
+
+
+def test_a_disabled_run_and_a_stand_in_take_the_rows(lab, make_logger):
+    rows = []
+    stand_in = SimpleNamespace(log=rows.append, summary={}, id="0", name="0")
+    loggers = [lab.loggers.WandbLogger(mode="disabled"), make_logger(experiment=stand_in)]
+    fit(lab, logs(), 2, validation=[5], logger=loggers)
+    assert [row["v"] for row in rows if "v" in row] == [5]
 
 
 def test_an_axis_that_is_set_between_two_fits_stays(lab, make_logger):

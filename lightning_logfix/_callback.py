@@ -162,7 +162,7 @@ class LogFix(Callback):
         rules = [rule for rule in RULES.values() if options.mode in rule.modes]
         run = (FixRun if options.fixes else AuditRun)(view, self, options, self._state, rules)
         run.always_reports = words is not None or isinstance(self, LogFixFromEnvironment)
-        if options.verify and view.fitting:
+        if options.verify and not view.predicting:
             run.verify = partial(_verify, run)
         run.attach(on_end=lambda: self._end_run(run))
         self._runs.append(run)
@@ -220,9 +220,9 @@ def _in_charge(trainer: Any) -> LogFix | None:
 
 
 def _verify(run: Run) -> Revision:
-    from lightning_logfix._verification.after_fit import verify_fit  # few runs need it
+    from lightning_logfix._verification.after_run import verify_run  # few runs need it
 
-    return verify_fit(run)
+    return verify_run(run)
 
 
 def _deliver(

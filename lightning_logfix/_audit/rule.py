@@ -27,7 +27,7 @@ class Rule(Watcher):
     modes: ClassVar[tuple[str, ...]] = ("fix", "audit")
     order: ClassVar[int] = 0  # set by rules that explain a `Difference`; the lowest that does so gets it
     # What makes the value move, if `verify` can measure that. Its result then takes the place of this finding.
-    varies_with: ClassVar[Literal["batches", "ranks", None]] = None
+    varies_with: ClassVar[Literal["batches", "ranks", "evaluations", None]] = None
 
     def __init__(self, context: Context, metrics: MetricWatch) -> None:
         self.metrics = metrics

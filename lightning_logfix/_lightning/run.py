@@ -36,6 +36,7 @@ from lightning_logfix._model.errors import LogFixError, contained, warn
 from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
 from lightning_logfix._output.writer import Row
@@ -57,6 +58,8 @@ class Run(ABC):
     ) -> None:
         self.view, self.options, self.state, self._callback = view, options, state, callback
         self.keys = KeyTable(view.rank, view.mesh)
+        self.logging_callbacks: set[tuple[bool, int]] = set()  # whether in training, and the id; `verify` runs them
+        self.keys.on_added = self._note_caller
         self.loggers = Loggers(view)
         self._folders = LogFolders(view, state, self.keys)
         self._was_loaded = view.fitting and state.loaded_by_hand
@@ -102,6 +105,11 @@ class Run(ABC):
         if "scaled-gradient" in self._checks and view.scaling.scaler is not None:
             self.around["on_after_backward"] = self._around_after_backward
             self.around["on_before_optimizer_step"] = self._around_before_step
+
+    def _note_caller(self, key: Key) -> None:
+        for frame in current_frames() if key.id == key.root else ():
+            if frame.f_code.co_name == "_call_callback_hooks" and "callback" in frame.f_locals:
+                self.logging_callbacks.add((key.training, id(frame.f_locals["callback"])))
 
     def inputs(self) -> Inputs:
         view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)

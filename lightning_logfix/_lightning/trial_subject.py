@@ -1,4 +1,4 @@
-"""What `verify` evaluates: a module, its data, and what its hooks may read of the Trainer that it last had."""
+"""What `verify` runs: a module, its data, and what its hooks may read of the Trainer that it last had."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,12 @@ from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
 
+HOOKS = {
+    "train": ("training_step", "train_dataloader"),
+    "validate": ("validation_step", "val_dataloader"),
+    "test": ("test_step", "test_dataloader"),
+}
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -22,13 +28,41 @@ class Subject:
     module: Any
     dataloaders: object
     datamodule: Any
-    stage: str  # "validate" or "test"
+    stage: str  # "train", "validate" or "test"
     device: torch.device
     trainer: Any = None  # the user's
     epoch: int = 0
     global_step: int = 0
+    # The rest is known only at the end of a run with LogFix.
     is_set_up: bool = False
-    keys: list[Key] = field(default_factory=list)  # that the user's own evaluation has logged
+    keys: list[Key] = field(default_factory=list)
+    logged: dict[str, float] = field(default_factory=dict)  # each key's last epoch value, by id
+    loggers: set[int] | None = None  # the ids of the callbacks that have logged
+    limit: float = 1.0  # as `limit_val_batches`, for all ranks together
+    ranks: int = 1  # with batches of their own
+    has_same_weights: bool = True  # as when those values were logged
+
+    @property
+    def training(self) -> bool:
+        return self.stage == "train"
+
+    @property
+    def word(self) -> str:
+        """The stage in the names of its hooks."""
+        return "validation" if self.stage == "validate" else self.stage
+
+    @property
+    def title(self) -> str:
+        return "training" if self.training else self.word
+
+    @property
+    def accumulates(self) -> bool:
+        return self.training and getattr(self.trainer, "accumulate_grad_batches", 1) > 1
+
+    @property
+    def is_in_a_run(self) -> bool:
+        """A hook has called `verify`."""
+        return not self.is_set_up and _is_running(self.trainer)
 
     @property
     def precision(self) -> str:
@@ -55,6 +89,10 @@ class Subject:
         )
 
 
+def _is_running(trainer: Any) -> bool:
+    return trainer is not None and trainer.state.status == "running"
+
+
 def _weights(module: Module) -> list[torch.Tensor]:
     return [weight for owner in modules(module).values() for weight in owner.parameters(recurse=False)]
 
@@ -71,24 +109,46 @@ def given(module: Any, dataloaders: object, datamodule: object, stage: str, on_c
     if dataloaders is not None and datamodule is not None:
         raise ValueError("verify(dataloaders, datamodule=...): pass one of the two.")
     overrides = space.module("utilities.model_helpers").is_overridden
-    step, hook = ("test_step", "test_dataloader") if stage == "test" else ("validation_step", "val_dataloader")
+    step, hook = HOOKS[stage]
     if not overrides(step, module):
-        raise ValueError(f"verify(stage={stage!r}): {type(module).__name__} has no `{step}`. Choose the other stage.")
+        raise ValueError(f"verify(stage={stage!r}): {type(module).__name__} has no `{step}`. Choose another stage.")
     if dataloaders is None and not any(overrides(hook, owner) for owner in (datamodule, module) if owner is not None):
         raise ValueError(f"verify(stage={stage!r}): there is no data. Pass dataloaders, or a datamodule with `{hook}`.")
     device = torch.device("cpu") if on_cpu else next((weight.device for weight in _weights(module)), module.device)
     trainer = module._trainer if isinstance(module._trainer, space.root.Trainer) else None
+    if trainer is not None and device.type == "cpu" and not (on_cpu or _is_running(trainer)):
+        device = trainer.strategy.root_device  # Lightning has moved the module back
     position = () if trainer is None else (trainer.current_epoch, trainer.global_step)
     return Subject(space, module, dataloaders, datamodule, stage, device, trainer, *position)
 
 
-def after_fit(run: Run) -> Subject | None:
-    """As the fit's last validation saw it. None if there was none that logged."""
+def after_run(run: Run) -> list[Subject]:
+    """The stages in which the run has logged, each as its last epoch saw it."""
     view, at = run.view, run.engine.evaluation.at
-    trainer, loaders = view.trainer, view.epoch_loop.val_loop._combined_loader
-    # Some libraries give the sanity check names of its own, which have no history.
-    keys = [k for k in run.keys.local.values() if not k.training and (k.tag in run.state.history or k.metric)]
-    if loaders is None or at.sanity or not keys:
-        return None
-    facts = trainer.datamodule, "validate", view.device.device, trainer, at.epoch, at.global_step
-    return Subject(view.namespace, view.module, loaders, *facts, is_set_up=True, keys=keys)
+    trainer, history, subjects = view.trainer, run.state.history, []
+    loops = {"validate": view.epoch_loop.val_loop, "train": view.fit_loop}
+    for stage, loop in (loops if view.fitting else {view.run: getattr(trainer, f"{view.run}_loop")}).items():
+        training = stage == "train"
+        own = [key for key in run.keys.local.values() if key.training == training]
+        # Some libraries give the sanity check names of its own, which have no history.
+        keys = [key for key in own if key.on_epoch and (key.tag in history or key.metric)]
+        if training and trainer.accumulate_grad_batches > 1:
+            keys += [key for key in own if not key.on_epoch and key.per_batch and not (key.metric or key.is_axis)]
+        if not keys or loop._combined_loader is None or (at.sanity and not training):
+            continue
+        epoch = max(trainer.current_epoch - 1, 0) if training else at.epoch if view.fitting else trainer.current_epoch
+        step = at.global_step if stage == "validate" and view.fitting else trainer.global_step
+        limit = getattr(trainer, f"limit_{stage.replace('validate', 'val')}_batches")
+        subject = Subject(
+            *(view.namespace, view.module, loop._combined_loader, trainer.datamodule, stage, view.device.device),
+            *(trainer, epoch, step),
+            is_set_up=True,
+            keys=keys,
+            logged={k.id: history[k.tag][-1].value for k in keys if k.on_epoch and history.get(k.tag)},
+            loggers={callback for was_training, callback in run.logging_callbacks if was_training == training},
+            limit=limit * view.mesh.count if isinstance(limit, int) else limit,
+            ranks=view.mesh.count,
+            has_same_weights=not training and step == trainer.global_step,
+        )
+        subjects.append(subject)
+    return subjects

@@ -1,8 +1,8 @@
-"""Runs a module's evaluation hooks under throwaway Trainers, which print, log and save nothing."""
+"""Runs a module's hooks under throwaway Trainers, which print, log and save nothing."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.check import check
 from lightning_logfix._lightning.fix_run import FixRun
-from lightning_logfix._lightning.trial_subject import Subject
+from lightning_logfix._lightning.trial_strategy import idle_strategy, use_idle_optimizers
+from lightning_logfix._lightning.trial_subject import HOOKS, Subject
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.options import Options
 
 _SET_UP = ("prepare_data", "setup", "configure_model", "configure_sharded_model")
+_AROUND_A_RUN = ("setup", "on_fit_start", "on_train_start")  # they have run, if the module has had a Trainer
+_AFTER_A_RUN = ("teardown", "on_exception", "on_train_end", "on_fit_end")
 _MARK = "_is_logfix_trial"
 
 
@@ -34,6 +37,9 @@ class _QuietRun(FixRun):
     def _print_report(self) -> None: ...
 
 
+def _nothing(*_: object, **__: object) -> None: ...
+
+
 def is_trial(module: object) -> bool:
     """Its hooks are running under one of these Trainers."""
     return hasattr(getattr(module, "_trainer", None), _MARK)
@@ -45,9 +51,9 @@ class Trials:
     def __init__(self, subject: Subject, folder: Path) -> None:
         self._subject, self._folder, self._lightning = subject, folder, subject.namespace.root
         self._owners = [owner for owner in (subject.datamodule, subject.module) if owner is not None]
-        self._hook = "test_dataloader" if subject.stage == "test" else "val_dataloader"
+        self._hook = HOOKS[subject.stage][1]
         self._overrides = subject.namespace.module("utilities.model_helpers").is_overridden
-        self.callbacks: list[object] = []  # the module's own, from `configure_callbacks`
+        self.callbacks: list[Any] = []  # that take part
         self.loaders: list[Any] = []
         self.mixes_loaders = False
         self.foreign = (self._lightning.Trainer, self._lightning.loggers.Logger, self._lightning.LightningDataModule)
@@ -61,38 +67,60 @@ class Trials:
     def set_up(self) -> Iterator[None]:
         """The hooks that build the model and the data run once, as they may be slow, or draw new weights."""
         subject = self._subject
-        own = subject.module.configure_callbacks() or []
-        self.callbacks = list(filter(self._belongs_to_the_model, own if isinstance(own, Sequence) else [own]))
         teardowns = [] if subject.is_set_up else [owner.teardown for owner in self._owners]
-        self._skip("teardown", "on_exception", "configure_callbacks")
+        self.skip(*_AFTER_A_RUN, "configure_callbacks", *_AROUND_A_RUN[1:] * (subject.trainer is not None))
         if not subject.is_set_up:
             self._evaluate(self._trainer(batches=0), subject.dataloaders)
-        self._skip(*_SET_UP)
+        self.skip(*_SET_UP)
         loaders = subject.dataloaders
         if loaders is None:
             loaders = getattr(next(owner for owner in self._owners if self._overrides(self._hook, owner)), self._hook)()
         combined = subject.namespace.module("utilities.combined_loader").CombinedLoader
-        self._combined = loaders if isinstance(loaders, combined) else combined(loaders, "sequential")
+        self._combined = (
+            loaders
+            if isinstance(loaders, combined)
+            else combined(loaders, "max_size_cycle" if subject.training else "sequential")
+        )
         self.loaders = list(self._combined.flattened)
         self.mixes_loaders = len(self.loaders) > 1 and self._combined._mode != "sequential"
         try:
             yield
         finally:
             for teardown in teardowns:
-                teardown(subject.stage)
+                teardown("fit" if subject.training else subject.stage)
 
-    def _belongs_to_the_model(self, callback: Any) -> bool:
-        kinds = self._lightning.callbacks
-        loop_only = (kinds.Checkpoint, kinds.EarlyStopping, kinds.ProgressBar, kinds.ModelSummary)
-        is_ours = any(base.__module__.startswith("lightning_logfix.") for base in type(callback).__mro__)
-        return not (is_ours or isinstance(callback, loop_only))
+    def prepare(self, callback: object) -> None:
+        """Leave it only the hooks of a loop, and those that set it up if no Trainer has."""
+        is_set_up = any(callback is known for known in getattr(self._subject.trainer, "callbacks", ()))
+        vars(callback).update(dict.fromkeys((*_AFTER_A_RUN, *_AROUND_A_RUN * is_set_up), _nothing))
 
-    def _skip(self, *hooks: str) -> None:
+    def call(self, hooks: Iterable[str], callbacks: Sequence[object], of_module: bool) -> None:
+        """Outside a loop. What they log is dropped."""
+        trainer, module = self._trainer(), self._subject.module
+        trainer.strategy.connect(module)
+        module.trainer, trainer.datamodule = trainer, self._subject.datamodule
+        with ExitStack() as undo:
+            for owner in (module, *callbacks):
+                undo.callback(vars(owner).update, {n: vars(owner)[n] for n in ("log", "log_dict") if n in vars(owner)})
+                for name in ("log", "log_dict"):
+                    vars(owner)[name] = _nothing
+                    undo.callback(vars(owner).pop, name)
+            for hook in hooks:
+                for callback in callbacks:
+                    getattr(callback, hook)(trainer, module)
+                if of_module:
+                    getattr(module, hook)()
+
+    def overrides(self, hook: str) -> bool:
+        """The module or a callback that takes part has it."""
+        return any(self._overrides(hook, owner) for owner in (self._subject.module, *self.callbacks))
+
+    def skip(self, *hooks: str) -> None:
         for owner in self._owners:
             for hook in hooks:
                 parent = self._lightning.LightningModule if owner is self._subject.module else None
                 if hasattr(parent or self._lightning.LightningDataModule, hook) and self._overrides(hook, owner):
-                    vars(owner)[hook] = lambda *_, **__: None
+                    vars(owner)[hook] = _nothing
 
     def share(self, indices: list[object], rank: int, ranks: int) -> Iterable[object]:
         """A rank's samples, by the sampler that Lightning would put in."""
@@ -107,7 +135,7 @@ class Trials:
         inference_mode: bool,
         ranks: int = 1,
     ) -> list[Finding]:
-        """One evaluation in fix mode, and what the audit finds in it. Several ranks need their process group."""
+        """One epoch in fix mode, and what the audit finds in it. Several ranks need their process group."""
         subject, runs = self._subject, []
 
         def setup(callback: object, trainer: Any, *_: object, **__: object) -> None:
@@ -122,7 +150,7 @@ class Trials:
             if subject.trainer is not None:  # not through the property, which can start one of stock's collectives
                 trainer.callback_metrics.update(subject.trainer._logger_connector._callback_metrics)
 
-        hooks = {"setup": setup, "on_validation_start": start, "on_test_start": start}
+        hooks = {"setup": setup, "on_validation_start": start, "on_test_start": start, "on_train_start": start}
         trainer = self._trainer(ranks=ranks, inference_mode=inference_mode)
         trainer.callbacks = [type("Trial", (self._lightning.Callback,), hooks)(), *self.callbacks]
         combined = copy.copy(self._combined)
@@ -138,7 +166,10 @@ class Trials:
 
     def _evaluate(self, trainer: Any, loaders: object) -> None:
         subject = self._subject
-        evaluate = partial(getattr(trainer, subject.stage), subject.module, verbose=False)
+        if subject.training:
+            evaluate = partial(trainer.fit, subject.module)
+        else:
+            evaluate = partial(getattr(trainer, subject.stage), subject.module, verbose=False)
         if subject.datamodule is None:
             evaluate(loaders)
         else:  # its hooks still move and transform the batches
@@ -152,21 +183,22 @@ class Trials:
         subject, lightning, theirs = self._subject, self._lightning, self._subject.trainer
         facts: dict[str, object] = {_MARK: True, "current_epoch": subject.epoch, "global_step": subject.global_step}
         if theirs is not None:
-            known = ("max_epochs", "max_steps", "num_training_batches", "train_dataloader")
+            known = ("max_epochs", "max_steps", *("num_training_batches", "train_dataloader") * (not subject.training))
             facts |= {name: getattr(theirs, name) for name in known}
-        # The processes exist, and a launcher would be refused in a notebook.
-        launched = type("DDPStrategy", (lightning.strategies.DDPStrategy,), {"_configure_launcher": lambda _: None})
         trainer = type("Trainer", (lightning.Trainer,), facts)(
             accelerator=subject.device.type,
             devices=[subject.device.index or 0] if subject.device.type == "cuda" else ranks,
-            strategy=launched() if ranks > 1 else "auto",
+            strategy=idle_strategy(subject.namespace, subject.device, ranks),
             num_nodes=1,
             plugins=[subject.namespace.module("plugins.environments").LightningEnvironment()],
             precision=subject.precision,
             inference_mode=inference_mode,
             logger=[self._logger() for _ in getattr(theirs, "loggers", None) or [None]],
             default_root_dir=str(self._folder),
-            limit_val_batches=batches,
+            max_epochs=1,
+            log_every_n_steps=2**31,
+            limit_train_batches=batches,
+            limit_val_batches=0 if subject.training else batches,
             limit_test_batches=batches,
             use_distributed_sampler=False,
             enable_checkpointing=False,
@@ -177,6 +209,8 @@ class Trials:
         if theirs is not None:
             trainer.optimizers = list(theirs.optimizers)
             trainer.strategy.lr_scheduler_configs = list(theirs.lr_scheduler_configs)
+            if subject.training:
+                use_idle_optimizers(trainer.strategy, theirs.optimizers, theirs.lr_scheduler_configs)
             for name, value in vars(theirs).items():  # what a library has put on its Trainer
                 if not name.startswith("_"):
                     vars(trainer).setdefault(name, value)

@@ -26,6 +26,7 @@ class KeyTable:
         self.shadowed: set[str] = set()  # the roots of nested modules' keys that have lost their name
         # Hears of such a key, of the one that keeps the name, and of whether the first had been entered.
         self.on_shadowed: Callable[[Key, Key, bool], None] = lambda *_: None
+        self.on_added: Callable[[Key], None] = lambda _: None
 
     def __iter__(self) -> Iterator[Key]:
         return iter(list(self._all.values()))  # a copy, as another thread may log a new key
@@ -39,6 +40,7 @@ class KeyTable:
     def add(self, key: Key) -> None:
         self.local[key.id] = self._all[key.id] = key
         self._unshared.append(key)
+        self.on_added(key)
         self._claim_name(key)
 
     def remember(self, key: Key) -> None:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 
 from lightning_logfix._audit.advice import Advice
-from lightning_logfix._audit.report_text import some
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.verified import BatchDependentValue
 from lightning_logfix._audit.watcher import words
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
+from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._verification import causes
 from lightning_logfix._verification.batching import as_one, flat, uneven
 from lightning_logfix._verification.bench import Bench
@@ -22,6 +22,7 @@ from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
 
+_NOISE_RANGE = 0.01  # a larger relative error is not taken for rounding
 _BEST = {"best", "min", "max", "lowest", "highest"}
 
 
@@ -38,7 +39,7 @@ class BatchCheck:
         self._repeats = [(users, self._control)]
         self._audits = [finding for run in self._runs for finding in run.findings]
         self._mended: list[Measurement] = []  # with the overrides that were found
-        self.rounding = Rounding([*growth.smaller, growth.one, *self._runs], bench.subject.precision)
+        self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], bench.subject.precision)
         self.probes = Probes(bench, growth.plan, growth.one, self.rounding)
         self.advice = Advice(list(users.keys.values()), fixes, bench.subject.module, bench.overrides)
 
@@ -50,11 +51,15 @@ class BatchCheck:
         if moving:
             remedies, overridden = self._try_remedies(moving, judged)
             judged |= {key.id: self._of_moving(key, remedies.get(key.id), key.name in overridden) for key in moving}
-        return {key_id: judged[key_id] for key_id in keys}
+        return {key_id: judged[key_id]._replace(is_whole=self._is_whole(key)) for key_id, key in keys.items()}
 
     def sure_findings(self) -> list[Finding]:
         """The audit's, on mistakes that are the same in any batches."""
-        return [f for f in self._users.findings if RULES[f.rule].varies_with is None and not causes.is_guess(f)]
+        return [
+            f
+            for f in self._users.findings
+            if RULES[f.rule].varies_with in (None, "evaluations") and not causes.is_guess(f)
+        ]
 
     def _at_first_sight(self, key: Key) -> Judgement | None:
         logged, correct = self._users.values.get(key.id), self._one.values.get(key.id)
@@ -67,9 +72,6 @@ class BatchCheck:
             return Judgement(key, "unchecked", f"as one batch it is {correct}", logged)
         if key.id not in self._control.values or self.rounding.differ(key.id, self._control.values[key.id], logged):
             return self._random(key)
-        if self.probes.has_leftovers(key, logged):
-            held = some([f"`{name}`" for name in self._bench.leftovers.names()])
-            return Judgement(key, "unchecked", f"it includes earlier evaluations, through {held}", logged)
         return None if self._error(key, self._runs) > self.rounding.finest(key.id, correct) else self._stable(key)
 
     def _stable(self, key: Key, note: str = "", is_certain: bool = True) -> Judgement:
@@ -78,9 +80,9 @@ class BatchCheck:
             return Judgement(key, "unchecked", next(iter(self._bench.obstacles.values())))
         if self._uneven.error:
             return Judgement(key, "unchecked", f"uneven batches fail: {describe(self._uneven.error)}", logged)
-        return Judgement(
-            key, "stable", note, logged, self._one.values[key.id], settles=is_certain and self._is_whole(key)
-        )
+        # A score that is the same in every batch, as that of an untrained model may be, shows nothing.
+        values = {call.value for run in self._runs for call in run.calls.get(key.id, ())}
+        return Judgement(key, "stable", note, logged, self._one.values[key.id], settles=is_certain and len(values) != 1)
 
     def _random(self, key: Key) -> Judgement:
         return Judgement(key, "random", "it moves from run to run", self._users.values[key.id])
@@ -115,7 +117,7 @@ class BatchCheck:
         logged, correct, error = self._users.values[key.id], self._one.values[key.id], self._error(key, self._runs)
         allowed = self.rounding.allowed(key.id, correct)
         if error <= allowed and remedy is None:
-            return self._stable(key, "within the rounding of half precision", is_certain=False)
+            return self._stable(key, "within the rounding of this precision and device", is_certain=False)
         # A best-so-far is made from another key, and moves when that one is overridden.
         follows = (
             bool(self._mended) and not (key.per_batch or was_overridden) and self._error(key, self._mended) <= allowed
@@ -135,7 +137,43 @@ class BatchCheck:
         audits = causes.audits_view(key, self._audits, "batches")
         if error < NEGLIGIBLE and remedy is None and (audits is None or causes.is_guess(audits)):
             return self._stable(key)
+        if remedy is None and error < _NOISE_RANGE * abs(correct) and error < 5 * self.probes.noise(key):
+            return self._stable(key, "within the rounding of this precision and device", is_certain=False)
+        if (remedy is None or remedy.reduce_fx == "sum") and (right := self.probes.with_true_batch_size(key)):
+            return self._of_fixed_size(key, right)
+        if reason := self._no_mistake(key, remedy):
+            return Judgement(key, "unchecked", reason, logged)
         return self._unstable(key, remedy, audits)
+
+    def _of_fixed_size(self, key: Key, right: float) -> Judgement:
+        logged = self._users.values[key.id]
+        if not self.rounding.differ(key.id, logged, right):
+            return Judgement(key, "stable", "as long as no batch is short: it divides by a fixed size", logged, right)
+        cause = causes.of_fixed_size(key, self.advice)
+        message = f"{key.tag!r} is {shown(logged)} in your batches, and {shown(right)} as one batch. {cause.account}"
+        message = f"{message} {self.subset_note(key)}".rstrip()
+        finding = Finding(BatchDependentValue.name, key.tag, message, cause.fix, key.location, logged, right)
+        return Judgement(key, "unstable", cause.reason, logged, right, finding)
+
+    def _no_mistake(self, key: Key, remedy: Remedy | None) -> str | None:
+        """Why the value may move although the logging is right. A reduction that fits rules most of that out."""
+        bench, mixes = self._bench, self.rounding.layers.mixes_samples
+        if remedy is None and mixes and any(bench.samples[index].is_split for index in self.probes.loaders(key)):
+            return "its ready-made batches cannot be split without changing the model's outputs"
+        if not bench.subject.training:
+            return None
+        if key.name in bench.step_only and (remedy is None or not REDUCTIONS[remedy.reduce_fx].weighted):
+            return "a step value may describe its own batches"
+        series = [[call.value for call in run.calls.get(key.id, ())] for run in self._runs]
+        if all(len(set(values)) > 1 and values == sorted(values) for values in series[:1]) and (
+            remedy is not None and remedy.reduce_fx in ("last", "max") and series[-1] == sorted(series[-1])
+        ):
+            return "it is a running total"
+        if remedy is not None:
+            return None
+        if mixes or self.probes.changes_with_duplicates(key):
+            return "training makes it depend on its batch, as batch statistics or a contrastive loss do"
+        return "the step changes the model's weights or buffers" if self._users.changes_weights else None
 
     def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
         logged, correct = self._users.values[key.id], self._one.values[key.id]
@@ -151,7 +189,7 @@ class BatchCheck:
         override: dict[str, object] | None = None
         if remedy is not None and remedy.batch_size is None:
             override = {"reduce_fx": remedy.reduce_fx}
-        return Judgement(key, "unstable", cause.reason, logged, correct, finding, override, self._is_whole(key))
+        return Judgement(key, "unstable", cause.reason, logged, correct, finding, override)
 
     def _is_best_of_another(self, key: Key) -> bool:
         """In each run it has another key's value, or one old best."""
@@ -193,27 +231,21 @@ class BatchCheck:
             return causes.of_audit(audits)
         if is_batch_mean and self.probes.changes_with_duplicates(key):
             return causes.of_own_batch(key, rule)
-        is_padded = any(len(self._widths(index)) > 1 for index in self.probes.loaders(key))
-        return causes.of_unknown(key, self.advice, is_padded)
+        return (causes.of_mixing if self.rounding.layers.mixes_samples else causes.of_unknown)(key, self.advice)
 
     def _bears_out(self, audits: Finding, key: Key) -> bool:
         """The audit's fix would give its own `correct`, which may not be the one that was measured."""
-        return audits.correct is None or not self.rounding.differ(key.id, audits.correct, self._one.values[key.id])
-
-    def _widths(self, index: int) -> set[float]:
-        runs = zip((self._plan, self._uneven_plan), self._runs, strict=False)
-        return {width for plan, run in runs for width in run.widths(index, plan[index])}
+        return audits.correct is not None and not self.rounding.differ(key.id, audits.correct, self._one.values[key.id])
 
     def _counts(self, key: Key) -> tuple[int, int]:
         loaders = self.probes.loaders(key)
         return sum(len(flat(self._plan[i])) for i in loaders), sum(self._bench.samples[i].total for i in loaders)
 
     def _is_whole(self, key: Key) -> bool:
-        return len(set(self._counts(key))) == 1
+        has_more = any(self._bench.samples[index].has_more for index in self.probes.loaders(key))
+        return len(set(self._counts(key))) == 1 and not has_more
 
     def subset_note(self, key: Key) -> str:
-        return (
-            ""
-            if self._is_whole(key)
-            else "The values are of a subset: {:,} of {:,} samples.".format(*self._counts(key))
-        )
+        used, total = self._counts(key)
+        of_all = f" of {total:,}" * (used < total)
+        return "" if self._is_whole(key) else f"The values are of a subset: {used:,}{of_all} samples."

@@ -16,6 +16,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_logfix._lightning.batch_sizes import iterates_as
+
 Batches = list[list[object]]  # of indices into the data set
 _MOST_BATCHES = 10**7  # a sampler with more stands for an endless one
 
@@ -30,14 +32,14 @@ class Planned(list[list[object]]):
         return super().__iter__()
 
 
+def has_own_batches(loader: Any) -> bool:
+    """Its samples cannot be fetched by index, in batches of another size."""
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return not is_indexed or loader.batch_sampler is None
+
+
 def obstacle_of(loader: Any) -> str | None:
-    """Why its samples cannot be batched in another way."""
-    if not isinstance(loader, DataLoader):
-        return f"a {type(loader).__name__} gives ready-made batches"
-    if isinstance(loader.dataset, IterableDataset):
-        return "an iterable dataset cannot be re-batched"
-    if loader.batch_sampler is None:
-        return "with batch_size=None the dataset gives ready-made batches"
+    """Why its sampler cannot be followed."""
     try:
         return "its sampler has no end" if len(loader) > _MOST_BATCHES else None
     except TypeError:
@@ -45,25 +47,31 @@ def obstacle_of(loader: Any) -> str | None:
 
 
 class Samples:
-    """One DataLoader's samples, as one process would get them."""
+    """One DataLoader's samples, as one process would get them. `limit` is the Trainer's on its batches."""
 
-    def __init__(self, loader: Any, after_ranks: bool) -> None:
+    def __init__(self, loader: Any, after_ranks: bool, limit: float = 1.0) -> None:
         self._loader, own = loader, loader.batch_sampler
-        self._is_plain = type(own) is BatchSampler
-        self.left_out = 0
+        self._is_plain = iterates_as(own, BatchSampler)
+        self.left_out: list[object] = []
         if self._is_plain:
             indices = _of_all_ranks(own.sampler, loader.dataset)
-            self.left_out = len(indices) % own.batch_size if own.drop_last else 0
-            self._batches = _cut(indices[: len(indices) - self.left_out], itertools.repeat(own.batch_size))
+            kept = _kept_of(len(indices), own)
+            self._batches, self.left_out = _cut(indices[:kept], itertools.repeat(own.batch_size)), indices[kept:]
         else:
             self._batches = [list(batch) for batch in own]
+        if (most := limit if isinstance(limit, int) else int(limit * len(self._batches))) < len(self._batches):
+            self._batches, self.left_out = self._batches[:most], []
         self.count = self.total = sum(map(len, self._batches))
-        if after_ranks and not isinstance(
-            getattr(own, "sampler", None) if self._is_plain else None, DistributedSampler
-        ):
+        if after_ranks and not (self._is_plain and isinstance(own.sampler, DistributedSampler)):
             self.total = max(self.count, len(loader.dataset))  # the user's sampler may give one rank's share
+        self.has_more = False  # than `total`, as a stream may
+        self.is_split = False  # out of ready-made batches
         self.batch_size = min(self.count, len(self._batches[0])) if self._batches else 0
         self.is_shuffled = self._is_plain and _shuffles(own.sampler)
+
+    def use(self, dataset: object) -> None:
+        self._loader = copy.copy(self._loader)
+        vars(self._loader)["dataset"] = dataset
 
     def draw(self, count: int, among: Batches | None = None, widest: int | None = None) -> Batches:
         """At most this many from across the set, in the user's order and batch size. Always the same ones.
@@ -111,6 +119,13 @@ def _of_all_ranks(sampler: Any, dataset: object) -> list[object]:
     return [source[i] if is_wrapper else i for i in range(len(source))]
 
 
+def _kept_of(count: int, batches: Any) -> int:
+    """How many of the samples the ranks' batches have, with `drop_last` in the sampler or the batch sampler."""
+    sampler = batches.sampler
+    ranks, each = (sampler.num_replicas, sampler.num_samples) if isinstance(sampler, DistributedSampler) else (1, count)
+    return min(count, ranks * (each - each % batches.batch_size * batches.drop_last))
+
+
 def _shuffles(sampler: object) -> bool:
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) or (
         isinstance(sampler, DistributedSampler) and sampler.shuffle
@@ -134,6 +149,14 @@ def _spread(items: Sequence[Any], count: int) -> list[Any]:
 
 def as_one(batches: Batches) -> Batches:
     return [flat(batches)]
+
+
+def some_of(batches: Batches) -> Batches:
+    """About a third of the samples, in batches of the same size."""
+    indices = shuffled(flat(batches))
+    size = len(batches[0])
+    count = max(len(indices) // 3 // size * size, min(size, len(indices) - 1))
+    return _cut(indices[:count], itertools.repeat(size))
 
 
 def shuffled(indices: list[object]) -> list[object]:

@@ -1,39 +1,52 @@
-"""Evaluates the module on given batches, always from the same state."""
+"""Runs the module on given batches, always from the same state."""
 
 import copy
+import glob
 import itertools
+import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import BatchSampler
 from torchmetrics import Metric
 from tqdm import tqdm
 
+from lightning_logfix._lightning import trial_callbacks
+from lightning_logfix._lightning.overriding import override
 from lightning_logfix._lightning.trial_subject import Subject
 from lightning_logfix._lightning.trials import Trials
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model.options import Options
 from lightning_logfix._model.randomness import seed_all
 from lightning_logfix._verification import memory
-from lightning_logfix._verification.batching import Batches, Planned, Samples, obstacle_of
+from lightning_logfix._verification.batching import Batches, Planned, Samples, has_own_batches, obstacle_of
+from lightning_logfix._verification.layers import LayerOutputs
 from lightning_logfix._verification.leftovers import Leftovers
+from lightning_logfix._verification.ready_made import CannotSplit, collect
 from lightning_logfix._verification.recorder import Measurement, Recorder
+from lightning_logfix._verification.side_effects import Outside, harmless
 from lightning_logfix._verification.sizes import padding_values, possible_sizes
 from lightning_logfix._verification.snapshot import Snapshot
+from lightning_logfix._verification.steadying import Steady, with_fixed_noise
 from lightning_logfix._verification.surroundings import FreshNoise, undisturbed, without_other_ranks
 
 Plan = dict[int, Batches]  # for each dataloader that can be re-batched
 Overrides = Mapping[str, Mapping[str, object]]
 QUIET_SECONDS = 3.0
 _PROGRESS = "{desc} ({n} batches in {elapsed})"
+_TRAINING_EPOCH_HOOKS = ("on_train_epoch_end", "on_train_epoch_start")
+_MOST_OF_A_STREAM = 100_000  # samples, as it may have no end
 _GLIMPSE = 2  # batches of a dataloader that cannot be re-batched; they show its keys
 
 
@@ -42,8 +55,8 @@ class CannotRun(Exception):
 
 
 @contextmanager
-def bench_for(subject: Subject, options: Options) -> Iterator["Bench"]:
-    """Afterwards the module, its data and the process are as they were."""
+def bench_for(subject: Subject, options: Options, most_samples: int) -> Iterator["Bench"]:
+    """Afterwards the module, its data, the callbacks and the process are as they were."""
     if subject.is_sharded:
         raise CannotRun("a sharded model cannot run in one process")
     with ExitStack() as undo:
@@ -52,14 +65,48 @@ def bench_for(subject: Subject, options: Options) -> Iterator["Bench"]:
         trials = Trials(subject, folder)
         roots = [subject.module, *trials.training_state()]
         undo.callback((before := _snapshot(roots, [subject.datamodule], trials)).restore)
+        if candidates := trial_callbacks.candidates(subject):
+            roots += [callback for callback, _ in candidates]
+            undo.callback((before := _snapshot(roots, [], trials, before)).restore)
+        for callback, _ in candidates:
+            trials.prepare(callback)
         with without_other_ranks():
             undo.enter_context(trials.set_up())
-        if subject.device.type == "cpu":
-            subject.module.cpu()
-        data = [subject.datamodule, *trials.loaders]
-        undo.callback((ready := _snapshot([*roots, *trials.callbacks], data, trials, before)).restore)
+        _move(subject)
+        undo.callback((ready := _snapshot(roots, [subject.datamodule, *trials.loaders], trials, before)).restore)
+        trials.callbacks = [
+            c for c, is_sure in candidates if is_sure or _swaps_weights(c, subject, trials, ready, folder)
+        ]
         progress = tqdm(desc="LogFix verify", bar_format=_PROGRESS, delay=QUIET_SECONDS, mininterval=1, leave=False)
-        yield Bench(subject, trials, ready, options, folder, undo.enter_context(progress))
+        bench = Bench(subject, trials, ready, options, folder, undo.enter_context(progress))
+        bench.find_samples(most_samples)
+        yield bench
+
+
+def _weights_of(module: Module) -> list[Tensor]:
+    owners = [owner for owner in metric_state.modules(module).values() if not isinstance(owner, Metric)]
+    return [tensor for owner in owners for tensor in (*owner.parameters(False), *owner.buffers(False))]
+
+
+def _move(subject: Subject) -> None:
+    """Once for all runs, and only if it has to."""
+    devices = {subject.module.device.type, *(weight.device.type for weight in _weights_of(subject.module))}
+    if devices != {subject.device.type} and (subject.device.type == "cpu" or devices == {"cpu"}):
+        if subject.is_in_a_run:
+            raise CannotRun("several ranks run on the CPU, and the module must not move during its run")
+        subject.module.to(subject.device)
+
+
+def _swaps_weights(callback: object, subject: Subject, trials: Trials, state: Snapshot, folder: Path) -> bool:
+    """Its hooks at an evaluation's start give the module other weights."""
+    known = list(map(id, _weights_of(subject.module)))
+    try:
+        with suppress(Exception, Outside), without_other_ranks(), harmless(folder):
+            trials.call(trial_callbacks.start_hooks(subject), [callback], of_module=False)
+        weights = _weights_of(subject.module)
+        return list(map(id, weights)) != known or state.has_changed(weights)
+    finally:
+        state.restore()
 
 
 def _snapshot(roots: list[object], data: list[object], trials: Trials, earlier: Snapshot | None = None) -> Snapshot:
@@ -86,51 +133,150 @@ class Bench:
         self._padding = padding_values(subject.module)
         # What an earlier `validate()` has left can only be updated in inference mode, which gradients rule out.
         self._inference_mode = any(tensor.is_inference() for tensor in state.tensors)
-        self._filled = [m for m in metric_state.parts(subject.module).values() if metric_state.updates(m)]
-        self._to_empty: list[Metric] = []
-        self.leftovers = Leftovers(subject.module)
+        self.leftovers = Leftovers([subject.module, *trials.callbacks], state.held(Metric), subject.module)
+        self.with_leftovers: Measurement | None = None  # the first run, if it started from earlier evaluations' data
+        self.step_only: set[str] = set()  # the names that get an epoch value here, which shows how a step is reduced
+        self.notes: list[str] = []
         self.seconds = 0.0  # of CPU time, in the longest run
         self.samples: dict[int, Samples] = {}
         self.obstacles: dict[int, str] = {}
-        seed_all(0, subject.device)
-        after_ranks = subject.is_set_up and subject.trainer.world_size > 1
-        for index, loader in enumerate(trials.loaders):
-            if obstacle := "a CombinedLoader mixes its dataloaders" if trials.mixes_loaders else obstacle_of(loader):
-                self.obstacles[index] = obstacle
-            elif (samples := Samples(loader, after_ranks)).count < 2:
-                self.obstacles[index] = "it has fewer than two samples"
-            else:
-                self.samples[index] = samples
         self._glimpses: dict[int, _Glimpse] = {}
+        self._is_first, self._has_old_data = True, False
+        self._skipped: set[str] = set()  # the module's hooks that fail here
+
+    @property
+    def has_training_epoch_hooks(self) -> bool:
+        return any(map(self._trials.overrides, _TRAINING_EPOCH_HOOKS))
+
+    def find_samples(self, most: int) -> None:
+        subject = self.subject
+        seed_all(0, subject.device)
+        for index, loader in enumerate(self._trials.loaders):
+            try:
+                self.samples[index] = self._samples_of(loader, most)
+            except (CannotRun, CannotSplit) as reason:
+                self.obstacles[index] = str(reason)
+        self._state.restore()  # a stream may keep its position
+        if subject.accumulates:
+            keys = subject.keys or self._once("the first batches", {}).keys.values()
+            self.step_only = {key.name for key in keys if key.per_batch and not (key.on_epoch or key.metric)}
+
+    def _samples_of(self, loader: Any, most: int) -> Samples:
+        subject = self.subject
+        if self._trials.mixes_loaders:
+            raise CannotRun("a CombinedLoader mixes its dataloaders")
+        if has_own_batches(loader):
+            limit = subject.limit if isinstance(subject.limit, int) else math.inf
+            with without_other_ranks():
+                own, is_all, is_split = collect(loader, min(most, _MOST_OF_A_STREAM), limit)
+            samples = Samples(own, after_ranks=False)
+            is_limited = isinstance(subject.limit, float) and subject.limit < 1
+            samples.has_more, samples.is_split = not is_all or is_limited or subject.ranks > 1, is_split
+            samples.left_out *= not samples.has_more
+        elif obstacle := obstacle_of(loader):
+            raise CannotRun(obstacle)
+        else:
+            samples = Samples(loader, subject.ranks > 1, subject.limit)
+            if subject.training:
+                samples.use(with_fixed_noise(loader.dataset))
+        if samples.count < 2:
+            raise CannotRun("it has fewer than two samples")
+        return samples
 
     def run(
-        self, label: str, plan: Plan, seed: int = 0, keys: Overrides | None = None, as_given: bool = False
+        self,
+        label: str,
+        plan: Plan,
+        seed: int = 0,
+        keys: Overrides | None = None,
+        as_given: bool = False,
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Measurement:
         """In one process. An error of the hooks is part of the result. Seeds above 1 also beat the hooks' own.
 
         `as_given` says that the batches have the user's size. Otherwise a loader's `batch_size` is that of the largest.
         """
+        once = partial(self._once, label, plan, seed, keys or {}, as_given, within)
+        result = once()
+        if self._is_first:
+            while result.error is not None and self._leave_something_out(result.error):
+                result = once()
+            self._is_first = False
+            if self._has_old_data:
+                self.with_leftovers, result = result, once()
+        return result
+
+    def _leave_something_out(self, error: Exception) -> bool:
+        """A callback, or the end of a training epoch, may need a part of the user's Trainer that these ones lack."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for callback in self._trials.callbacks:
+            if any(frame.f_code in _code_of(callback) for frame in frames):
+                self._trials.callbacks.remove(callback)
+                self.notes.append(f"{type(callback).__name__} took no part, as it fails here: {error!r}")
+                return True
+        hooks = {frame.f_code.co_name for frame in frames}.intersection(_TRAINING_EPOCH_HOOKS) - self._skipped
+        self._skipped |= hooks
+        return bool(hooks)
+
+    def run_twice(self, label: str, first: Plan, second: Plan, trains: bool) -> tuple[Measurement, Measurement]:
+        """Two evaluations in a row, with or without a training epoch's hooks between them."""
         self.show(label)
-        device, started = self.subject.device, time.process_time()
+        with self._surroundings(0):
+            earlier = self._evaluate(self._loaders(first, True)[0], 0, {}, 1, self._count_batch)
+            try:
+                self._trials.call(_TRAINING_EPOCH_HOOKS * trains, self._trials.callbacks, of_module=True)
+            except (Exception, Outside) as error:
+                return earlier, Measurement(error=CannotRun(repr(error)))
+            later = self._evaluate(self._loaders(second, True)[0], 0, {}, 1, self._count_batch)
+        later.was_cut_short |= earlier.was_cut_short
+        return earlier, later
+
+    def _loaders(self, plan: Plan, as_given: bool) -> tuple[dict[int, object], dict[int, Planned]]:
         planned = {index: Planned(batches) for index, batches in plan.items()}
         sizes = {} if as_given else {index: max(map(len, batches)) for index, batches in plan.items()}
-        loaders = {index: self.samples[index].loader(batches, sizes.get(index)) for index, batches in planned.items()}
-        counts = list(map(metric_state.updates, self._filled))
+        return {i: self.samples[i].loader(batches, sizes.get(i)) for i, batches in planned.items()}, planned
+
+    @contextmanager
+    def _surroundings(self, seed: int) -> Iterator[None]:
         with ExitStack() as undo:
             undo.callback(self._state.restore)
             undo.enter_context(without_other_ranks())
+            undo.enter_context(harmless(self.folder))
             if seed > 0:
                 self._state.reseed(seed)
             if seed > 1:
-                undo.enter_context(FreshNoise(seed, device))
-            result = self._evaluate(loaders, seed, keys or {}, 1, self._count_batch)
-            self.leftovers.note()
-            used = [m for m, count in zip(self._filled, counts, strict=True) if metric_state.updates(m) != count]
+                undo.enter_context(FreshNoise(seed, self.subject.device))
+            if self.subject.training:
+                undo.enter_context(Steady(self.subject.module))
+                for weight in self.subject.module.parameters():
+                    weight.grad = None  # a step's own `backward` would add to the user's gradients
+            self._trials.skip(*self._skipped)
+            with torch.inference_mode(self._inference_mode):
+                if not self._is_first:
+                    self.leftovers.empty()
+            yield
+
+    def _once(
+        self,
+        label: str,
+        plan: Plan,
+        seed: int = 0,
+        keys: Overrides | None = None,
+        as_given: bool = False,
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> Measurement:
+        self.show(label)
+        (loaders, planned), started = self._loaders(plan, as_given), time.process_time()
+        with self._surroundings(seed), within():
+            first = plan[0][0] if 0 in plan else []
+            result = self._evaluate(loaders, seed, keys or {}, 1, self._count_batch, first)
+            if self._is_first:
+                self._has_old_data = self.leftovers.note()
+            if self.subject.training and as_given and not seed:
+                result.changes_weights = self._state.has_changed(_weights_of(self.subject.module))
         self.seconds = max(self.seconds, time.process_time() - started)
-        self._filled = []
-        if stale := [metric for metric in used if not metric_state.keeps_extremes(metric)]:
-            self._to_empty += stale  # their old data is not of these samples
-            return self.run(label, plan, seed, keys, as_given)
+        if memory.is_out_of_memory(result.error):
+            memory.release(self.subject.device)
         if result.error is None and not all(
             b.was_read and len(result.entries[i]) == len(b) for i, b in planned.items()
         ):
@@ -144,7 +290,10 @@ class Bench:
             samples = self.samples[index]
             sampler = self._trials.share(indices, rank, ranks)
             loaders[index] = samples.loader(BatchSampler(sampler, samples.batch_size, drop_last=False))  # type: ignore[arg-type]
-        return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
+        with torch.inference_mode(self._inference_mode):
+            self.leftovers.empty()
+        with harmless(self.folder):
+            return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
 
     def show(self, label: str) -> None:
         self._progress.set_description_str(f"LogFix verify, {label}", refresh=False)
@@ -161,23 +310,25 @@ class Bench:
         keys: Overrides,
         ranks: int,
         measure: Callable[[object], dict[str, float]],
+        first_batch: Sequence[object] = (),
     ) -> Measurement:
-        result, own = Measurement(), self.overrides
-        merged = {pattern: {**own.get(pattern, {}), **arguments} for pattern, arguments in keys.items()}
-        options = replace(self._options, keys={**{p: a for p, a in own.items() if p not in keys}, **merged})
+        result, own = Measurement(layers=LayerOutputs(first_batch)), self.overrides
+        added: dict[str, dict[str, object]] = {glob.escape(name): {"on_epoch": True} for name in self.step_only}
+        added |= {pattern: {**added.get(pattern, {}), **arguments} for pattern, arguments in keys.items()}
+        merged = {pattern: {**own.get(pattern, {}), **arguments} for pattern, arguments in added.items()}
+        options = replace(self._options, keys={**{p: a for p, a in own.items() if p not in added}, **merged})
         listener = partial(Recorder, into=result, measure=measure)
-        hook = register_module_forward_hook(partial(_note_dtype, result.dtypes))  # autocast shows nowhere else
-        try:
-            given = [loaders.get(i) or self._glimpse(i) for i in range(len(self._trials.loaders))]
-            with torch.inference_mode(self._inference_mode):
-                for metric in self._to_empty:
-                    metric.reset()
-            seed_all(seed, self.subject.device)
-            result.findings = self._trials.run(given, options, listener, self._inference_mode, ranks)
-        except Exception as error:
-            result.error = error
-        finally:
-            hook.remove()
+        with ExitStack() as undo:
+            undo.callback(register_module_forward_hook(result.layers.note).remove)
+            for callback in self._trials.callbacks:
+                for hook in filter(lambda name: name.startswith("on_"), dir(self.subject.namespace.root.Callback)):
+                    override(callback, hook, partial(_breaking_off, result), undo)
+            try:
+                given = [loaders.get(i) or self._glimpse(i) for i in range(len(self._trials.loaders))]
+                seed_all(seed, self.subject.device)
+                result.findings = self._trials.run(given, options, listener, self._inference_mode, ranks)
+            except Exception as error:
+                result.error = _without_locals(error)
         return result
 
     def _glimpse(self, index: int) -> "_Glimpse":
@@ -199,6 +350,23 @@ class _Glimpse:
         return len(self._batches)
 
 
-def _note_dtype(dtypes: set[torch.dtype], module: object, inputs: object, output: object) -> None:
-    if isinstance(output, Tensor):
-        dtypes.add(output.dtype)
+def _breaking_off(result: Measurement, hook: Callable[..., object], *args: object, **kwargs: object) -> None:
+    try:
+        hook(*args, **kwargs)
+    except Outside:
+        result.was_cut_short = True
+
+
+def _code_of(callback: object) -> set[object]:
+    members = (member for base in type(callback).__mro__ for member in vars(base).values())
+    return {getattr(member, "__code__", None) for member in (*members, *vars(callback).values())}
+
+
+def _without_locals(error: Exception) -> Exception:
+    """A kept exception would hold the failed batch's activations on the device."""
+    chain: list[BaseException | None] = [error]
+    for link in chain:
+        if link is not None:
+            traceback.clear_frames(link.__traceback__)
+            chain += [other for other in (link.__cause__, link.__context__) if other and other not in chain]
+    return error

@@ -58,25 +58,24 @@ def of_own_batch(key: Key, rule: str) -> Cause:
     return Cause("depends on its batch, as a contrastive loss does", account, fix)
 
 
-def of_unknown(key: Key, advice: Advice, is_padded: bool) -> Cause:
-    """`is_padded`: the samples' shape differs from batch to batch."""
-    cause = _of_reduction(key, advice)
-    if not is_padded:
-        return cause
-    account = (
-        "The batches differ in shape. If padding changes a sample's output or counts in the score, mask it:"
-        f" nothing else mends that. Otherwise: {cause.account}"
-    )
-    return Cause(f"{cause.reason}, or padding counts", account, cause.fix)
+def of_fixed_size(key: Key, advice: Advice) -> Cause:
+    account = "It is divided by your batch size, which a short batch does not have."
+    return Cause("divides by a fixed batch size", account, advice.in_words(key, "divide by the batch's own size"))
 
 
-def _of_reduction(key: Key, advice: Advice) -> Cause:
+def of_mixing(key: Key, advice: Advice) -> Cause:
+    account = "A layer of the model gives a sample another output in another batch."
+    fix = advice.in_words(key, "find what a sample takes from its batch, such as padding or batch statistics")
+    return Cause("the model's outputs depend on the batch", account, fix)
+
+
+def of_unknown(key: Key, advice: Advice) -> Cause:
+    """It says only what was seen."""
     if key.metric is not None:
-        fix = advice.in_words(key, "give the Metric each sample's value, or a batch's mean with its true weight")
-        account = "The Metric's result depends on how it is fed, or a sample's output depends on its batch."
-        return Cause("the Metric's updates do not add up", account, fix)
+        fix = advice.in_words(key, "check that the Metric's state after two updates is that of one with both batches")
+        return Cause("the Metric's updates do not add up", "The Metric's result depends on how it is fed.", fix)
     if not key.per_batch:
-        fix = advice.in_words(key, "keep each sample's outputs and compute the value from all, or log a Metric object")
+        fix = advice.in_words(key, "compute the value from each sample's outputs, or log it with `over_epoch`")
         return Cause("is made of per-batch results", f"`{key.hook}` builds it from per-batch results.", fix)
-    account = "No reduce_fx or batch_size mends it. A score of the whole data set needs a Metric object."
-    return Cause("needs a Metric object", account, advice.with_own_metric(key))
+    fix = advice.in_words(key, "compute it once from all the samples, with `over_epoch` or a Metric object")
+    return Cause("no reduction mends it", "No reduce_fx mends it, nor any count in the batch as batch_size.", fix)

@@ -1,50 +1,61 @@
-"""What earlier evaluations have left in the module's lists and sums, such as outputs that are never cleared."""
+"""What earlier evaluations have left in Metrics, lists and sums, such as outputs that are never cleared."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_logfix._audit.tallies import Path, Step, is_scalar, lists_and_numbers, source_of
+from lightning_logfix._metrics import state as metric_state
 
 _MOST_ENTRIES = 2**20
 
 
 class Leftovers:
-    """Those that were not empty at the start, and to which an evaluation adds."""
+    """Those to which an evaluation adds. `owners` are the module and the callbacks; `metrics` all that they hold."""
 
-    def __init__(self, module: object) -> None:
-        self._module = module
-        self._start = {path: size for path, size in self._sizes().items() if size > 0}
-        self._grown: dict[Path, None] = {}
+    def __init__(self, owners: Sequence[object], metrics: Sequence[Metric], module: Any) -> None:
+        self._owners = owners
+        self._metrics = [metric for metric in metrics if not metric_state.keeps_extremes(metric)]
+        self._paths = {id(metric): f"self.{path}" for path, metric in metric_state.parts(module).items()}
+        self._sizes, self._counts = self._present_sizes(), list(map(metric_state.updates, self._metrics))
+        self._grown: list[tuple[int, Path]] = []
+        self._stale: list[tuple[int, Path]] = []  # of those, the ones that were not empty
+        self._used: list[Metric] = []
+        self._kept: list[Metric] = []  # of those, the ones that nobody has reset
 
-    def note(self) -> None:
-        """After an evaluation, before the module is put back."""
-        if self._start:
-            sizes = self._sizes()
-            self._grown |= {path: None for path, size in self._start.items() if sizes.get(path, 0) > size}
+    def note(self) -> bool:
+        """After the first evaluation, before the module is put back. True if it started from old data."""
+        self._grown = [place for place, size in self._present_sizes().items() if size > self._sizes.get(place, 0)]
+        changed = [(m, n) for m, n in zip(self._metrics, self._counts, strict=True) if metric_state.updates(m) != n]
+        self._used = [metric for metric, _ in changed]
+        self._kept = [metric for metric, count in changed if metric_state.updates(metric) > count]
+        self._stale = [place for place in self._grown if self._sizes.get(place, 0) > 0]
+        return bool(self._stale) or any(count for _, count in changed)
 
     def names(self) -> list[str]:
-        return list(map(source_of, self._grown))
+        found = [self._paths.get(id(metric), type(metric).__name__) for metric in self._kept]
+        for index, path in self._grown:
+            found.append(source_of(path).replace("self", type(self._owners[index]).__name__ if index else "self", 1))
+        return found
 
-    @contextmanager
-    def emptied(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for *way, last in self._grown:
-                owner = reduce(_entry, way, self._module)
-                held = _entry(owner, last)
-                with suppress(AttributeError, TypeError):  # a tuple, or a frozen dataclass
-                    _put(owner, last, held * 0)
-                    undo.callback(_put, owner, last, held)
-            yield
+    def empty(self) -> None:
+        """Before each later evaluation."""
+        for metric in self._used:
+            metric.reset()
+        for index, (*way, last) in self._stale:
+            with suppress(AttributeError, LookupError, TypeError):  # a tuple, a frozen dataclass, or in an emptied list
+                owner = reduce(_entry, way, self._owners[index])
+                _put(owner, last, _entry(owner, last) * 0)
 
-    def _sizes(self) -> dict[Path, float]:
-        found: dict[Path, Any] = lists_and_numbers(self._module, _can_add_up)
-        return {path: _size(held) for path, held in found.items()}
+    def _present_sizes(self) -> dict[tuple[int, Path], float]:
+        found = (lists_and_numbers(owner, _can_add_up) for owner in self._owners)
+        return {(index, path): _size(held) for index, own in enumerate(found) for path, held in own.items()}
 
 
 def _can_add_up(value: Any) -> bool:

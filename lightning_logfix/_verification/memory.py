@@ -1,12 +1,14 @@
-"""How much host memory there is, and how much a run takes. Running out of it kills the process."""
+"""How much memory there is, and how much a run takes. Running out of the host's kills the process."""
 
 import ctypes
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 BUDGET = 2 * 2**30  # others may share the machine, and not every limit can be seen
 _NOISE = 2**24  # the allocator hides less than this
@@ -36,6 +38,13 @@ def is_out_of_memory(error: object) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, Exception) and any(t in str(error).lower() for t in texts)
     )
+
+
+def release(device: torch.device) -> None:
+    """After a batch that did not fit. Its Trainer's cycles still hold tensors."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 class MemoryWatch:

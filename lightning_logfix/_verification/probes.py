@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from lightning_logfix._model.keys import Key
-from lightning_logfix._verification.batching import flat, shuffled
+from lightning_logfix._verification.batching import as_one, flat, shuffled
 from lightning_logfix._verification.bench import Bench, Plan
 from lightning_logfix._verification.recorder import Measurement
 from lightning_logfix._verification.rounding import Rounding, gap
+from lightning_logfix._verification.surroundings import TrueBatchSize
 
 _TWICE = 32  # samples for the test with each one twice
+_MOST_NOISE = 3e-3  # Bessel's correction moves a spread of so few samples by more
 Pick = Callable[[list[object]], list[object]]
 
 
@@ -20,15 +23,19 @@ class Probes:
         self._bench, self._plan, self._one, self._rounding = bench, plan, one, rounding
         self._runs: dict[str, Measurement] = {}
 
-    def has_leftovers(self, key: Key, logged: float) -> bool:
-        """The value is another once the lists and sums of earlier evaluations are emptied."""
-        if not self._bench.leftovers.names():
-            return False
-        if (label := "without earlier evaluations") not in self._runs:
-            with self._bench.leftovers.emptied():
-                self._runs[label] = self._bench.run(label, self._plan, as_given=True)
-        values = self._runs[label].values
-        return key.id in values and self._rounding.differ(key.id, values[key.id], logged)
+    def with_true_batch_size(self, key: Key) -> float | None:
+        """If the value is divided by the user's own copy of the batch size, what the one batch's size gives."""
+        bench, label = self._bench, "one batch, with its size in place of yours"
+        sizes = {
+            bench.samples[i].batch_size: len(flat(b)) for i, b in self._plan.items() if bench.samples[i].batch_size > 1
+        }
+        if sizes and label not in self._runs:
+            mode = partial(TrueBatchSize, sizes, [bench.subject.module, bench.subject.datamodule])
+            self._runs[label] = bench.run(label, {i: as_one(batches) for i, batches in self._plan.items()}, within=mode)
+        value = self._runs[label].values.get(key.id, math.nan) if sizes else math.nan
+        factors = (count / size for size, count in sizes.items() if count != size)
+        is_scaled = any(not self._rounding.differ(key.id, value * f, self._one.values[key.id]) for f in factors)
+        return value if is_scaled and abs(value) > 0 and self.changes_with_duplicates(key) else None
 
     def follows_the_order(self, key: Key, uneven: float) -> bool:
         """One batch in the order of the uneven ones gives their value, as when outputs meet the data set's labels."""
@@ -45,15 +52,22 @@ class Probes:
 
     def changes_with_duplicates(self, key: Key) -> bool:
         """A score of the data, such as F1, is the same if each sample is there twice."""
+        once, twice = self._once_and_twice(key)
+        # A spread with Bessel's correction changes too, but by less.
+        allowed = max(0.05 * abs(once), self._rounding.allowed(key.id, once))
+        return math.isfinite(once + twice) and gap(once, twice) > allowed
 
+    def noise(self, key: Key) -> float:
+        """How far the batch's shape alone moves the value, if that is little enough to be rounding."""
+        once, twice = self._once_and_twice(key)
+        return gap(once, twice) if gap(once, twice) < _MOST_NOISE * abs(once) else 0
+
+    def _once_and_twice(self, key: Key) -> tuple[float, float]:
         def some(indices: list[object]) -> list[object]:
             return indices[:: max(1, len(indices) // _TWICE, 2 * (len(indices) >= 8))]
 
         once = self._value(key, "a few samples", some)
-        twice = self._value(key, "each of those twice", lambda indices: some(indices) * 2)
-        # A spread with Bessel's correction changes too, but by less.
-        allowed = max(0.05 * abs(once), self._rounding.allowed(key.id, once))
-        return math.isfinite(once + twice) and gap(once, twice) > allowed
+        return once, self._value(key, "each of those twice", lambda indices: some(indices) * 2)
 
     def ignores_the_shares(self, key: Key, ranks: int) -> bool:
         """In one process each rank's share gives exactly the value of all, as a learning rate does."""
@@ -65,7 +79,7 @@ class Probes:
         return all(math.isclose(value, self._one.values[key.id], rel_tol=1e-9) for value in values)
 
     def loaders(self, key: Key) -> list[int]:
-        return list(self._plan) if key.loader is None else [key.loader]
+        return list(self._plan) if key.loader is None else [key.loader] * (key.loader in self._plan)
 
     def _value(self, key: Key, label: str, pick: Pick) -> float:
         """Of one batch. NaN if it fails."""

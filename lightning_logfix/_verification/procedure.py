@@ -9,6 +9,9 @@ from lightning_logfix._verification.batch_check import BatchCheck
 from lightning_logfix._verification.batching import flat
 from lightning_logfix._verification.bench import Bench, CannotRun, bench_for
 from lightning_logfix._verification.growth import Growth, describe, grow
+from lightning_logfix._verification.in_a_row import InARow
+from lightning_logfix._verification.left_out import report_left_out
+from lightning_logfix._verification.published import reconcile
 from lightning_logfix._verification.rank_check import RankCheck
 from lightning_logfix._verification.result import Judgement, Outcome
 
@@ -17,18 +20,23 @@ SAMPLES = 512
 
 def check(subject: Subject, options: Options, samples: int, ranks: int, fixes: bool) -> Outcome:
     """Raises the module's own error if it cannot evaluate the user's own batches."""
-    outcome = Outcome("validation" if subject.stage == "validate" else "test")
+    outcome = Outcome(subject.title)
     try:
-        with bench_for(subject, options) as bench:
+        with bench_for(subject, options, samples) as bench:
             if bench.samples:
                 _compare(bench, outcome, samples, ranks, fixes)
             else:
                 _list_keys(bench, outcome)
+            outcome.notes += bench.notes
     except CannotRun as reason:
         leave_unchecked(outcome, subject.keys, str(reason))
     for key in subject.keys:
         if not any(judgement.key.root == key.root for judgement in outcome.judged.values()):
-            outcome.judged[key.id] = Judgement(key, "unchecked", "the module's hooks did not log it; a callback may")
+            outcome.judged[key.id] = Judgement(key, "unchecked", "no hook logged it in these runs")
+    for key_id, judgement in list(outcome.judged.items()):
+        outcome.judged[key_id] = judgement._replace(logged=subject.logged.get(key_id))
+        if subject.training and not (judgement.key.on_epoch or subject.accumulates):
+            del outcome.judged[key_id]
     return outcome
 
 
@@ -56,18 +64,23 @@ def _compare(bench: Bench, outcome: Outcome, samples: int, ranks: int, fixes: bo
         what = "your batches fail" if users.error else "one batch of all the samples fails"
         reason = str(error) if isinstance(error, CannotRun) else f"{what}: {describe(error)}"
         leave_unchecked(outcome, [*bench.subject.keys, *users.keys.values()], reason)
+        report_left_out(bench, growth.plan, outcome, None)
         return
     batches = BatchCheck(bench, growth, fixes)
     outcome.judged = batches.judge()
+    if not bench.subject.training:  # its totals may be meant to last
+        InARow(bench, growth, batches.rounding).judge(outcome)
     if ranks > 1:
         RankCheck(bench, growth, batches, outcome, ranks).judge()
+    report_left_out(bench, growth.plan, outcome, batches.rounding)
     if not bench.subject.is_set_up:  # after a fit, its own audit has these
         told = {finding.key for finding in outcome.findings()}
         outcome.other_findings += [finding for finding in batches.sure_findings() if finding.key not in told]
         for key_id, judgement in outcome.judged.items():
             rules = [finding.rule for finding in outcome.other_findings if finding.key == judgement.key.tag]
             if rules and judgement.verdict == "stable":
-                outcome.judged[key_id] = judgement._replace(correct=None, reason=f"but see {rules[0]} below")
+                outcome.judged[key_id] = judgement._replace(as_one=None, reason=f"but see {rules[0]} below")
+    reconcile(outcome, bench.subject, batches.rounding)
     if not outcome.judged:
         outcome.notes.append("The hooks logged nothing.")
 
@@ -76,10 +89,12 @@ def _describe_samples(bench: Bench, growth: Growth, outcome: Outcome, ranks: int
     """True if none was left out."""
     used = sum(len(flat(batches)) for batches in growth.plan.values())
     total = sum(samples.total for samples in bench.samples.values())
-    outcome.title += f", all {total:,} samples" if used == total else f", a subset of {used:,} of {total:,} samples"
+    is_whole = used == total and not any(samples.has_more for samples in bench.samples.values())
+    of_all = f" of {total:,}" * (used < total)
+    outcome.title += f", all {total:,} samples" if is_whole else f", a subset of {used:,}{of_all} samples"
     outcome.title += f", also on {ranks} ranks" * (ranks > 1)
+    if (bench.subject.device.type, bench.subject.precision) != ("cpu", "32-true") or ranks > 1:
+        outcome.title += f", on {bench.subject.device} in {bench.subject.precision}"
     if growth.limit is not None:
         outcome.notes.append(f"Fewer samples were used, because {growth.limit}.")
-    if left_out := sum(samples.left_out for samples in bench.samples.values()):
-        outcome.notes.append(f"drop_last=True leaves {left_out:,} sample(s) out of your evaluation, and of this check.")
-    return used == total
+    return is_whole

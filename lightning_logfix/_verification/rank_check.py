@@ -1,9 +1,12 @@
 """Holds what several ranks would log against one process."""
 
+import gc
 import glob
 import math
 import multiprocessing
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,6 +69,9 @@ class RankCheck:
         overrides = self._outcome.overrides()
         results = self._run(overrides)
         runs = [result for result in results if isinstance(result, Measurement)]
+        if len(runs) < self._ranks and not isinstance(self._run(overrides, ranks=1)[0], Measurement):
+            self._leave_unchecked(self._open, "the evaluation does not run in a forked process")
+            return
         if len(runs) < self._ranks:
             self._report_stop(results)
             return
@@ -91,14 +97,18 @@ class RankCheck:
         is_summed = key.reduction == "sum" and run.keys[key.id].sync_dist
         return not (key.metric or is_summed) and self._batches.probes.ignores_the_shares(key, self._ranks)
 
-    def _run(self, overrides: Overrides) -> list[object]:
-        self._bench.show(f"{self._ranks} ranks")
-        cluster = Cluster(self._ranks, Path(mkdtemp(dir=self._bench.folder)), self._patience, 3 * self._patience)
+    def _run(self, overrides: Overrides, ranks: int | None = None) -> list[object]:
+        ranks = ranks or self._ranks
+        self._bench.show(f"{ranks} ranks")
+        timeout = self._patience * (3 if ranks > 1 else 1)
+        cluster = Cluster(ranks, Path(mkdtemp(dir=self._bench.folder)), self._patience, timeout)
         # A fork needs neither a module that pickles nor a script with a `__main__` guard.
-        return run_on_ranks(partial(self._work, overrides), cluster, multiprocessing.get_context("fork"))
+        return run_on_ranks(partial(self._work, overrides, ranks), cluster, multiprocessing.get_context("fork"))
 
-    def _work(self, overrides: Overrides, rank: int) -> Measurement | _Stopped:
-        run = self._bench.run_as_rank(self._shares, overrides, self._ranks, rank)
+    def _work(self, overrides: Overrides, ranks: int, rank: int) -> Measurement | _Stopped:
+        for pool in (thing for thing in gc.get_objects() if type(thing) is ThreadPoolExecutor):
+            vars(pool).update(_threads=set(), _idle_semaphore=threading.Semaphore(0))  # a fork has none of its threads
+        run = self._bench.run_as_rank(self._shares, overrides, ranks, rank)
         if run.error is None:
             return replace(run, calls={}, sizes=[])
         frames = [(frame, line) for frame, line in traceback.walk_tb(run.error.__traceback__) if is_users(frame)]
@@ -147,8 +157,7 @@ class RankCheck:
             )
         else:
             account = "It is a merge of the ranks' own results." if own.pools else "It is one rank's share."
-            fix = advice.in_words(key, "compute it from all ranks' samples, with a Metric object or self.all_gather")
-            fix = audits.fix if audits is not None and own.sync_dist else fix
+            fix = advice.in_words(key, "compute it from all ranks' samples, with `over_epoch` or a Metric object")
         cause = Cause(account.lower().removeprefix("it is ").rstrip("."), account, fix)
         if arguments is not None:
             mended = causes.of_arguments(key, arguments, advice)
@@ -211,4 +220,5 @@ class RankCheck:
         """A key that batching has shown wrong has two mistakes."""
         if (earlier := self._outcome.judged[judgement.key.id].finding) is not None:
             self._outcome.other_findings.append(earlier)
-        self._outcome.judged[judgement.key.id] = judgement
+        is_whole = self._outcome.judged[judgement.key.id].is_whole
+        self._outcome.judged[judgement.key.id] = judgement._replace(is_whole=is_whole)

@@ -1,4 +1,4 @@
-"""Notes what one evaluation logs."""
+"""Notes what one run of `verify` logs."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_logfix._audit.watcher import Context, Watcher
@@ -17,6 +16,7 @@ from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._verification.batching import Batches
+from lightning_logfix._verification.layers import LayerOutputs
 
 
 class BatchValue(NamedTuple):
@@ -38,7 +38,9 @@ class Measurement:
     sizes: list[dict[str, float]] = field(default_factory=list)  # for each batch, what `batch_size` could be
     # By dataloader, the number of entries in each batch's largest tensor.
     entries: dict[int, list[float]] = field(default_factory=partial(defaultdict, list))
-    dtypes: set[torch.dtype] = field(default_factory=set)
+    layers: LayerOutputs = field(default_factory=LayerOutputs)
+    changes_weights: bool = False  # or buffers
+    was_cut_short: bool = False  # a callback's hook was broken off
     findings: list[Finding] = field(default_factory=list)  # the audit's
     error: Exception | None = None
 
@@ -63,10 +65,11 @@ class Recorder(Watcher):
     def on_value(self, event: events.ValueLogged | events.MetricLogged) -> None:
         self._into.keys[event.key.id] = event.key
         if isinstance(event, events.ValueLogged) and isinstance(event.value, Tensor):
-            self._into.dtypes.add(event.value.dtype)
+            self._into.layers.dtypes.add(event.value.dtype)
 
     def on_batch(self, event: events.BatchEnded) -> None:
         into = self._into
+        into.layers.is_open = False
         fetch(event.values)
         for values in event.values:
             for call in values.layout.calls:

@@ -19,11 +19,15 @@ class Judgement(NamedTuple):
     key: Key
     verdict: Verdict
     reason: str = ""
-    logged: float | None = None
-    correct: float | None = None
+    replayed: float | None = None  # in the user's batches
+    as_one: float | None = None  # in one batch
     finding: Finding | None = None
     override: dict[str, object] | None = None  # it was run, and made the value stable
-    settles: bool = False  # it holds for the whole set, so it overrules the audit
+    settles: bool = False  # it overrules the audit's guesses
+    is_whole: bool = False  # no sample of its dataloaders was left out of these runs
+    is_carried: bool = False  # the run's value has earlier evaluations in it
+    logged: float | None = None  # by the run that has just ended
+    is_right: bool = False  # `as_one` is what that run should have logged
 
 
 @dataclass
@@ -40,6 +44,17 @@ class Outcome:
         by_root = {j.key.root: j.finding for j in reversed(self.judged.values()) if j.finding}
         return list({(f.rule, f.key): f for f in (*reversed(by_root.values()), *self.other_findings)}.values())
 
+    def add_mistake(self, key: Key, reason: str, finding: Finding | None) -> None:
+        """A key that batching has shown wrong may have a second one."""
+        judgement = self.judged[key.id]
+        if judgement.verdict != "unstable":
+            judgement = judgement._replace(verdict="unstable", reason=reason)
+        elif reason not in judgement.reason:
+            judgement = judgement._replace(reason=f"{judgement.reason}; {reason}")
+        if judgement.finding is not None and finding is not None:
+            self.other_findings.append(finding)
+        self.judged[key.id] = judgement._replace(finding=judgement.finding or finding)
+
     def overrides(self) -> dict[str, dict[str, object]]:
         return {glob.escape(j.key.name): j.override for j in self.judged.values() if j.override}
 
@@ -52,10 +67,15 @@ class Outcome:
         return worst
 
     def table(self) -> str:
-        rows = [("key", "verdict", "logged", "correct", "")]
-        for tag, judgement in self.by_tag().items():
-            name = tag if tag.isprintable() else repr(tag)
-            rows.append((name, judgement.verdict, shown(judgement.logged), shown(judgement.correct), judgement.reason))
+        judged = self.by_tag()
+        is_right = all(judgement.is_right for judgement in judged.values() if judgement.as_one is not None)
+        start = 0 if any(judgement.logged is not None for judgement in judged.values()) else 1
+        rows = [("key", "verdict", *("logged", "your batches", "correct" if is_right else "one batch")[start:], "")]
+        for tag, judgement in judged.items():
+            numbers = (judgement.logged, judgement.replayed, judgement.as_one)[start:]
+            rows.append(
+                (tag if tag.isprintable() else repr(tag), judgement.verdict, *map(shown, numbers), judgement.reason)
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.judged else []
         return "\n".join([f"LogFix verify: {self.title}", *lines, *self.notes])
@@ -73,7 +93,7 @@ class Verification:
     Attributes:
         verdicts: For each key: "stable", "unstable", "random" or "unchecked".
         reasons: For each key that is not stable, why.
-        findings: The mistakes, with `logged` and `correct` measured.
+        findings: The mistakes, with `logged` and `correct` if they were measured on all the samples.
         keys: For `LogFix(keys=...)`: the overrides that were run, and made a value stable.
     """
 

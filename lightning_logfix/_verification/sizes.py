@@ -1,13 +1,14 @@
 """The numbers in a batch that could be the right `batch_size`, each with its expression."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from itertools import islice
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from lightning_logfix._audit.batch_parts import batch_parts
+from lightning_logfix._audit.batch_parts import attribute_or_none, batch_parts
 from lightning_logfix._metrics.state import modules
 
 _USUAL_PADDING = (-100, 0, -1, 1, 255)
@@ -22,8 +23,11 @@ def padding_values(module: Module) -> list[int]:
 def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
     """The plainest first."""
     parts = list(islice(batch_parts(batch), 32))
+    attributes = [(f"{path}.{name}", value) for path, part in parts for name, value in _attributes(part)]
+    parts += attributes
     tensors = [(path, t) for path, t in parts if isinstance(t, Tensor) and t.ndim and t.layout == torch.strided]
-    sizes: dict[str, float] = {f"len({path})": len(part) for path, part in tensors}
+    sizes: dict[str, float] = {path: count for path, count in attributes if type(count) is int}
+    sizes |= {f"len({path})": len(part) for path, part in tensors}
     sizes |= {f"len({path})": len(part) for path, part in parts if isinstance(part, list | tuple)}
     sizes |= {f"{path}.size(1)": part.size(1) for path, part in tensors if part.ndim > 1}
     sizes |= {f"{path}.numel()": part.numel() for path, part in tensors}
@@ -31,6 +35,17 @@ def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
     for path, part in (*tensors, *shifted):
         sizes |= {expression: float(count) for expression, count in _counts(path, part, padding)}
     return sizes
+
+
+def _attributes(part: object) -> Iterator[tuple[str, object]]:
+    """The counts and tensors of an object that is a batch, as a batch of graphs is."""
+    if isinstance(part, Tensor | Mapping | list | tuple | str) or is_dataclass(part) or not hasattr(part, "__dict__"):
+        return
+    stored = part.to_dict() if hasattr(part, "num_graphs") and hasattr(part, "to_dict") else vars(part)
+    counts = [name for name in dir(part) if name.startswith(("num_", "n_")) or name == "batch_size"]
+    for name in dict.fromkeys([*sorted(counts, key=lambda name: name != "num_graphs"), *islice(stored, 16)]):
+        if str(name).isidentifier() and not name.startswith("_"):
+            yield name, attribute_or_none(part, name)
 
 
 def _counts(path: str, tensor: Tensor, padding: Iterable[int]) -> Iterator[tuple[str, Tensor]]:

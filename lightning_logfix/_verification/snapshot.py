@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+Found = TypeVar("Found")
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
 _DATA = (Dataset, DataLoader, Sampler)
@@ -80,6 +81,13 @@ class Snapshot:
                     tensor.data.copy_(saved)
         for array in self._arrays:
             array[...] = self.copies[id(array)]
+
+    def held(self, kind: type[Found]) -> list[Found]:
+        return [thing for thing in self._seen.values() if issubclass(type(thing), kind)]  # type: ignore[misc]
+
+    def has_changed(self, tensors: Iterable[Tensor]) -> bool:
+        """One of these has other values, or is new."""
+        return any(not is_lazy(t) and (id(t) not in self.copies or not _equal(t, self.copies[id(t)])) for t in tensors)
 
     def reseed(self, seed: int) -> None:
         """The generators that the objects hold. `restore` would otherwise make each run draw the same numbers."""

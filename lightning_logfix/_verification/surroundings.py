@@ -18,6 +18,7 @@ from lightning_logfix._model.randomness import random_state_kept, seed_all
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _SAMPLING = {"rand", "randn", "randint", "randperm", "normal", "uniform", "random", "bernoulli", "multinomial"}
 _SAMPLING |= {"poisson", "exponential", "gumbel_softmax", "dropout"}
+_DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 
 
 @contextmanager
@@ -74,3 +75,28 @@ class FreshNoise(TorchFunctionMode):
             kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
             seed_all(next(self._seeds), self._device)
         return func(*args, **kwargs)
+
+
+class TrueBatchSize(TorchFunctionMode):
+    """Where a tensor is divided by one of the user's batch sizes, it takes the size of the batch that runs."""
+
+    def __init__(self, sizes: Mapping[int, int], owners: Sequence[object]) -> None:
+        super().__init__()
+        self._sizes = sizes
+        own = [getattr(owner, "__dict__", {}) for owner in owners]
+        for settings in (*own, *(attributes.get("_hparams") for attributes in own)):  # the caller puts them back
+            for name, value in list(settings.items()) if isinstance(settings, dict) else ():
+                if str(name).endswith(("batch_size", "bs")) and type(value) is int and value in sizes:
+                    settings[name] = sizes[value]  # type: ignore[index]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        name = getattr(func, "__name__", "").strip("_")
+        if name in _DIVISIONS and len(args) == 2 and isinstance(args[1], int | float):
+            args = args[0], self._sizes.get(args[1], args[1])  # type: ignore[arg-type]
+        return func(*args, **(kwargs or {}))

@@ -44,6 +44,7 @@ class MetricNeverReset(_Postponed):
     """
 
     name = "metric-never-reset"
+    varies_with = "evaluations"
     bad = 'def on_validation_epoch_end(self):\n    self.log("acc", self.acc.compute())'
     good = 'def on_validation_epoch_end(self):\n    self.log("acc", self.acc.compute())\n    self.acc.reset()'
 

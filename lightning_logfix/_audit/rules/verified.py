@@ -18,6 +18,31 @@ class BatchDependentValue(Rule):
     good = 'self.log("error", (preds - y).square().mean().sqrt(), reduce_fx="rms")'
 
 
+class CarriedOverValue(Rule):
+    """`verify` gets another value from the same samples after an earlier evaluation.
+
+    A list that is never cleared, or a Metric that is never reset, makes each value one of all the evaluations
+    so far, with their older weights. A best-so-far is not reported.
+    """
+
+    name = "carried-over-value"
+    varies_with = "evaluations"
+    bad = 'def on_validation_epoch_end(self):\n    self.log("error", torch.cat(self.errors).mean())'
+    good = f"{bad}\n    self.errors.clear()"
+
+
+class DroppedSamples(Rule):
+    """`verify` finds a validation or test dataloader with `drop_last=True` that leaves samples out.
+
+    The scores are then those of a part of the data set, which changes with the batch size and the number of
+    ranks. There is one finding per dataloader.
+    """
+
+    name = "dropped-samples"
+    bad = "DataLoader(validation_set, batch_size=32, drop_last=True)"
+    good = "DataLoader(validation_set, batch_size=32)"
+
+
 class RankDependentValue(Rule):
     """`verify(ranks=2)` gets another value on several ranks than in one process.
 

@@ -1,0 +1,85 @@
+"""Finds the values that take in earlier evaluations, as when a Metric is never reset or a list never cleared."""
+
+import math
+
+from lightning_logfix._audit.report_text import some
+from lightning_logfix._audit.rules.verified import CarriedOverValue
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key
+from lightning_logfix._verification.batching import some_of
+from lightning_logfix._verification.bench import Bench
+from lightning_logfix._verification.growth import Growth
+from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.result import Judgement, Outcome, shown
+from lightning_logfix._verification.rounding import Rounding
+
+_INCLUDES = "it includes earlier evaluations"
+
+
+class InARow:
+    """Evaluates a part of the samples, and then all. With the same samples twice, a mean would not show it."""
+
+    def __init__(self, bench: Bench, growth: Growth, rounding: Rounding) -> None:
+        self._bench, self._plan, self._alone, self._rounding = bench, growth.plan, growth.users, rounding
+        self._part = {index: some_of(batches) for index, batches in growth.plan.items()}
+
+    def judge(self, outcome: Outcome) -> None:
+        """Changes the outcome."""
+        bench, judged = self._bench, outcome.judged
+        measured = [j.key for j in judged.values() if j.verdict in ("stable", "unstable")]
+        for key in measured:
+            if judged[key.id].verdict == "stable" and self._differ(key, bench.with_leftovers, self._alone):
+                judged[key.id] = judged[key.id]._replace(reason=f"{_INCLUDES}, as a best-so-far does", as_one=None)
+        first, second = bench.run_twice("two evaluations in a row", self._part, self._plan, trains=False)
+        # A best-so-far has one of the two values. A count of the evaluations does not depend on the samples.
+        pairs = (second, self._alone), (second, first), (first, self._alone)
+        moved = [key for key in measured if all(self._differ(key, *pair) for pair in pairs)]
+        if not moved:
+            return
+        both = {index: self._part[index] + batches for index, batches in self._plan.items()}
+        as_one_evaluation = bench.run("both evaluations as one", both, as_given=True)
+        is_sure = bench.subject.stage == "validate" and not second.was_cut_short
+        if is_sure and bench.has_training_epoch_hooks:  # they may do the resetting
+            second = bench.run_twice("a training epoch's hooks between two", self._part, self._plan, trains=True)[1]
+            is_sure = second.error is None and not second.was_cut_short
+        for key in moved:
+            if key.id in second.values and not self._differ(key, second, self._alone):
+                continue
+            if key.id in second.values and self._differ(key, second, as_one_evaluation):
+                self._leave_unchecked(outcome, key, f"{_INCLUDES} in its own way")
+            elif is_sure or self._was_logged_wrongly(judged[key.id]):
+                self._report(outcome, key, as_one_evaluation)
+            elif bench.subject.stage == "validate":
+                self._leave_unchecked(outcome, key, f"{_INCLUDES}, unless another hook resets it")
+            elif judged[key.id].verdict == "stable":
+                judged[key.id] = judged[key.id]._replace(reason="a second test would include this one")
+
+    def _differ(self, key: Key, one: Measurement | None, other: Measurement) -> bool:
+        values = [run.values.get(key.id) if run else None for run in (one, other)]
+        return values[0] is not None and values[1] is not None and self._rounding.differ(key.id, *values)  # type: ignore[arg-type]
+
+    def _was_logged_wrongly(self, judgement: Judgement) -> bool:
+        subject, key = self._bench.subject, judgement.key
+        logged, alone = subject.logged.get(key.id, math.nan), self._alone.values[key.id]
+        is_comparable = judgement.is_whole and subject.has_same_weights and subject.ranks == 1 and logged == logged
+        return is_comparable and self._rounding.differ(key.id, logged, alone)
+
+    @staticmethod
+    def _leave_unchecked(outcome: Outcome, key: Key, reason: str) -> None:
+        if (judgement := outcome.judged[key.id]).verdict == "stable":
+            outcome.judged[key.id] = judgement._replace(verdict="unchecked", reason=reason, as_one=None)
+
+    def _report(self, outcome: Outcome, key: Key, both: Measurement) -> None:
+        held = some([f"`{name}`" for name in self._bench.leftovers.names()]) or "what the hooks keep"
+        message = (
+            f"{key.tag!r} includes earlier evaluations: it is {shown(self._alone.values[key.id])} by itself, and"
+            f" {shown(both.values.get(key.id))} after an evaluation of other samples. {held} outlasted that one."
+        )
+        fix = f"# Reset or clear {held} at the end of `on_{self._bench.subject.word}_epoch_end`."
+        correct = self._one_batch(outcome.judged[key.id])
+        finding = Finding(CarriedOverValue.name, key.tag, message, fix, key.location, None, correct)
+        outcome.add_mistake(key, _INCLUDES, finding)
+        outcome.judged[key.id] = outcome.judged[key.id]._replace(as_one=correct, is_carried=True)
+
+    def _one_batch(self, judgement: Judgement) -> float | None:
+        return self._alone.values[judgement.key.id] if judgement.verdict == "stable" else judgement.as_one

@@ -1,0 +1,63 @@
+"""Takes out of a training step what is meant to differ between batches: dropout, batch statistics, augmentation."""
+
+import copy
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn import Module, RNNBase
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import Dataset
+
+from lightning_logfix._metrics.state import modules
+from lightning_logfix._model.randomness import random_state_kept, seed_all
+
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_CPU = torch.device("cpu")
+
+
+class Steady(TorchFunctionMode):
+    """The layers act as in an evaluation. They stay in train mode, on which names and code paths may depend."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        for layer in modules(module).values():
+            if isinstance(layer, RNNBase):
+                layer.dropout = 0.0  # the caller puts the module back
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        name, args, kwargs = getattr(func, "__name__", ""), list(args), dict(kwargs or {})
+        if name.rstrip("_") in _DROPOUTS and args:
+            return args[0]
+        if name == "scaled_dot_product_attention":
+            args[4:5] = [0.0] * len(args[4:5])
+            kwargs |= {} if len(args) > 4 else {"dropout_p": 0.0}
+        # These pass `training` on by name.
+        elif func in (F.multi_head_attention_forward, F.rrelu) or (func is F.batch_norm and args[1] is not None):
+            kwargs["training"] = False
+        return func(*args, **kwargs)
+
+
+def with_fixed_noise(dataset: Any) -> object:
+    """A copy in which a sample is augmented in the same way in each batch and run."""
+    if getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__) or not hasattr(dataset, "__dict__"):
+        return dataset
+    if isinstance(dataset, torch.Tensor | list):
+        return dataset
+
+    def get(_: object, index: object) -> object:
+        with random_state_kept(_CPU):
+            seed_all(zlib.crc32(repr(index).encode()), _CPU)
+            return dataset[index]
+
+    twin = copy.copy(dataset)
+    twin.__class__ = type(type(dataset).__name__, (type(dataset),), {"__getitem__": get, "__getitems__": None})
+    return twin

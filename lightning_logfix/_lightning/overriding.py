@@ -41,12 +41,14 @@ def is_untouched(method: object) -> bool:
 
 def replace(owner: object, name: str, ours: object, undo: ExitStack) -> None:
     """Set an attribute of a class or a module until `undo` closes. What someone has set since then stays."""
-    before = vars(owner)[name]
+    before = vars(owner).get(name)  # None for one that it inherits
     setattr(owner, name, ours)
 
     @undo.callback
     def restore() -> None:
-        if vars(owner).get(name) is ours:
+        if vars(owner).get(name) is ours and before is None:
+            delattr(owner, name)
+        elif vars(owner).get(name) is ours:
             setattr(owner, name, before)
 
 

@@ -12,6 +12,7 @@ from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.check import check
 from lightning_logfix._lightning.fix_run import FixRun
+from lightning_logfix._lightning.overriding import override
 from lightning_logfix._lightning.trial_strategy import idle_strategy, use_idle_optimizers
 from lightning_logfix._lightning.trial_subject import HOOKS, Subject
 from lightning_logfix._lightning.view import TrainerView
@@ -100,11 +101,11 @@ class Trials:
         trainer.strategy.connect(module)
         module.trainer, trainer.datamodule = trainer, self._subject.datamodule
         with ExitStack() as undo:
+            for callback in callbacks:
+                vars(callback).update(log=module.log, log_dict=module.log_dict)  # as a Trainer does
             for owner in (module, *callbacks):
-                undo.callback(vars(owner).update, {n: vars(owner)[n] for n in ("log", "log_dict") if n in vars(owner)})
                 for name in ("log", "log_dict"):
-                    vars(owner)[name] = _nothing
-                    undo.callback(vars(owner).pop, name)
+                    override(owner, name, _nothing, undo)
             for hook in hooks:
                 for callback in callbacks:
                     getattr(callback, hook)(trainer, module)
@@ -182,6 +183,7 @@ class Trials:
     def _trainer(self, batches: int | None = None, ranks: int = 1, inference_mode: bool = False) -> Any:
         subject, lightning, theirs = self._subject, self._lightning, self._subject.trainer
         facts: dict[str, object] = {_MARK: True, "current_epoch": subject.epoch, "global_step": subject.global_step}
+        facts["save_checkpoint"] = _nothing
         if theirs is not None:
             known = ("max_epochs", "max_steps", *("num_training_batches", "train_dataloader") * (not subject.training))
             facts |= {name: getattr(theirs, name) for name in known}

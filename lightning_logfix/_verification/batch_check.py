@@ -189,7 +189,14 @@ class BatchCheck:
         override: dict[str, object] | None = None
         if remedy is not None and remedy.batch_size is None:
             override = {"reduce_fx": remedy.reduce_fx}
-        return Judgement(key, "unstable", cause.reason, logged, correct, finding, override)
+        judgement = Judgement(key, "unstable", cause.reason, logged, correct, finding, override)
+        return judgement._replace(is_arbitrary=remedy is None and (cause.is_arbitrary or self._may_count_padding(key)))
+
+    def _may_count_padding(self, key: Key) -> bool:
+        """The batches differ in shape, and no layer shows that a sample's output stays the same."""
+        runs = list(zip((self._plan, self._uneven_plan), self._runs, strict=False))
+        widths = ({w for plan, run in runs for w in run.widths(i, plan[i])} for i in self.probes.loaders(key))
+        return not self.rounding.layers.were_compared and any(len(own) > 1 for own in widths)
 
     def _is_best_of_another(self, key: Key) -> bool:
         """In each run it has another key's value, or one old best."""

@@ -133,7 +133,7 @@ class Bench:
         self._padding = padding_values(subject.module)
         # What an earlier `validate()` has left can only be updated in inference mode, which gradients rule out.
         self._inference_mode = any(tensor.is_inference() for tensor in state.tensors)
-        self.leftovers = Leftovers([subject.module, *trials.callbacks], state.held(Metric), subject.module)
+        self.leftovers = Leftovers([subject.module, *trials.callbacks], state.metrics(), subject.module)
         self.with_leftovers: Measurement | None = None  # the first run, if it started from earlier evaluations' data
         self.step_only: set[str] = set()  # the names that get an epoch value here, which shows how a step is reduced
         self.notes: list[str] = []

@@ -16,6 +16,7 @@ class Cause(NamedTuple):
     reason: str
     account: str
     fix: str
+    is_arbitrary: bool = False  # no batching is the right one
 
 
 def is_guess(finding: Finding) -> bool:
@@ -55,7 +56,7 @@ def of_own_batch(key: Key, rule: str) -> Cause:
         " does. No reduction mends that, and no batch size is the right one."
     )
     fix = f"LogFix(ignore=[{f'{rule}:{key.tag}'!r}])  # and compare it only between runs with one batch size"
-    return Cause("depends on its batch, as a contrastive loss does", account, fix)
+    return Cause("depends on its batch, as a contrastive loss does", account, fix, is_arbitrary=True)
 
 
 def of_fixed_size(key: Key, advice: Advice) -> Cause:
@@ -66,7 +67,7 @@ def of_fixed_size(key: Key, advice: Advice) -> Cause:
 def of_mixing(key: Key, advice: Advice) -> Cause:
     account = "A layer of the model gives a sample another output in another batch."
     fix = advice.in_words(key, "find what a sample takes from its batch, such as padding or batch statistics")
-    return Cause("the model's outputs depend on the batch", account, fix)
+    return Cause("the model's outputs depend on the batch", account, fix, is_arbitrary=True)
 
 
 def of_unknown(key: Key, advice: Advice) -> Cause:

@@ -27,9 +27,10 @@ class InARow:
         """Changes the outcome."""
         bench, judged = self._bench, outcome.judged
         measured = [j.key for j in judged.values() if j.verdict in ("stable", "unstable")]
-        for key in measured:
-            if judged[key.id].verdict == "stable" and self._differ(key, bench.with_leftovers, self._alone):
-                judged[key.id] = judged[key.id]._replace(reason=f"{_INCLUDES}, as a best-so-far does", as_one=None)
+        for key in measured:  # such as the best of a list of scores
+            is_stable = judged[key.id].verdict == "stable" and key.metric is None
+            if is_stable and self._differ(key, bench.with_leftovers, self._alone):
+                judged[key.id] = judged[key.id]._replace(reason="without what earlier evaluations left", as_one=None)
         first, second = bench.run_twice("two evaluations in a row", self._part, self._plan, trains=False)
         # A best-so-far has one of the two values. A count of the evaluations does not depend on the samples.
         pairs = (second, self._alone), (second, first), (first, self._alone)

@@ -31,7 +31,8 @@ class Leftovers:
 
     def note(self) -> bool:
         """After the first evaluation, before the module is put back. True if it started from old data."""
-        self._grown = [place for place, size in self._present_sizes().items() if size > self._sizes.get(place, 0)]
+        grown = {place: None for place, size in self._present_sizes().items() if size > self._sizes.get(place, 0)}
+        self._grown = [(i, path) for i, path in grown if not any((i, path[:end]) in grown for end in range(len(path)))]
         changed = [(m, n) for m, n in zip(self._metrics, self._counts, strict=True) if metric_state.updates(m) != n]
         self._used = [metric for metric, _ in changed]
         self._kept = [metric for metric, count in changed if metric_state.updates(metric) > count]

@@ -68,10 +68,10 @@ def _compare(bench: Bench, outcome: Outcome, samples: int, ranks: int, fixes: bo
         return
     batches = BatchCheck(bench, growth, fixes)
     outcome.judged = batches.judge()
-    if not bench.subject.training:  # its totals may be meant to last
-        InARow(bench, growth, batches.rounding).judge(outcome)
     if ranks > 1:
         RankCheck(bench, growth, batches, outcome, ranks).judge()
+    if not bench.subject.training:  # its totals may be meant to last
+        InARow(bench, growth, batches.rounding).judge(outcome)
     report_left_out(bench, growth.plan, outcome, batches.rounding)
     if not bench.subject.is_set_up:  # after a fit, its own audit has these
         told = {finding.key for finding in outcome.findings()}

@@ -17,6 +17,10 @@ def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
 
     known = [j for j in outcome.judged.values() if j.is_whole and j.key.id in subject.logged]
     witnesses = [j for j in known if j.verdict == "stable" and j.as_one is not None]
+    if subject.ranks > 1 and not subject.is_mended:  # stock's other values are one rank's
+        witnesses = [
+            j for j in witnesses if j.key.metric or any(k.id == j.key.id and k.sync_dist for k in subject.keys)
+        ]
     strays = [j.key.tag for j in witnesses if not is_reproduced(j)]
     # An unstable key moves with a shuffle, and with the ranks' batches. Other keys then vouch for the weights.
     has_same_weights = subject.has_same_weights and not strays and (bool(witnesses) or subject.ranks > 1)
@@ -24,8 +28,10 @@ def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
         outcome.notes.append(f"The run logged another {strays[0]!r}, so its weights or its data were not these.")
     for key_id, judgement in outcome.judged.items():
         is_carried = judgement.is_carried and subject.has_same_weights and not strays
-        is_right = judgement.is_whole and (
-            not subject.is_set_up or has_same_weights or is_carried or is_reproduced(judgement)
+        is_right = (
+            judgement.is_whole
+            and not judgement.is_arbitrary
+            and (not subject.is_set_up or has_same_weights or is_carried or is_reproduced(judgement))
         )
         outcome.judged[key_id] = judgement._replace(logged=subject.logged.get(key_id), is_right=is_right)
     by_tag = outcome.by_tag()

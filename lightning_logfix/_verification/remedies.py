@@ -23,7 +23,7 @@ def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding:
         return None
     error = max(gap(run.values[key.id], correct) for run in runs)
     allowed, finest = rounding.allowed(key.id, correct), rounding.finest(key.id, correct)
-    is_coarse = all(is_half(call.value) for run in runs for call in run.calls[key.id])
+    is_coarse = rounding.is_measured or all(is_half(call.value) for run in runs for call in run.calls[key.id])
     fitting: list[tuple[bool, int, Remedy]] = []
     for remedy in _candidates(key, runs[0], correct):
         left = max(gap(_apply(remedy, key, run, skip), correct) for run in runs)
@@ -35,7 +35,7 @@ def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding:
 def _room(remedy: Remedy, error: float, allowed: float, finest: float, is_coarse: bool) -> float:
     """How much of the error may be left. Among many candidates, some come near the right value by chance.
 
-    `is_coarse`: the logged values themselves are rounded to half precision.
+    `is_coarse`: the logged values themselves are rounded to half precision, or by the device.
     """
     is_additive = REDUCTIONS[remedy.reduce_fx].additive
     if allowed == finest:

@@ -25,6 +25,7 @@ class Judgement(NamedTuple):
     override: dict[str, object] | None = None  # it was run, and made the value stable
     settles: bool = False  # it overrules the audit's guesses
     is_whole: bool = False  # no sample of its dataloaders was left out of these runs
+    is_arbitrary: bool = False  # one batch is no more right than any other batching
     is_carried: bool = False  # the run's value has earlier evaluations in it
     logged: float | None = None  # by the run that has just ended
     is_right: bool = False  # `as_one` is what that run should have logged

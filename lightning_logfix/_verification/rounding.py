@@ -27,7 +27,7 @@ class Rounding:
             dtypes.add(torch.bfloat16 if "bf16" in precision else torch.float16)
         self.relative = max((_HALF.get(dtype, _FLOAT32) for dtype in dtypes), default=_FLOAT32)
         self.layers = LayerComparison(one.layers, [run.layers for run in others], 2 * self.relative)
-        self.relative = max(self.relative, min(10 * self.layers.rounding, max(_HALF.values())))
+        self.relative = max(self.relative, min(5 * self.layers.rounding, max(_HALF.values())))
         # Where terms cancel, the error goes by their size, which single batches and small sets show.
         self._scales: dict[str, float] = {}
         for run in runs:
@@ -35,6 +35,11 @@ class Rounding:
                 sizes = [abs(call.value) for call in run.calls.get(key_id, ()) if math.isfinite(call.value)]
                 if math.isfinite(scale := statistics.median(sizes or [abs(value)])):
                     self._scales[key_id] = max(scale, self._scales.get(key_id, 0))
+
+    @property
+    def is_measured(self) -> bool:
+        """The layers round more than their dtype explains."""
+        return 5 * self.layers.rounding > _FLOAT32
 
     def allowed(self, key_id: str, value: float) -> float:
         return self.relative * self._size(key_id, value)

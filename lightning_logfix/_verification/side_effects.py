@@ -41,6 +41,7 @@ class Outside(BaseException):
 def harmless(folder: Path) -> Iterator[None]:
     """What this thread writes goes into the folder, and what it deletes stays. A dataset may still fill its cache."""
     guard = _Guard(folder)
+    owner: object
     with ExitStack() as undo:
 
         def stand_in(owner: object, name: str, around: Callable[..., object]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
+from torchmetrics import Metric
 
-Found = TypeVar("Found")
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
 _DATA = (Dataset, DataLoader, Sampler)
@@ -82,8 +82,8 @@ class Snapshot:
         for array in self._arrays:
             array[...] = self.copies[id(array)]
 
-    def held(self, kind: type[Found]) -> list[Found]:
-        return [thing for thing in self._seen.values() if issubclass(type(thing), kind)]  # type: ignore[misc]
+    def metrics(self) -> list[Metric]:
+        return [thing for thing in self._seen.values() if isinstance(thing, Metric)]
 
     def has_changed(self, tensors: Iterable[Tensor]) -> bool:
         """One of these has other values, or is new."""

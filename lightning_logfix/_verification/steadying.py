@@ -54,7 +54,7 @@ def with_fixed_noise(dataset: Any) -> object:
         return dataset
 
     def get(_: object, index: object) -> object:
-        with random_state_kept(_CPU):
+        with random_state_kept(_CPU), torch._C.DisableTorchFunction():  # or a mode would seed each draw anew
             seed_all(zlib.crc32(repr(index).encode()), _CPU)
             return dataset[index]
 

@@ -73,7 +73,7 @@ def test_half_precision_does_not_hide_an_error_that_a_reduction_closes(lab):
     assert only(result).correct == approx(rms(values)) and only(result).logged > 0.98 * rms(values)
 
 
-def test_outputs_that_are_never_cleared_are_not_passed_as_correct(lab):
+def test_outputs_that_are_never_cleared_are_a_finding(lab):
     def step(self, batch):
         self.kept.append(batch)
         self.sums["total"] += float(batch.sum())
@@ -85,8 +85,9 @@ def test_outputs_that_are_never_cleared_are_not_passed_as_correct(lab):
     old = [torch.tensor([1000.0])]
     module = evaluating(lab, step, on_validation_epoch_end=end, kept=old, sums={"total": 5.0})
     result = verify(module, numbers())
-    assert result.verdicts == {"mean": "stable", "list": "unchecked", "sum": "unchecked"}
-    assert "earlier evaluations, through `self.kept`, `self.sums['total']`" in result.reasons["list"]
+    assert result.verdicts == {"mean": "stable", "list": "unstable", "sum": "unstable"}
+    assert [finding.correct for finding in result.findings] == approx([mean(NUMBERS), sum(NUMBERS)])
+    assert "`self.kept`, `self.sums['total']`" in result.findings[0].fix
     assert module.kept is old and len(old) == 1 and module.sums == {"total": 5.0}
 
 
@@ -121,6 +122,7 @@ def test_the_sample_count_is_not_advised_for_a_loss_with_class_weights(lab):
 
     def end(self):
         self.log("list_loss", torch.stack(self.kept).mean())
+        self.kept.clear()
 
     module = evaluating(lab, step, on_validation_epoch_end=end, meter=MeanMetric(), kept=[])
     findings = verify(module, DataLoader(TensorDataset(scores, labels), batch_size=8)).findings
@@ -128,11 +130,12 @@ def test_the_sample_count_is_not_advised_for_a_loss_with_class_weights(lab):
     assert not any("weight=len" in f.fix or f.fix.count("batch_size=len") > (f.key == "sized_loss") for f in findings)
 
 
-def test_padding_that_counts_is_named(lab):
+def test_where_padding_may_count_no_value_is_called_correct(lab):
     rows = [torch.full((1 + i % 5,), float(i)) for i in range(12)]
     loader = DataLoader(rows, batch_size=3, collate_fn=lambda batch: pad_sequence(batch, batch_first=True))
     module = evaluating(lab, lambda self, batch: self.log("score", batch.mean(1).square().mean()))
-    assert "If padding changes a sample's output" in only(verify(module, loader)).message
+    finding = only(verify(module, loader))
+    assert finding.correct is None and "padding" not in finding.message + finding.fix
 
 
 def test_a_hook_may_call_verify(lab):

@@ -118,7 +118,8 @@ def test_hooks_get_a_discarding_logger_a_temporary_folder_and_the_fits_position(
     trainer.fit(module, numbers(11))
     rows, files = list(lab.rows), set(tmp_path.rglob("*"))
     verify(module, numbers())
-    assert set(seen) == {(2, 4, 1.0)} and trainer.optimizers[0].param_groups[0]["lr"] == 1.0
+    assert seen[0] == (2, 4, 1.0) and seen.count((2, 4, 0.0)) == 1  # the second of two evaluations in a row
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 1.0
     assert module.trainer is trainer and lab.rows == rows and set(tmp_path.rglob("*")) == files
     assert dict(trainer.callback_metrics) == {} and lab.logfix.findings == []
 

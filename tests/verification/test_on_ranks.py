@@ -1,5 +1,7 @@
 import multiprocessing
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ def test_a_ranks_share_is_found_and_its_override_is_run(lab):
         mean_and_rmse(self, batch)
 
     def end(self):
-        kept = torch.cat(self.kept)
+        kept, self.kept = torch.cat(self.kept), []
         self.log("share", kept.mean())
         self.log("top", kept.max(), sync_dist=True)
         self.log("gathered", self.all_gather(kept).mean())
@@ -54,6 +56,7 @@ def test_a_mean_of_the_ranks_scores_is_found(lab):
 
     def end(self):
         self.log("own", binary_auroc(*map(torch.cat, zip(*self.kept, strict=True))), sync_dist=True)
+        self.kept.clear()
 
     dataset = TensorDataset(torch.tensor([0.1, 0.4, 0.7, 0.2, 0.5, 0.8]), torch.tensor([0, 0, 0, 1, 1, 1]))
     module = evaluating(lab, step, on_validation_epoch_end=end, kept=[], auroc=BinaryAUROC())
@@ -102,3 +105,24 @@ def test_a_value_that_is_made_from_the_world_size_is_no_finding(lab):
     end = lambda self: self.log("who", float(self.global_rank))  # noqa: E731
     result = verify(evaluating(lab, step, on_validation_epoch_end=end), numbers(), ranks=2)
     assert result.verdicts == {"mean": "stable", "lr": "unchecked", "who": "unchecked"} and result.findings == []
+
+
+def test_a_thread_pool_is_no_hang(lab):
+    def step(self, batch):
+        self.log("mean", self.pool.submit(batch.mean).result())
+
+    with ThreadPoolExecutor(1) as pool:
+        result = verify(evaluating(lab, step, pool=pool), numbers(), ranks=2)
+    assert (result.verdicts, result.findings) == ({"mean": "stable"}, [])
+
+
+def test_a_thread_that_a_fork_lacks_leaves_the_keys_unchecked(lab, monkeypatch):
+    def step(self, batch):
+        if os.getpid() != parent:
+            threading.Event().wait()
+        self.log("mean", batch.mean())
+
+    parent = os.getpid()
+    monkeypatch.setattr(rank_check, "PATIENCE", 0.5)
+    result = verify(evaluating(lab, step), numbers(), ranks=2)
+    assert result.findings == [] and "forked process" in result.reasons["mean"]

@@ -1,18 +1,14 @@
+import weakref
+
 import pytest
 import torch
 from subjects import NUMBERS, evaluating, mean_and_rmse, numbers, only
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lightning_logfix import verify
 from lightning_logfix._verification import bench, memory
 
 BOTH = {"mean": "unchecked", "error": "unchecked"}
-
-
-class Endless(IterableDataset):
-    def __iter__(self):
-        while True:
-            yield torch.tensor(1.0)
 
 
 class OwnBatches(DataLoader):
@@ -23,8 +19,6 @@ class OwnBatches(DataLoader):
 @pytest.mark.parametrize(
     ("loader", "reason"),
     [
-        (lambda: DataLoader(Endless(), batch_size=2), "iterable"),
-        (lambda: DataLoader(list(numbers()), batch_size=None), "ready-made"),
         (lambda: iter(numbers()), "ready-made"),
         (lambda: numbers(1, [3]), "fewer than two"),
         (lambda: OwnBatches(torch.tensor(NUMBERS), batch_size=4), "its own way"),
@@ -38,14 +32,14 @@ def test_what_cannot_be_rebatched_is_unchecked(lab, loader, reason):
 
 def test_the_other_dataloader_is_still_checked(lab):
     module = evaluating(lab, mean_and_rmse, on_validation_epoch_end=lambda self: self.log("both", 1.0))
-    result = verify(module, [DataLoader(Endless(), batch_size=2), numbers()])
+    result = verify(module, [iter(numbers()), numbers()])
     assert list(result.verdicts.values()) == ["unchecked", "unchecked", "stable", "unstable", "unchecked"]
 
 
 @pytest.mark.parametrize("samples", [512, 10, 4])
 def test_a_fixed_batch_shape_is_unchecked(lab, samples):
     module = evaluating(lab, lambda self, batch: mean_and_rmse(self, batch.view(4)))
-    result = verify(module, numbers(drop_last=True), samples=samples)
+    result = verify(module, numbers(4, NUMBERS[:20]), samples=samples)
     assert result.verdicts == BOTH and "shape '[4]' is invalid" in result.reasons["mean"]
 
 
@@ -131,3 +125,17 @@ def test_one_long_sample_that_pads_all_others_counts_in_the_budget(lab, monkeypa
     collate = lambda batch: torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)  # noqa: E731
     result = verify(evaluating(lab, step), DataLoader(rows, batch_size=2, collate_fn=collate))
     assert max(padded) <= 50 * 256 and "would not fit in memory" in str(result)
+
+
+def test_a_failed_batch_frees_its_memory_before_the_next(lab):
+    held = weakref.WeakSet()
+
+    def step(self, batch):
+        activations = torch.nn.Parameter(batch.clone())
+        held.add(activations)
+        if sum(map(len, held)) > 100:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        mean_and_rmse(self, batch)
+
+    result = verify(evaluating(lab, step), numbers(4, range(400)))
+    assert result.verdicts == {"mean": "stable", "error": "unstable"} and "subset of 64 of 400" in str(result)

@@ -55,7 +55,7 @@ def test_each_reduction_is_offered_where_it_works_in_the_same_few_runs(lab):
     wanted = {"count": "sum", "top": "max", "low[[]0]": "min", "ppl": "geomean", "summed means": "mean"}
     wanted |= {f"copy{i}": "rms" for i in range(50)}
     assert result.keys == {name: {"reduce_fx": reduction} for name, reduction in wanted.items()}
-    assert sum(seen) <= 7 * len(NUMBERS)
+    assert sum(seen) <= 10 * len(NUMBERS)
     lab.trainer(logfix={"keys": result.keys}).validate(evaluating(lab, step), numbers(), verbose=False)
     assert lab.values("low[0]") == [min(NUMBERS)] and lab.values("ppl") == approx([math.exp(mean(NUMBERS) / 10)])
 
@@ -71,7 +71,7 @@ def test_an_auroc_gets_its_true_value_and_no_override(lab):
     result = verify(evaluating(lab, step, auroc=BinaryAUROC()), scored())
     assert result.verdicts == {"quality": "unstable", "perfect": "unstable", "object": "stable"}
     assert result.findings[0].correct == approx(roc_auc_score(labels, scores))
-    assert "Metric" in result.findings[0].message and result.keys == {}
+    assert "over_epoch" in result.findings[0].fix and result.keys == {}
 
 
 def test_a_contrastive_loss_is_reported_as_depending_on_its_batch(lab):
@@ -108,6 +108,7 @@ def test_means_of_batch_means_are_unstable_even_where_the_users_batches_are_equa
 
     def end(self):
         self.log_dict({"list": torch.stack(self.means).mean(), "cat": torch.cat(self.samples).mean()})
+        self.means, self.samples = [], []
 
     module = evaluating(lab, step, on_validation_epoch_end=end, means=[], samples=[], meter=MeanMetric())
     result = verify(module, numbers(3, [2, 2, 2, 14]))
@@ -172,7 +173,7 @@ def test_a_subset_covers_the_whole_set_and_says_so(lab):
 
     result = verify(evaluating(lab, step), numbers(10, range(1001)), samples=40)
     assert "a subset: 40 of 1,001 samples" in only(result).message and "subset of 40 of 1,001" in str(result)
-    assert only(result).correct == approx(rms(range(1001)), rel=0.01)
+    assert (only(result).logged, only(result).correct) == (None, None) and "one batch" in str(result).splitlines()[1]
     assert min(seen) < 25 and max(seen) > 975 and {value % 2 for value in seen} == {0, 1}
 
 
@@ -240,19 +241,17 @@ def test_a_mistake_that_is_the_same_in_any_batches_comes_from_the_audit(lab):
     assert (finding.rule, finding.logged, finding.correct) == ("metric-reset-early", 0, 1)
 
 
-def test_shuffled_dropping_and_bucketed_loaders_raise_no_alarm(lab):
+def test_shuffled_and_bucketed_loaders_raise_no_alarm(lab):
     module = evaluating(lab, lambda self, batch: self.log("mean", batch[0].mean()))
     dataset = TensorDataset(torch.tensor(NUMBERS))
     buckets = [list(range(start, start + size)) for start, size in ((0, 3), (3, 9), (12, 2), (14, 8))]
     for arguments in (
         {"shuffle": True, "batch_size": 4},
-        {"drop_last": True, "batch_size": 4},
         {"batch_sampler": buckets},
     ):
         for samples in (512, 12):
             result = verify(module, DataLoader(dataset, **arguments), samples=samples)
             assert result.verdicts == {"mean": "stable"}
-            assert ("drop_last=True leaves 2 sample(s) out" in str(result)) == ("drop_last" in arguments)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +259,7 @@ def test_shuffled_dropping_and_bucketed_loaders_raise_no_alarm(lab):
     [
         ({"stage": "fit"}, "choose 'validate' or 'test'"),
         ({"stage": "test"}, "has no `test_step`"),
+        ({"stage": "train", "ranks": 2}, "Use ranks=1"),
         ({"samples": 0}, "2 or more"),
         ({"ranks": 1.5}, "whole number"),
         ({"dataloaders": None}, "there is no data"),

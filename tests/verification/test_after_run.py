@@ -37,10 +37,11 @@ def test_a_guess_is_withdrawn_or_gets_its_true_value(lab, mode, tmp_path, capsys
     assert "Withdrawn: the batch-averaged-metric finding for 'f1'" in capsys.readouterr().out
 
 
-def test_a_subset_withdraws_nothing(lab):
+def test_a_subset_withdraws_a_guess_but_gives_no_correct_value(lab):
     fit(lab, evaluating(lab, guessed), numbers(100, range(600)))
-    assert "likely" in found(lab)["batch-averaged-metric", "f1"].message
-    assert "subset: 500 of 600" in found(lab)["batch-averaged-metric", "rmse"].message
+    finding = found(lab)["batch-averaged-metric", "rmse"]
+    assert ("batch-averaged-metric", "f1") not in found(lab) and "subset: 500 of 600" in finding.message
+    assert (finding.logged, finding.correct) == (approx(batch_average(rms, range(600), 100)), None)
 
 
 def test_it_follows_keys_ignore_and_strict(lab):
@@ -91,10 +92,15 @@ def test_what_cannot_be_checked_never_fails_a_fit(lab, capsys):
         mean_and_rmse(self, batch)
 
     fit(lab, evaluating(lab, only_in_a_fit), strict=True)
-    fit(lab, evaluating(lab, mean_and_rmse), DataLoader(list(numbers()), batch_size=None), strict=True)
+    fit(
+        lab,
+        evaluating(lab, lambda self, batch: self.log_dict(dict.fromkeys("ab", 1.0), batch_size=1)),
+        DataLoader([object()] * 3, None),
+        strict=True,
+    )
     lab.trainer(logfix={"verify": True, "strict": True}).fit(lab.module(), numbers())
     out = capsys.readouterr().out
-    assert out.count("unchecked") == 4 and "AssertionError" in out and "ready-made" in out and "no validation" in out
+    assert out.count("unchecked") == 4 and "AssertionError" in out and "ready-made" in out and "no epoch value" in out
 
 
 def after_two_ranks(lab):

@@ -1,0 +1,139 @@
+"""The Trainer's callbacks that log or swap weights take part, and none of them leaves a trace."""
+
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+from subjects import NUMBERS, batch_average, evaluating, mean, numbers, only, rms
+from support import L, callback, found
+
+from lightning_logfix import verify
+
+
+class Swaps(L.Callback):
+    """Evaluates with a weight of 3, as a callback with averaged weights would."""
+
+    def on_validation_start(self, trainer, module):
+        self.trained = module.weight.detach().clone()
+        module.weight.data.fill_(3)
+
+    def on_validation_end(self, trainer, module):
+        module.weight.data.copy_(self.trained)
+
+
+class Scores(L.Callback):
+    def __init__(self):
+        self.kept = []
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.kept.append(batch)
+        module.log("error", batch.square().mean().sqrt())
+
+    def on_validation_epoch_end(self, trainer, module):
+        self.log("mean", torch.cat(self.kept).mean())
+        self.kept.clear()
+
+
+def scaled(self, batch):
+    self.log("mean", (self.weight * batch).mean())
+    self.log("error", (self.weight * batch).square().mean().sqrt())
+
+
+@pytest.mark.parametrize("mode", ["fix", "audit"])
+def test_swapped_weights_are_those_that_are_measured(lab, mode, capsys):
+    module = evaluating(lab, scaled)
+    lab.trainer(Swaps(), logfix={"verify": True, "mode": mode}).fit(module, numbers(11), numbers())
+    (finding,) = lab.logfix.findings
+    assert (finding.logged, finding.correct) == approx((3 * batch_average(rms, NUMBERS, 4), 3 * rms(NUMBERS)))
+    assert ["mean", "stable", *[f"{3 * mean(NUMBERS):.5g}"] * 3] in map(str.split, capsys.readouterr().out.splitlines())
+    assert module.weight.item() == -2
+
+
+def test_after_a_fit_without_logfix_the_last_trainers_callbacks_take_part(lab):
+    module = evaluating(lab, lambda self, batch: self.log("scaled", (self.weight * batch).square().mean().sqrt()))
+    lab.trainer(Swaps(), Scores(), logfix=False).fit(module, numbers(11), numbers())
+    result = verify(module, numbers())
+    assert result.verdicts == {"scaled": "unstable", "error": "unstable", "mean": "stable"}
+    assert [finding.correct for finding in result.findings] == approx([3 * rms(NUMBERS), rms(NUMBERS)])
+
+
+def test_weights_that_have_moved_on_give_no_correct_value(lab, capsys):
+    lab.trainer(logfix={"verify": True}, val_check_interval=2).fit(evaluating(lab, scaled), numbers(8), numbers())
+    (finding,) = lab.logfix.findings
+    assert (finding.logged, finding.correct) == (approx(2 * batch_average(rms, NUMBERS, 4)), None)
+    assert "logged   your batches  one batch" in capsys.readouterr().out
+
+
+def test_a_callback_that_logs_changes_no_file_and_uploads_nothing(lab):
+    class Busy(Scores):
+        def on_validation_end(self, trainer, module):
+            self.runs = getattr(self, "runs", 0) + 1
+            Path("notes.txt").write_text(str(self.runs))
+            with open("lines.txt", "a") as file:
+                file.write("line\n")
+            torch.save(self.runs, "runs.pt")
+            trainer.save_checkpoint(f"{self.runs}.ckpt")
+            Path("1.ckpt" if self.runs > 1 else "none").unlink(missing_ok=True)
+            shutil.rmtree("kept" if self.runs > 1 else "none", ignore_errors=True)
+            with socket.create_connection(server.getsockname(), timeout=5):
+                uploads.append(self.runs)
+
+    uploads, calls = [], []
+    Path("kept").mkdir()
+    other = callback(on_validation_end=lambda *_: calls.append("end"), on_fit_end=lambda *_: calls.append("fit"))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        trainer = lab.trainer(Busy(), other, logfix={"verify": True})
+        trainer.fit(evaluating(lab, lambda *_: None), numbers(11), numbers())
+    assert only(lab.logfix).correct == approx(rms(NUMBERS)) and (uploads, calls) == ([1], ["end", "fit"])
+    assert (Path("notes.txt").read_text(), Path("lines.txt").read_text(), torch.load("runs.pt")) == ("1", "line\n", 1)
+    assert [path.name for path in Path().glob("*.ckpt")] == ["1.ckpt"] and Path("kept").is_dir()
+
+
+def test_the_modules_hooks_write_no_file_but_read_what_they_wrote_and_a_dataset_keeps_its_cache(lab):
+    class Cached(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            Path("cache").touch()
+            return super().__getitem__(index)[0]
+
+    def step(self, batch):
+        Path("out").mkdir(exist_ok=True)
+        Path("out/batch.txt").write_text(str(batch.mean().item()))
+        self.log("mean", float(Path("out/batch.txt").read_text()))
+
+    result = verify(evaluating(lab, step), torch.utils.data.DataLoader(Cached(torch.tensor(NUMBERS)), 4))
+    assert result.verdicts == {"mean": "stable"} and [path.name for path in Path().iterdir()] == ["cache"]
+
+
+def test_a_callback_that_needs_the_users_trainer_is_left_out_and_named(lab, capsys):
+    def end(self, trainer, module):
+        self.log("kept", float(trainer.checkpoint_callback.save_top_k))
+
+    trainer = lab.trainer(callback(on_validation_epoch_end=end), lab.checkpoint(), logfix={"verify": True})
+    trainer.fit(evaluating(lab, scaled), numbers(11), numbers())
+    assert list(found(lab)) == [("batch-dependent-value", "error")]
+    assert "Custom took no part" in capsys.readouterr().out
+
+
+def in_a_live_fit(lab):
+    def training_step(self, batch, i):
+        return self.weight * batch.mean() * (lab.rank + 1)
+
+    def moved(self, function):
+        self.moves.append(self.trainer.state.fn)
+        return torch.nn.Module._apply(self, function)
+
+    def check(self):
+        self.moves.clear()
+        self.verdicts, self.moved = verify(self, numbers()).verdicts, list(self.moves)
+
+    hooks = {"training_step": training_step, "on_train_epoch_end": check, "_apply": moved, "moves": []}
+    module = evaluating(lab, scaled, **hooks)
+    lab.trainer(max_epochs=3).fit(module, numbers(2, [2, 2]))
+    return module.verdicts, module.moved, module.weight.item()
+
+
+def test_called_from_a_ddp_fit_it_moves_no_weight(on_ranks):
+    assert on_ranks(in_a_live_fit) == [({"mean": "stable", "error": "unstable"}, [], -9)] * 2

@@ -13,10 +13,20 @@ if TYPE_CHECKING:
     from lightning_logfix._callback import LogFix
     from lightning_logfix._model.errors import LogFixError, LogFixWarning
     from lightning_logfix._model.findings import Finding
+    from lightning_logfix._model.over_epoch import over_epoch
     from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
     from lightning_logfix._verification.api import verify
 
-__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning", "verify"]
+__all__ = [
+    "Finding",
+    "LogFix",
+    "LogFixError",
+    "LogFixProgressBar",
+    "LogFixRichProgressBar",
+    "LogFixWarning",
+    "over_epoch",
+    "verify",
+]
 
 # Loaded on first use, because Lightning imports this package for every Trainer through the entry point.
 _HOMES = {
@@ -26,6 +36,7 @@ _HOMES = {
     "LogFixProgressBar": "_progress",
     "LogFixRichProgressBar": "_progress",
     "LogFixWarning": "_model.errors",
+    "over_epoch": "_model.over_epoch",
     "verify": "_verification.api",
 }
 

@@ -1,6 +1,6 @@
 """The same names as `lightning_logfix`, for Trainers from the `pytorch_lightning` package."""
 
-from lightning_logfix import Finding, LogFix, LogFixError, LogFixWarning, verify
+from lightning_logfix import Finding, LogFix, LogFixError, LogFixWarning, over_epoch, verify
 from lightning_logfix._lightning import namespace as _namespace
 from lightning_logfix._progress.bars import bar_classes as _bar_classes
 
@@ -9,4 +9,13 @@ if "pytorch_lightning" not in _namespace.installed():
 
 LogFixProgressBar, LogFixRichProgressBar = _bar_classes(_namespace.installed()["pytorch_lightning"])
 
-__all__ = ["Finding", "LogFix", "LogFixError", "LogFixProgressBar", "LogFixRichProgressBar", "LogFixWarning", "verify"]
+__all__ = [
+    "Finding",
+    "LogFix",
+    "LogFixError",
+    "LogFixProgressBar",
+    "LogFixRichProgressBar",
+    "LogFixWarning",
+    "over_epoch",
+    "verify",
+]

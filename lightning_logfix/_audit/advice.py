@@ -13,6 +13,7 @@ from typing import ParamSpec, TypeVar
 from lightning_logfix._audit import advice_hooks as hooks
 from lightning_logfix._audit.advice_calls import Change, Code, Rewrite, rewritten, serves_one_score, with_code
 from lightning_logfix._audit.advice_objects import ObjectLogging
+from lightning_logfix._audit.advice_over_epoch import fix_for
 from lightning_logfix._audit.advice_values import is_rebound
 from lightning_logfix._audit.source import CallSite, call_site, expression, is_installed, placed, substituted
 from lightning_logfix._capture.location import likeliest, logging_calls, written_parts
@@ -150,15 +151,17 @@ class Advice:
                 return None
         return (kept, list(lines.values())) if key.hook in lines else None
 
-    @contained_advice
     def with_own_metric(self, key: Key) -> str:
-        """For a score that is averaged over batches or ranks: a Metric object that serves this key alone."""
-        objects = self.objects(key)
-        return (objects and objects.from_function()) or self.in_words(
-            key,
-            f"update a torchmetrics object where {key.name!r} is computed, and log the object."
-            " Each key, stage and dataloader needs its own",
-        )
+        """For a score that is averaged over batches or ranks: `over_epoch`, as code if it can be, or else in words."""
+        what = f"compute {key.name!r} by one function of the samples, and log over_epoch(function, *arguments)"
+        return self.with_over_epoch(key) or self.in_words(key, what)
+
+    def with_over_epoch(self, key: Key) -> str | None:
+        """The call with `over_epoch(f, ...)` for its value `f(...)`, and the import. None if it is not one call."""
+        with contained("work out a fix"):
+            if key.metric is None and (site := self._site_for(key, ())) is not None:
+                return fix_for(site, key, self.siblings(key), self._module, needs_note=not self._fixes)
+        return None
 
     def objects(self, key: Key) -> ObjectLogging | None:
         site = self._site_for(key, ())

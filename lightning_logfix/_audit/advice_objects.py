@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from lightning_logfix._audit.advice_calls import (
     subject,
     with_code,
 )
-from lightning_logfix._audit.advice_functional import recipe
 from lightning_logfix._audit.advice_values import Made, holds_at_call, made_by, uses_locals
 from lightning_logfix._audit.source import CallSite, calls_of, expression, placed, simple_statements
 from lightning_logfix._capture.location import written_parts
@@ -54,19 +52,6 @@ class ObjectLogging:
         """The code of what was called to get the value."""
         made = self._made
         return ast.unparse(made.value.func) if made and isinstance(made.value, ast.Call) else None
-
-    def from_function(self) -> str | None:
-        """For a value from `torchmetrics.functional`."""
-        made, home = self._made, sys.modules.get(type(self._module).__module__)
-        if made is None or not isinstance(made.value, ast.Call):
-            return None
-        found = recipe(made.value, self._site.tree, vars(home) if home else {})
-        if found is None or (self._site.method == "log_dict" and self._label is None and not made.picked):
-            return None
-        imports = [placed(line, "at the top of the file") for line in found.imports]
-        is_local = uses_locals(made.function, found.constructor)
-        fix = self._with_new(made, made.scale.format(ast.unparse(found.constructor)), found.data, is_local)
-        return fix and "\n".join([*imports, fix])
 
     def from_object(self, path: str, is_collection: bool, reusable: bool) -> str | None:
         """For a value from a Metric or collection at `path`. `reusable`: it is the module's, and this stage's alone."""

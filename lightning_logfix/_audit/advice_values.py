@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_logfix._audit.source import CallSite, calls_of, parameters
@@ -21,21 +22,24 @@ class Made(NamedTuple):
     picked: bool = False  # it was found by the key's name, among values that the call logs alike
 
 
-def made_by(site: CallSite, name: str) -> Made | None:
-    """Looks through local variables, dict entries, conversions such as `.item()`, and what a method returns."""
+def made_by(site: CallSite, name: str, until: Callable[[Made], bool] | None = None) -> Made | None:
+    """Looks through local variables, dict entries, conversions such as `.item()`, and what a method returns.
+
+    It stops at an expression that `until` accepts.
+    """
     entry = site.entry(name)
     start = entry[1] if entry else site.argument("dictionary")
-    made = follow(site, Made(start, site.function, None)) if start else None
+    made = follow(site, Made(start, site.function, None), until) if start else None
     if made and (isinstance(made.value, ast.Name | ast.Dict | ast.DictComp) or _is_dict_call(made.value)):
         found = _entry(made.function, name) if entry is None or site.in_loop else None
-        return found and follow(site, found._replace(picked=True))
+        return found and follow(site, found._replace(picked=True), until)
     return made
 
 
-def follow(site: CallSite, made: Made) -> Made:
+def follow(site: CallSite, made: Made, until: Callable[[Made], bool] | None = None) -> Made:
     """As `made_by`, from any expression."""
     for _ in range(16):
-        if (earlier := _step_back(site, made)) is None:
+        if (until and until(made)) or (earlier := _step_back(site, made)) is None:
             break
         made = earlier
     return made

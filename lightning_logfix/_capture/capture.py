@@ -18,12 +18,13 @@ from lightning_logfix._capture.convert import BadArgument, plain_number, plain_s
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dynamo import set_grad_enabled
 from lightning_logfix._capture.entries import OWNER, has_entries, split
-from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, signature_of
+from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, check_function, signature_of
 from lightning_logfix._capture.running_state import StateWatch
 from lightning_logfix._capture.sites import Sites, metric_site
 from lightning_logfix._model.batches import BatchValues, CallSignature
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.over_epoch import OverEpoch
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.expand import expand
@@ -37,6 +38,9 @@ class Listener(Protocol):
     """The stage that is running."""
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None: ...
+
+    def score_logged(self, key: Key, call: OverEpoch) -> object:
+        """Returns the step value, if there is one."""
 
     def value_logged(self, key: Key, value: object) -> None:
         """Called for the first value from a batch-level call site, and for each one from an epoch-level hook."""
@@ -233,6 +237,8 @@ class Capture:
         if type(value) is not Tensor and isinstance(value, Metric):
             self._log_slowly(call, value, batch_size, ... if self._resolver.has_frames else extra)
             return
+        if type(value) is OverEpoch:  # a CUDA graph refills the memory of its copies
+            value = OverEpoch(value.function, value.arguments)
         try:
             self._original = extra[0].detach().requires_grad_() if isinstance(extra, tuple) else extra
             self.log(call, value, batch_size)
@@ -276,6 +282,9 @@ class Capture:
                 for part, entry in split(raw, value):
                     self.log(part, entry, batch_size)
                 return
+            if type(value) is OverEpoch:
+                self._log_score(call.for_over_epoch(), value, plain_size(batch_size, self._on_cpu))
+                return
             overrides = resolver.overrides.of(call.name)
             traced = not resolver.has_frames
             plain = value if isinstance(value, Metric) else plain_value(call.name, value, self._on_cpu, traced)
@@ -289,7 +298,8 @@ class Capture:
             reason = "a `training_step` that takes `dataloader_iter` hides the batch. Pass batch_size=."
             raise resolver.misuse(call, reason)
         if isinstance(plain, Metric):
-            signatures = self._log_metric(key, plain, step_value, size)
+            self._listener.metric_logged(key, plain, step_value is not None)
+            signatures = self._log_step_value(key, step_value, size)
             if size is None and (site := metric_site(raw, plain, step_value)) is not None:
                 self._sites.metrics[site] = key, signatures
             return
@@ -323,11 +333,13 @@ class Capture:
             self.buffer.add(signatures, step_value, None)
         return True
 
-    def _log_metric(
-        self, key: Key, metric: Metric, step_value: object, size: Tensor | Number | None
-    ) -> list[CallSignature]:
-        """Returns the calls that it has made of the step value."""
-        self._listener.metric_logged(key, metric, step_value is not None)
+    def _log_score(self, call: Arguments, value: OverEpoch, size: Tensor | Number | None) -> None:
+        check_function(self._resolver, call, value)
+        if not (key := self._key(call, OverEpoch)).is_muted:
+            self._log_step_value(key, self._listener.score_logged(key, value), size)
+
+    def _log_step_value(self, key: Key, step_value: object, size: Tensor | Number | None) -> list[CallSignature]:
+        """A Metric's. Returns the calls that it has made of it."""
         added = []
         if key.on_step and step_value is not None:
             for keys, tensor, whole in expand(key, step_value):
@@ -338,7 +350,7 @@ class Capture:
                     added += signatures
         return added
 
-    def _key(self, call: Arguments, metric: Metric | None) -> Key:
+    def _key(self, call: Arguments, metric: Metric | type[OverEpoch] | None) -> Key:
         with suppress(KeyError, TypeError):
             return self._sites.keys[call, id(metric)]
         key = self._resolver.key(call, metric, self._training, self._loader)
@@ -358,6 +370,8 @@ class SideCapture(Capture):
 
     replaces_stock = False
     is_on = True
+    # Makes stock's call for a value of `over_epoch`, and returns the call and the Metric to take a copy of.
+    log_score: Callable[[Callable[[RawCall, object], None], RawCall, OverEpoch], tuple[RawCall, Metric]]
 
     @dynamo.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:

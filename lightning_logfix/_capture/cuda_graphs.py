@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_logfix._capture import dynamo
 from lightning_logfix._model.errors import warn
+from lightning_logfix._model.over_epoch import OverEpoch
 
 RawCall = tuple[Any, ...]  # the fields of `Arguments`, as the user passed them
 
@@ -33,7 +34,7 @@ class RecordedCalls:
 
     def record(self, call: RawCall, value: object, batch_size: object) -> None:
         hook, name = call[:2]
-        if (hook, name) not in self.calls and not isinstance(value, Tensor):
+        if (hook, name) not in self.calls and not isinstance(value, Tensor | OverEpoch):
             warn(
                 f"`self.log({name!r}, ...)` in `{hook}` was recorded into a CUDA graph, but its value is not a tensor,"
                 " so no replay updates it. Log a tensor, or log it outside the graph.",

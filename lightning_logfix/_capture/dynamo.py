@@ -8,12 +8,10 @@ import torch._dynamo
 from torch._dynamo import eval_frame
 from torch._guards import TracingContext
 
+from lightning_logfix._model.tracing import is_tracing as is_tracing
+
 F = TypeVar("F", bound=Callable[..., object])
 
-# True only in code that Dynamo is tracing, and not in eager code that runs during a compilation.
-is_tracing: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_dynamo_compiling", torch._dynamo.is_compiling
-)
 set_grad_enabled = torch._C._set_grad_enabled  # the public one builds a context manager, at the cost of a copy
 
 

@@ -17,8 +17,9 @@ from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
 from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import AXIS, Key, Location, ends_run, is_batch_hook
+from lightning_logfix._model.keys import AXIS, OVER_EPOCH, Key, Location, ends_run, is_batch_hook
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.over_epoch import OverEpoch, levels
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
 
 _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist", "rank_zero_only", "group", "metric")
@@ -76,6 +77,10 @@ class Arguments(NamedTuple):
     owner: str = ""  # the path of the nested module that made the call
     whole: str | None = None  # for an entry of a dict, the name that the dict was logged under
 
+    def for_over_epoch(self) -> "Arguments":
+        on_step, on_epoch = levels(self.on_step, self.on_epoch)
+        return self._replace(on_step=on_step, on_epoch=on_epoch)
+
 
 class Resolver:
     """Turns a call into its key, or into an error that names the key, the hook and the user's line."""
@@ -98,7 +103,7 @@ class Resolver:
         self.overrides = Overrides(options.keys)
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
 
-    def key(self, call: Arguments, metric: Metric | None, training: bool, loader: int | None) -> Key:
+    def key(self, call: Arguments, metric: Metric | type[OverEpoch] | None, training: bool, loader: int | None) -> Key:
         module, written = self._module, call
         if overrides := self.overrides.of(call.name):
             call = Arguments._make(overrides.get(name, given) for name, given in call._asdict().items())
@@ -216,7 +221,9 @@ class Resolver:
             raise self.misuse(call, "on_step=False with on_epoch=False is not useful: it logs nothing. Turn one on.")
         return on_step, on_epoch
 
-    def _attribute(self, call: Arguments, metric: Metric) -> str:
+    def _attribute(self, call: Arguments, metric: Metric | type[OverEpoch]) -> str:
+        if metric is OverEpoch:
+            return OVER_EPOCH
         if call.metric_attribute:
             return f"{call.owner}.{call.metric_attribute}" if call.owner else call.metric_attribute
         if id(metric) not in self._attributes:
@@ -259,6 +266,12 @@ def signature_of(key: Key, dtype: torch.dtype | None, value: object, size: objec
     weighted = (key.on_epoch or key.shares_steps) and key.metric is None and REDUCTIONS[key.reduction].weighted
     on_device = isinstance(value, Tensor) or sizing == "tensor"
     return CallSignature(key, on_device, sizing, dtype is None, integer, infers_size=weighted and size is None)
+
+
+def check_function(resolver: Resolver, call: Arguments, value: OverEpoch) -> None:
+    if not callable(value.function):
+        problem = f"`over_epoch` got a {type(value.function).__name__} where the function goes."
+        raise resolver.refusal(TypeError, call, f"{problem} Write `over_epoch(f, y, preds)`, and do not call `f`.")
 
 
 def check_loss(module: object, loss: object) -> None:

@@ -182,7 +182,7 @@ class Evaluation(FixingStage, EvaluationStage):
         if last := {self.keys[point.key]: point.value for point in sorted(points, key=lambda p: (p.loader, p.step))}:
             self.publisher.entries.set_steps(list(last), self.device.upload([float(value) for value in last.values()]))
         self._control.set_evaluation_results([self._row_of(loader) for loader in sorted({0, *epoch.batch_counts})])
-        self.nonfinite.stop_if_asked()
+        self.publisher.stop_if_due()
 
     def _row_of(self, loader: int | None) -> Row:
         """One dataloader's values, or with None those of the epoch-level hooks, which Lightning adds to each."""
@@ -204,7 +204,7 @@ class Evaluation(FixingStage, EvaluationStage):
                 self._note_unpadded()
         self.report_hooks_ended(list(self.epoch.values))
         self.publisher.report_epoch()
-        self.nonfinite.stop_if_asked()
+        self.publisher.stop_if_due()
 
     def _note_unpadded(self) -> None:
         for key in self.epoch.numbers():

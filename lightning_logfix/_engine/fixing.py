@@ -55,6 +55,13 @@ class FixingEngine(Engine[Training, Evaluation]):
 
     def progress(self, moment: SaveMoment, others: Others) -> Progress:
         """For a checkpoint. A collective runs only if the other ranks are known to be saving too."""
+        progress = self._joined_progress(moment, others)
+        if not moment.abrupt and progress is not self.training.resumer.pending:
+            with contained("put the results of `over_epoch` into the checkpoint"):
+                saving.add_results(progress, self.training, self.training.mending)
+        return progress
+
+    def _joined_progress(self, moment: SaveMoment, others: Others) -> Progress:
         training, exchange = self.training, self._exchange
         self._writer.wait(PATIENCE_SECONDS if moment.abrupt else None)
         if training.resumer.pending is not None:

@@ -4,7 +4,10 @@ from torchmetrics import Metric
 
 from lightning_logfix._engine.mending import Mending
 from lightning_logfix._engine.stage import Stage
+from lightning_logfix._engine.state import Phase
+from lightning_logfix._metrics.scores import SharedCopies
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.over_epoch import OverEpoch
 
 
 class FixingStage(Stage):
@@ -26,9 +29,29 @@ class FixingStage(Stage):
         if not key.per_batch and key.on_epoch and self.mending.is_on:  # the next line may reset it
             self.metrics.entries[key.id].keep_state()
 
+    def score_logged(self, key: Key, call: OverEpoch) -> object:
+        """A batch's arguments count when its plain values do."""
+        score, epoch, step_value = self.metrics.score(key, self.device.device), self.epoch, None
+        score.note(call)
+        if self.phase is not Phase.SKIPPED_BATCH:
+            arguments = (epoch.copies if key.on_epoch and self.phase is Phase.BATCH else SharedCopies()).of(call)
+            if key.on_step:
+                step_value = score.step_value(arguments, self.at.sanity, len(self.keys.mesh.replicas) == 1)
+            if key.on_epoch and self.phase is Phase.BATCH:
+                epoch.open_scores.append((score, (arguments, epoch.repeat)))
+            elif key.on_epoch:
+                score.update((arguments, 0))
+        super().metric_logged(key, score, step_value is not None)
+        return step_value
+
     def commit_batch(self) -> None:
         self.mending.commit_batch()
+        if scored := self.epoch.open_scores:
+            self.epoch.open_scores, self.epoch.copies = [], SharedCopies()
+            for score, batch in scored if self.phase is Phase.BATCH else ():
+                score.update(batch)
         super().commit_batch()
 
     def forget_batch(self) -> None:
         self.mending.end_batch()
+        self.epoch.repeat = 0

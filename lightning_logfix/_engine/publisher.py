@@ -164,7 +164,7 @@ class Publisher:
         by_rank = list(epoch.rank_totals.values())
         numbers = {key: n for key in keys if (n := merged_number(key, stage.keys, by_rank)) is not None}
         numbers = self._mending.mended(numbers, [values.mends for values in sent])
-        results, spoiled = self._metric_results.compute([values.metrics for values in sent], final)
+        results, spoiled = self._metric_results.compute([values.metrics for values in sent], final, stage.at.sanity)
         if spoiled and not stage.at.sanity:
             stage.nonfinite.add_result(spoiled[0], stage.at.epoch)
         epoch.values |= self._with_tensors(numbers) | results
@@ -221,7 +221,14 @@ class Publisher:
         self._writer.write_epoch(row, at, lambda tag: axes.after_fit(tag, at.epoch, by_epoch))
         for key in numbers:
             self._writer.changes.note(key, "refused", f"logged in `{key.hook}`, which stock refuses")
-        stage.nonfinite.stop_if_asked()
+        self.stop_if_due()
+
+    def stop_if_due(self) -> None:
+        """After `finalize`, once its values are safe. All ranks raise alike."""
+        failure, self._metric_results.failure = self._metric_results.failure, None
+        if failure is not None:
+            raise failure
+        self._stage.nonfinite.stop_if_asked()
 
     def report_epoch(self) -> None:
         stage, numbers = self._stage, self._stage.epoch.numbers()

@@ -16,6 +16,7 @@ from lightning_logfix._metrics.means import is_plain_mean
 from lightning_logfix._metrics.records import Records
 from lightning_logfix._model import history
 from lightning_logfix._model.errors import warn
+from lightning_logfix._model.keys import OVER_EPOCH
 from lightning_logfix._reduce.steps import Step
 
 
@@ -167,7 +168,14 @@ class Resumer:
         for mark, reason in sorted(plan.withheld.items(), key=lambda entry: entry[0] != ALL_BATCH_KEYS):
             stage.withhold(mark, reason)
         metrics = self._control.metrics()
+        scores = {k.id: k for k in map(stage.keys.__getitem__, plan.logged) if k.metric == OVER_EPOCH}
+        for key_id, key in scores.items():
+            score = stage.metrics.score(key, stage.device.device)
+            metric_state.restore(score, plan.metrics.get(key_id, []))
+            stage.metrics.log(key, score)
         for path, states in plan.metrics.items():
+            if path in scores:
+                continue
             if path not in metrics or not metric_state.restore(metrics[path], states):
                 stage.withhold(METRIC + path, "it has changed, is gone, or cannot be merged over ranks")
                 continue
@@ -179,7 +187,7 @@ class Resumer:
                 below = plan.replay_below + (path in plan.ahead)
                 epoch.rollbacks.append(Rollback(metrics[path], metric_state.snapshot(metrics[path]), below))
         self._mending.load_results(plan.results, plan.without_results)
-        for key in map(stage.keys.__getitem__, plan.logged):
+        for key in (stage.keys[key_id] for key_id in plan.logged if key_id not in scores):
             if key.metric in epoch.usage.trained:
                 self._mending.metric_logged(key, metrics[key.metric])
                 stage.metrics.log(key, metrics[key.metric])

@@ -1,12 +1,13 @@
 """Puts a training stage's state into the form in which a checkpoint keeps it."""
 
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._checkpoint.arrays import to_plain
+from lightning_logfix._checkpoint.arrays import from_plain, to_plain
 from lightning_logfix._checkpoint.state import (
     ALL_BATCH_KEYS,
     ALL_END_KEYS,
@@ -59,6 +60,13 @@ def own_sums(stage: TrainingStage, mending: Mending, moment: SaveMoment) -> Rank
     if set(paths) - metrics.keys() - {key.metric for key in logged}:
         lost.append(ALL_END_KEYS)  # the user computes it, most likely there
     results, unsaved = mending.saved_results()
+    for key_id, score in stage.metrics.scores().items():
+        with suppress(TypeError):
+            if (batches := score.saved()) is not None:
+                metrics[key_id] = to_plain(batches)
+        # Its call may have been yet to come in a batch that will not run again.
+        is_late = cut_short and score.key.hook == "on_train_batch_end" and key_id not in _logged_in_batch(stage)
+        unsaved += [key_id] * (key_id not in metrics or is_late)
     return RankSums(
         totals={key.id: (key.reduction, total) for key, total in stage.totals().items()},
         nonfinite=dict(stage.unreported if stage.changing else stage.count_nonfinite()),
@@ -72,11 +80,15 @@ def own_sums(stage: TrainingStage, mending: Mending, moment: SaveMoment) -> Rank
     )
 
 
+def _logged_in_batch(stage: TrainingStage) -> Container[str]:
+    return stage.epoch.cadence.logged_in(stage.epoch.batches + 1)
+
+
 def _yet_to_be_logged(stage: TrainingStage) -> list[str]:
     """The epoch keys of `on_train_batch_end` that this batch lacks. In a run's first batch, they are not known."""
     if stage.next_step is None:
         return [BATCH_END_KEYS]
-    logged = stage.epoch.cadence.logged_in(stage.epoch.batches + 1)
+    logged = _logged_in_batch(stage)
     late = (key for key in stage.keys.local.values() if key.hook == "on_train_batch_end" and key.on_epoch)
     return [key.id for key in late if key.id not in logged and key.metric is None]
 
@@ -168,6 +180,17 @@ def without_sums(stage: TrainingStage) -> Progress:
     at = stage.loop.position()
     batches = stage.loop.batch_idx() + at.batch_trained if stage.phase < Phase.END_HOOKS else 0
     return as_incomplete(Progress(at.epoch, batches, stage.next_step or at.step, steps=[RankSteps()]))
+
+
+def add_results(progress: Progress, stage: TrainingStage, mending: Mending) -> None:
+    """After an epoch's last batch, those of `over_epoch`: the resumed run will not see the function in time."""
+    if progress.finished and progress.complete and not progress.closed:
+        for key_id, score in stage.metrics.scores().items():
+            states = [part.metrics.get(key_id) for part in progress.sums]
+            if any(states) and not any(key_id in part.lost for part in progress.sums):
+                result = score.result_for_checkpoint(from_plain(states), mending.run.copies)
+                for state in filter(None, states):
+                    state[""]["extras"] = {} if result is None else {"resumed": result}
 
 
 def as_rank_alone(own: Progress) -> Progress:

@@ -18,6 +18,7 @@ from lightning_logfix._model.changes import Kind
 from lightning_logfix._model.errors import report_fault, warn
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition
+from lightning_logfix._model.over_epoch import OverEpoch
 from lightning_logfix._model.values import NonFiniteCount, Number, Total
 from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Reduction
@@ -113,6 +114,10 @@ class Stage(ABC):
 
     def follows(self, key: Key, value: object, original: object) -> bool:
         return False
+
+    def score_logged(self, key: Key, call: OverEpoch) -> object:
+        """Only fix mode hears of it: in audit mode the value comes as the Metric that stock's side keeps."""
+        return None
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
         epoch, skipped = self.epoch, self.phase is Phase.SKIPPED_BATCH

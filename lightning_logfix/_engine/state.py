@@ -8,6 +8,8 @@ from torchmetrics import Metric
 
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
 from lightning_logfix._engine.cadence import Cadence
+from lightning_logfix._metrics.joining import Batch
+from lightning_logfix._metrics.scores import EpochScore, SharedCopies
 from lightning_logfix._metrics.usage import MetricUsage
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
@@ -65,6 +67,8 @@ class EpochState:
     batches: int = 0  # that count
     batch_idx: int = 0  # of the current or last batch
     open: list[BatchValues] = field(default_factory=list)  # what the current batch has logged
+    open_scores: list[tuple[EpochScore, Batch]] = field(default_factory=list)  # and given to `over_epoch`
+    copies: SharedCopies = field(default_factory=SharedCopies)  # of those arguments
     totals: dict[str, Total] = field(default_factory=dict)  # this rank's, as far as they have been fetched
     changed: dict[str, None] = field(default_factory=dict)  # totals that the other ranks have not seen
     hooks_logged: bool = False  # an epoch-level hook has logged since the values were last worked out
@@ -92,6 +96,7 @@ class EpochState:
 
     # Evaluation, by dataloader.
     loader: int | None = None
+    repeat: int = 0  # the size of the current batch, if it has to keep a repeated sample
     batch_counts: dict[int, int] = field(default_factory=dict)
     first_x: dict[int, int] = field(default_factory=dict)
     loaders_of: dict[str, set[int]] = field(default_factory=dict)  # for keys without the dataloader suffix

@@ -230,7 +230,7 @@ class Training(FixingStage, TrainingStage):
         if self.wanted_steps() is None:
             self.x_axis.check_course()
             self.counters.own.forget_steps(True, None)
-        self.nonfinite.stop_if_asked()
+        self.publisher.stop_if_due()
 
     @changes_everything
     def _finalize_batches(self) -> list[StepValue]:
@@ -285,7 +285,7 @@ class Training(FixingStage, TrainingStage):
         if not self._control.validates():
             self.resumer.restored.expire("evaluation")
         self.report_hooks_ended(list(self.epoch.values))
-        self.nonfinite.stop_if_asked()
+        self.publisher.stop_if_due()
 
     def end_epoch_hooks(self) -> None:
         if self.phase is not Phase.VALUES_FINAL or self.epoch.late_hooks:

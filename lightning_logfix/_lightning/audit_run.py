@@ -13,7 +13,9 @@ from lightning_logfix._engine.observer import ObservedEvaluation, ObservedTraini
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.collectives import StrategyCollectives
 from lightning_logfix._lightning.padding import find_paddings
+from lightning_logfix._lightning.patches import Call
 from lightning_logfix._lightning.run import Run
+from lightning_logfix._lightning.stock_scores import StockScores
 from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._model.errors import contained, report_fault
 from lightning_logfix._model.events import PaddingFound
@@ -40,9 +42,23 @@ class AuditRun(Run):
         self._unpadded = WithoutRepeats(self.auditor.context)
         self.auditor.add(self._unpadded)
         self.capture = SideCapture(view, Resolver(view, options, self.keys, warn=lambda _: None), view.device)
+        self._scores = StockScores(view, options)
+        self.capture.log_score = self._scores.log
         inputs = self.inputs()
         training = ObservedTraining(inputs)
         self.engine = Engine(training, ObservedEvaluation(inputs, training))
+
+    def attach(self, on_end: Call) -> None:
+        super().attach(on_end)
+        self._undo.callback(self._scores.close)
+
+    def start_batch(self, batch: object, loader: int | None) -> None:
+        self._scores.start_batch(loader)
+        super().start_batch(batch, loader)
+
+    def end_batch(self) -> None:
+        self._scores.end_batch()
+        super().end_batch()
 
     def follow(self, action: Callable[..., object], *args: object) -> None:
         """Whatever goes wrong here ends the audit, and not the run."""
@@ -63,7 +79,8 @@ class AuditRun(Run):
         self.state.load(saved)
 
     def prepare_evaluation(self) -> None:
-        self.auditor.emit(PaddingFound(find_paddings(self.view)))
+        self._scores.start_evaluation(paddings := find_paddings(self.view))
+        self.auditor.emit(PaddingFound(paddings))
 
     def _finish(self) -> None:
         self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end

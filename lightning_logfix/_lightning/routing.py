@@ -22,6 +22,7 @@ from lightning_logfix._capture.entries import split
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.originals import original
 from lightning_logfix._lightning.overriding import replace
+from lightning_logfix._model.over_epoch import OverEpoch
 
 Function = Callable[..., object]
 running: list[Capture] = []  # of the runs in fix mode, the innermost last. A nested module has no other way to them.
@@ -134,6 +135,9 @@ class Route:
             capture, owner = holder
             call = (capture.outer._current_fx_name, *call[1:])
         elif capture is None or not capture.replaces_stock:
+            if type(value) is OverEpoch:
+                self._log_score(module, capture, call, value, batch_size)
+                return
             self._stock["log"](module, call[1], value, *call[2:-2], batch_size, *call[-2:])
             if capture is None:
                 return
@@ -150,6 +154,18 @@ class Route:
             capture.log(call, value, batch_size)
         else:
             capture.log_nested(owner, call, value, batch_size)
+
+    @eager
+    def _log_score(self, module: Any, capture: Any, call: RawCall, value: OverEpoch, batch_size: object) -> None:
+        """A value of `over_epoch`, where stock logs."""
+
+        def stock(call: RawCall, value: object) -> None:
+            self._stock["log"](module, call[1], value, *call[2:-2], batch_size, *call[-2:])
+
+        if capture is not None:
+            capture.log(*capture.log_score(stock, call, value), batch_size)
+        else:  # where stock drops any value, it must not refuse this one
+            stock(call, 0.0 if module._trainer is None or module._trainer.barebones else value)
 
     @never_compiled
     def log_dict(

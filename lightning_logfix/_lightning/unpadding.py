@@ -170,9 +170,10 @@ class PaddingDropper:
 
     def note_spared_metrics(self, changes: ChangeLog) -> None:
         """Those that have left out the repeat of a whole batch."""
+        scores = {key_id for key_id, score in self._stage.metrics.scores().items() if score.is_spared}
         for loader, padding in self._stage.repeats.counted_twice.items():
             for key in self._stage.epoch.numbers():
-                if key.metric and key.loader in (None, loader) and padding.spares(key.metric):
+                if key.metric and key.loader in (None, loader) and (key.root in scores or padding.spares(key.metric)):
                     changes.note(key, "padding", "padded samples count once")
 
     def end_evaluation(self) -> None:
@@ -333,6 +334,7 @@ class PaddingDropper:
             run()
         else:
             trimming = without_last_sample(view.module, view.all_metrics(), padding.last_batch_size, spared)
+            self._stage.epoch.repeat = padding.last_batch_size
             with ExitStack() as undo:
                 self._on_open = [partial(undo.enter_context, trimming)]
                 run()

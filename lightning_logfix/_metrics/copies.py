@@ -26,6 +26,7 @@ class MetricCopies:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
+        self.are_possible = mesh.shares_batches
         self.left_out: set[int] = set()
 
     def attach(self, undo: ExitStack) -> None:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.scores import EpochScore
 from lightning_logfix._metrics.state import Mark
 from lightning_logfix._model.events import LoggedMetric
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import OVER_EPOCH, Key
 from lightning_logfix._model.values import MetricState
 
 
@@ -69,6 +71,17 @@ class LoggedMetrics:
             entry.in_epoch, entry.stale, entry.held, entry.at_call = True, True, None, None
         return entry
 
+    def score(self, key: Key, device: torch.device) -> EpochScore:
+        """The Metric of a key that is logged with `over_epoch`."""
+        known = self.entries[key.id].metric if key.id in self.entries else None
+        score = known if isinstance(known, EpochScore) else EpochScore(key, device)
+        score.key = key  # in place of one from a checkpoint or another rank
+        return score
+
+    def scores(self) -> dict[str, EpochScore]:
+        """Those that this epoch has logged, by key id."""
+        return {i: e.metric for i, e in self.entries.items() if e.in_epoch and isinstance(e.metric, EpochScore)}
+
     def objects(self) -> list[Metric]:
         return list({id(entry.metric): entry.metric for entry in self.entries.values()}.values())
 
@@ -89,8 +102,12 @@ class LoggedMetrics:
                 entry.filled = entry.was_reset_early() or not filled.isdisjoint(holders)
 
     def due(self, batches_only: bool) -> dict[str, Status]:
-        """Those whose result is to be computed."""
-        return {i: e.status for i, e in self.entries.items() if e.stale and (e.key.per_batch or not batches_only)}
+        """Those whose result is to be computed. `batches_only`: one dataloader has ended, and more may follow."""
+
+        def is_whole(key: Key) -> bool:
+            return key.per_batch and (key.metric != OVER_EPOCH or key.loader is not None)
+
+        return {i: e.status for i, e in self.entries.items() if e.stale and (not batches_only or is_whole(e.key))}
 
     def end_epoch(self) -> None:
         self.entries = {key_id: Entry(entry.key, entry.metric) for key_id, entry in self.entries.items()}

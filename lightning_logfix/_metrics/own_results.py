@@ -19,7 +19,7 @@ from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import Arguments, BatchResult, MetricCalls
 from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.means import is_plain_mean
-from lightning_logfix._metrics.results import Ranks
+from lightning_logfix._metrics.scores import Ranks
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.messages import Topic

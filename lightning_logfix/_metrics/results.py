@@ -3,30 +3,22 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.logged import Entry, LoggedMetrics, Status
-from lightning_logfix._model.errors import warn
+from lightning_logfix._metrics.scores import EpochScore, Ranks
+from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.messages import Body, Topic
+from lightning_logfix._model.keys import OVER_EPOCH, Key
+from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import EpochValue
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.expand import expand
-
-
-class Ranks(Protocol):
-    """The exchange between the ranks."""
-
-    rank: int
-    size: int
-
-    def send(self, topic: Topic, body: Body) -> list[Body]: ...
 
 
 class MetricResults:
@@ -46,8 +38,11 @@ class MetricResults:
         self._device = device
         self._ranks = ranks
         self._find, self._on_logged = find, on_logged
+        self.failure: LogFixError | None = None  # of `over_epoch`; it waits until the other keys are published
 
-    def compute(self, due: list[dict[str, Status]], final: bool) -> tuple[dict[Key, EpochValue], list[Key]]:
+    def compute(
+        self, due: list[dict[str, Status]], final: bool, is_sanity_check: bool
+    ) -> tuple[dict[Key, EpochValue], list[Key]]:
         """The values of what is due on any rank, and the keys that are NaN or inf although they had data.
 
         Each rank takes the same path in the same order, so none waits alone.
@@ -64,7 +59,10 @@ class MetricResults:
             entry = self._logged.entries[key_id]
             statuses = [by_id[key_id] for by_id in due if key_id in by_id]
             with _lenient_if_nested(entry.key):
-                results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
+                if not isinstance(score := entry.metric, EpochScore):
+                    results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
+                elif (result := self._finish(score, statuses, is_sanity_check)) is not None:
+                    results[entry.key] = result
             entry.stale = not final
             if len(statuses) == ranks.size and any(status.updates for status in statuses):
                 filled.append(entry.key)
@@ -79,7 +77,10 @@ class MetricResults:
             if entry.stale and which(entry.key):
                 entry.was_reset_early()
                 with _lenient_if_nested(entry.key):
-                    results[entry.key] = self._compute(entry, [], together=alone)
+                    if not isinstance(score := entry.metric, EpochScore):
+                        results[entry.key] = self._compute(entry, [], together=alone)
+                    elif (result := self._finish(score, [entry.status]) if alone else score.alone()) is not None:
+                        results[entry.key] = result
                 entry.stale = not alone
         return self._values(results)
 
@@ -88,11 +89,23 @@ class MetricResults:
         if key_id in self._logged.entries:
             return self._logged.entries[key_id]
         key = self._keys[key_id]
-        metric = self._find().get(key.metric or "")
+        is_score = key.metric == OVER_EPOCH
+        metric = self._logged.score(key, self._device.device) if is_score else self._find().get(key.metric or "")
         if metric is None:
             return None
         self._on_logged(key, metric)
         return self._logged.log(key, metric)
+
+    def _finish(self, score: EpochScore, statuses: list[Status], is_sanity_check: bool = False) -> object:
+        ranks = self._ranks if len(statuses) == self._ranks.size and not score.key.rank_zero_only else None
+        again = not all(status.cached for status in statuses)
+        try:
+            return score.finish(ranks, MetricCopies(self._keys.mesh), is_sanity_check, again)
+        except LogFixError as error:
+            if score.key.owner:
+                raise
+            self.failure = self.failure or error
+            return None
 
     def _compute(self, entry: Entry, statuses: list[Status], together: bool) -> object:
         metric = entry.metric

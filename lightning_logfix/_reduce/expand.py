@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import OVER_EPOCH, Key
 
 MAX_ENTRIES = 25_000  # ImageNet-21k has 21,843 classes
 
@@ -52,6 +52,8 @@ def _leaves(key: Key, part: str, result: object) -> list[tuple[str, Tensor]]:
 
 
 def _refusal(key: Key, cause: str) -> ValueError:
+    if key.metric == OVER_EPOCH:
+        return ValueError(f"the function's result {cause}. Return a summary of it.")
     place = f" ({key.location})" if key.location else ""
     return ValueError(
         f"The result of the Metric logged as {key.name!r} in `{key.hook}`{place} {cause}."

@@ -19,6 +19,7 @@ TWO_LOADERS = "Trainer().validate(Model(), [train, val], verbose=False)"
 def script(methods, run=FIT, made=""):
     init = f"def __init__(self):\n    super().__init__()\n    {made}\n" if made else ""
     return f"""
+import sklearn.metrics
 import torchmetrics as tm
 import torchmetrics.functional as F
 from torch.nn import ModuleDict, ModuleList
@@ -52,19 +53,34 @@ FUNCTIONAL = {
     ),
     "dict literal": ('self.log_dict({"n": 1.0, "f1": score(p, y)})', VAL_F1),
     "dict variable": ('out = {"n": 1.0}\nout["f1"] = score(p, y)\nself.log_dict(out)', VAL_F1),
+    "scikit-learn": ('self.log("f1", float(sklearn.metrics.f1_score(y.numpy(), p.numpy())))', VAL_F1),
+    "changed in place": ('f1 = score(p, y)\np.zero_()\nself.log("f1", f1)', VAL_F1),
     "loop": ("for k, v in dict(n=1.0, f1=score(p, y)).items():\n    self.log(k, v)", VAL_F1),
 }
 
 
 @pytest.mark.parametrize("kind", FUNCTIONAL)
-def test_a_functional_score_becomes_its_metric(lab, kind):
+def test_a_functional_score_is_logged_over_the_epoch(lab, kind):
     body, right = FUNCTIONAL[kind]
-    _, after = mend(lab, script(step(body)), "audit")
+    before, after = mend(lab, script(step(body)), "audit")
+    assert before.findings[0].fix.startswith("from lightning_logfix import over_epoch")
     assert (after.script.mode, after.values("f1")) == ("audit", pytest.approx([right] * 2))
     assert after.values("n") == [1, 1] * ("1.0" in body)
 
 
-def test_a_metric_is_preferred_to_a_reduction_that_needs_fix_mode(lab):
+@BOTH_MODES
+def test_a_method_is_logged_over_the_epoch_and_keeps_its_step_values(lab, mode):
+    methods = """
+        def overlap(self, p, y):
+            return 2 * (p * y).sum() / (p.sum() + y.sum())
+        def training_step(self, batch, i):
+            p, y = batch
+            self.log("f1", self.overlap(p, y), on_epoch=True)"""
+    _, after = mend(lab, script(methods, "Trainer().fit(Model(), train)"), mode)
+    assert after.values("f1_step") + after.values("f1_epoch") == pytest.approx([1, 0, 1, TRAIN_F1])
+
+
+def test_over_epoch_is_preferred_to_a_reduction_that_needs_fix_mode(lab):
     _, after = mend(lab, script(step('self.log("rmse", F.mean_squared_error(p, y, squared=False))')), "audit")
     assert (after.script.mode, after.values("rmse")) == ("audit", pytest.approx([mean_squared_error(*VAL) ** 0.5] * 2))
 
@@ -365,8 +381,16 @@ def test_a_librarys_metric_without_step_values_is_logged_by_epoch(lab):
     assert mend(lab, source, path="site-packages/library")[1].values("f1") == pytest.approx([VAL_F1] * 2)
 
 
-@pytest.mark.parametrize("value", ["(p == y).float().mean()", "F.retrieval_precision(p.float(), y)"])
-def test_no_metric_is_invented(lab, value):
+NOT_ONE_CALL = [
+    "(p == y).float().mean()",
+    "F.retrieval_precision(p.float(), y)",
+    "torch.mean(F.f1_score(p, y, 'multiclass', num_classes=2, average=None))",
+    "torch.true_divide((p * y).sum(), p.sum() + 1)",
+]
+
+
+@pytest.mark.parametrize("value", NOT_ONE_CALL)
+def test_no_fix_is_invented(lab, value):
     (finding,) = Script(script(step(f"self.log('f1', {value})"), VALIDATE))(lab).findings
     assert is_comment(finding.fix)
 

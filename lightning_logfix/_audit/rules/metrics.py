@@ -11,7 +11,7 @@ from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.groups import Shadow, can_shadow, close_shadows
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import OVER_EPOCH, Key
 from lightning_logfix._model.values import MetricState
 
 _CUMULATIVE = {"best", "total", "seen", "cumulative", "cum", "running", "lifetime", "far"}
@@ -206,6 +206,8 @@ class MetricWithoutStepValue(Rule):
 
     def on_metric(self, event: events.MetricLogged) -> None:
         key = event.key
+        if key.metric == OVER_EPOCH:  # it makes its own step values
+            return
         if key.on_step and not self._has_value.get(key) and (event.has_step_value or updates(event.metric)):
             self._has_value[key], self._logged[key] = event.has_step_value, event.metric
 

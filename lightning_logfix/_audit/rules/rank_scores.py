@@ -2,11 +2,10 @@
 
 import ast
 
-from lightning_logfix._audit.flow import edits, meaning
 from lightning_logfix._audit.flow import expressions as ex
-from lightning_logfix._audit.flow.trace import Logged, Trace
+from lightning_logfix._audit.flow import meaning
+from lightning_logfix._audit.flow.trace import Trace
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.source import expression
 from lightning_logfix._audit.watcher import Findings, differs, words
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -14,7 +13,6 @@ from lightning_logfix._reduce.reductions import REDUCTIONS
 
 _CROSSES_RANKS = {"gather", "allgather", "reduce", "broadcast", "sync", "synchronize", "barrier"}
 _ROUND_SCORES = (-1, 0, 0.5, 1)  # ranks with different samples can well agree on these
-_IN_WORDS = "gather the samples of all ranks before the score is computed, or log a torchmetrics object"
 
 
 class RankAveragedScore(Rule):
@@ -29,7 +27,7 @@ class RankAveragedScore(Rule):
     name = "rank-averaged-score"
     varies_with = "ranks"
     bad = 'def on_validation_epoch_end(self):\n    self.log("auroc", binary_auroc(scores, labels), sync_dist=True)'
-    good = 'def validation_step(self, batch):\n    self.auroc.update(scores, labels)\n    self.log("auroc", self.auroc)'
+    good = 'def validation_step(self, batch):\n    self.log("auroc", over_epoch(binary_auroc, scores, labels))'
 
     def start(self) -> None:
         self._traces: dict[str, tuple[Trace, Trace]] = {}
@@ -64,8 +62,7 @@ class RankAveragedScore(Rule):
                 f"{key.tag!r} is {'' if is_sure else 'likely '}the mean of each rank's own result, but it is {score}:"
                 " all the data would give another."
             )
-            fix = logged and call and _gathering_fix(key, logged, call, hook, batches)
-            yield self.finding(key, message, fix or self.advice.in_words(key, _IN_WORDS), event.published[key])
+            yield self.finding(key, message, self.advice.with_own_metric(key), event.published[key])
 
     def _share_their_samples(self, event: events.RankTotals) -> bool:
         """All ranks have the same mean over their batches, down to the last digit."""
@@ -91,30 +88,3 @@ def _gathered(call: ast.Call, batches: Trace) -> list[int]:
 
 def _attributes(node: ast.expr, module: object) -> set[str]:
     return {part.attr for part in ex.parts(node) if isinstance(part, ast.Attribute) and ex.held(part.value) is module}
-
-
-def _gathering_fix(key: Key, logged: Logged, call: ast.Call, hook: Trace, batches: Trace) -> str | None:
-    """`all_gather_object` also takes shares of unequal length, which `all_gather` does not."""
-    made, positions = next(made for made in hook.calls if made.node is call), _gathered(call, batches)
-    place, written = made.place, made.written
-    given = [*written.args, *(keyword.value for keyword in written.keywords)]
-    if len(positions) < 2 or not edits.is_editable(place) or any(isinstance(arg, ast.Starred) for arg in given):
-        return None
-    if "shares" in place.after or "torch" not in place.function.__globals__:
-        return None
-    own = ", ".join(f"torch.as_tensor({ast.unparse(given[i])}).cpu()" for i in positions)
-    for index, position in enumerate(positions):
-        given[position] = expression(f"torch.cat([share[{index}] for share in shares])")
-    keywords = [ast.keyword(k.arg, given[i]) for i, k in enumerate(written.keywords, len(written.args))]
-    statements = [
-        "shares = [None] * torch.distributed.get_world_size()",
-        f"torch.distributed.all_gather_object(shares, ({own}))",
-        edits.with_change(place, written, ast.Call(written.func, given[: len(written.args)], keywords)),
-    ]
-    if place is not logged.call.place:
-        *first, last = statements
-        statements = [
-            *(edits.at("before", place, key, code) for code in first),
-            edits.at("in place of", place, key, last),
-        ]
-    return "\n".join(statements)

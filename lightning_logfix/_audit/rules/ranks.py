@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._audit.rules.values import named_like
 from lightning_logfix._audit.watcher import ABOUT_A_RANK, FIX_MODE, Findings, differs, words
+from lightning_logfix._metrics.scores import EpochScore
 from lightning_logfix._metrics.state import keeps_extremes
 from lightning_logfix._model import events
-from lightning_logfix._model.keys import AXIS, SUMS, Key
+from lightning_logfix._model.keys import AXIS, OVER_EPOCH, SUMS, Key
 from lightning_logfix._model.loop import Padding
 from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
@@ -94,7 +95,8 @@ class PaddedSamples(Rule):
         if event.at.training or event.at.sanity or self.trainer.rank != 0:
             return
         keys = [key for key in self.keys if key in event.published and key.name != AXIS and self.is_open(key)]
-        keys = [key for key in keys if key.metric or REDUCTIONS[key.reduction].additive]
+        spared = {key.id for key, metric, _ in event.metrics if isinstance(metric, EpochScore) and metric.is_spared}
+        keys = [key for key in keys if key.root not in spared and (key.metric or REDUCTIONS[key.reduction].additive)]
         for loader, padding in self._padding.counted_twice.items():
             own = self._with_repeat([key for key in keys if key.loader in (None, loader)], padding, event)
             if own and loader not in self._told:
@@ -114,7 +116,7 @@ class PaddedSamples(Rule):
             message = (
                 f"{key.tag!r} likely counts a sample twice: what you keep or gather has DistributedSampler's repeat."
             )
-            fix = "Trainer(devices=1)  # to evaluate; or update a Metric object in the step"
+            fix = "Trainer(devices=1)  # to evaluate; or log the score in the step, with over_epoch"
             yield self.finding(key, message, fix, event.published[key])
 
     @staticmethod
@@ -131,7 +133,7 @@ class PaddedSamples(Rule):
         """Those of the epoch-end hooks, unless they come out of a best-so-far or a Metric that the batches fed."""
         spans = self.metrics.loops[False]
         metrics = {use.key: use.origin.metric for use in self.metrics.uses(False)}
-        metrics |= {logged.key: logged.metric for logged in event.metrics}
+        metrics |= {logged.key: logged.metric for logged in event.metrics if logged.key.metric != OVER_EPOCH}
         clean = {k for k, m in metrics.items() if keeps_extremes(m) or id(m) not in spans or spans[id(m)].was_updated}
         return [key for key in keys if key.hook.endswith("epoch_end") and key not in clean]
 

@@ -69,7 +69,7 @@ class BatchAveragedMetric(Rule):
     name = "batch-averaged-metric"
     varies_with = "batches"
     bad = 'self.log("f1", f1_score(preds, y, task="binary"))'
-    good = 'self.f1.update(preds, y)\nself.log("f1", self.f1)'
+    good = 'self.log("f1", over_epoch(f1_score, preds, y, task="binary"))'
     _TRIES = 3  # epochs in which to measure; `compute` can be costly
 
     def start(self) -> None:

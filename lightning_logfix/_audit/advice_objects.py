@@ -83,7 +83,7 @@ class ObjectLogging:
         constructor = made.scale.format(f"{attribute(source, 'clone')}()")
         # A clone has the original's data, unless it is made before any is there.
         is_local = uses_locals(made.function, source) or home_of(site, code) is None
-        return self._with_new(made, constructor, _data(feeding[0]), is_local, kept * is_read, whole, code)
+        return self._with_new(made, constructor, _data(feeding[0]), is_local, code, kept * is_read, whole)
 
     def from_member(self, collection: str, member: str) -> str | None:
         """For an entry of what a collection has returned, however that came to the call."""
@@ -100,7 +100,7 @@ class ObjectLogging:
         self._alone, self._one_score = serves_one_score(site, self._key, self._siblings), True
         self._keys = [other for other in self._keys if self._alone or other.name == self._key.name]
         made, is_local = Made(calls[0], function, statement), home_of(site, collection) is None
-        return self._with_new(made, f"{member}.clone()", _data(calls[0]), is_local, original=member)
+        return self._with_new(made, f"{member}.clone()", _data(calls[0]), is_local, member)
 
     def _with_new(
         self,
@@ -108,15 +108,15 @@ class ObjectLogging:
         constructor: str,
         data: str,
         is_local: bool,
+        original: str,
         kept: Sequence[str] = (),
         whole: bool = False,
-        original: str | None = None,
     ) -> str | None:
         site, key = self._site, self._key
         at_call = holds_at_call(site, made)
         holder = None if is_local else self._in_init(constructor, original, whole)
         if holder is None and at_call and not whole:
-            holder = self._on_first_use(constructor, is_clone=original is not None)
+            holder = self._on_first_use(constructor)
         if holder is None:
             return None
         update = self._update(expression(holder.code), data)
@@ -143,16 +143,16 @@ class ObjectLogging:
             fix = rewritten(site, self._key, Change(arguments, None, lambda _: holder.code, before), self._alone)
         return fix and "\n".join([*holder.made_in, fix])
 
-    def _in_init(self, constructor: str, original: str | None, whole: bool) -> _Holder | None:
+    def _in_init(self, constructor: str, original: str, whole: bool) -> _Holder | None:
         """Attributes of the module, where the stage or the dataloader's index is enough to pick one."""
         site, key = self._site, self._key
-        home = home_of(site, original) if original else "__init__"
+        home = home_of(site, original)
         if site.receiver != "self" or site.owner is None or not (self._one_score or whole):
             return None
         loaders = [other.loader for other in self._keys if other.loader is not None]
         if not self._is_shared():
             prefix = f"{hooks.stage_of(key.hook) or 'train'}_" * (whole or subject(key.name) == [key.name])
-            name = self._attribute(prefix + (_last_name(original or "") if whole else key.name))
+            name = self._attribute(prefix + (_last_name(original) if whole else key.name))
             if not loaders:
                 return _Holder(name, [f"{name} = {constructor}  # in {home}"])
             if index := hooks.parameter_at(site, site.function, key.hook, "dataloader_idx"):
@@ -160,14 +160,14 @@ class ObjectLogging:
                 return _Holder(f"{name}s[{index}]", [*site.importing("torch"), f"{name}s = {several}  # in {home}"])
         elif not loaders:
             # A validation and a test never overlap, and Lightning resets the Metric after each.
-            stem = _last_name(original or "") if whole else "_".join(subject(key.name))
+            stem = _last_name(original) if whole else "_".join(subject(key.name))
             train, other = (self._attribute(f"{stage}_{stem}") for stage in ("train", "eval"))
             variable = site.unused("metric")
             choice = f"{variable} = {train} if {hooks.IN_STAGE['train'].format('self')} else {other}"
             return _Holder(variable, [f"{name} = {constructor}  # in {home}" for name in (train, other)], [choice])
         return None
 
-    def _on_first_use(self, constructor: str, is_clone: bool) -> _Holder | None:
+    def _on_first_use(self, constructor: str) -> _Holder | None:
         """For a callback, for names that a loop makes, and for arguments that only the step knows."""
         site, key, module = self._site, self._key, self._site.receiver
         parts = [ast.unparse(self._label) if self._label and self._alone else repr(key.name)]
@@ -185,7 +185,7 @@ class ObjectLogging:
         new = attribute(expression(constructor), "to")
         lines = [f"{slot} = {name}", f"if not hasattr({module}, {slot}):"]
         lines.append(f"    {module}.add_module({slot}, {new}({module}.device))")
-        lines += [f"    getattr({module}, {slot}).reset()"] * is_clone
+        lines.append(f"    getattr({module}, {slot}).reset()")
         return _Holder(metric, [], [*lines, f"{metric} = getattr({module}, {slot})"], slot)
 
     def _is_shared(self) -> bool:

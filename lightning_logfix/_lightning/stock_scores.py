@@ -20,6 +20,7 @@ from lightning_logfix._lightning.view import TrainerView
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.scores import EpochScore, SharedCopies
+from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import OVER_EPOCH
@@ -36,7 +37,7 @@ class _Placeholder(Metric):
     full_state_update = False
     score: EpochScore
     step: object  # the last batch's value
-    has_failed: bool
+    failure: LogFixError | None = None
 
     def __init__(self, score: EpochScore) -> None:
         super().__init__()
@@ -49,8 +50,11 @@ class _Placeholder(Metric):
     def compute(self) -> None: ...
 
     def reset(self) -> None:
+        """Stock has written the epoch's other values by now, so an error no longer costs them."""
         self.score.reset()
-        self.step, self.has_failed = None, False
+        self.step, failure, self.failure = None, self.failure, None
+        if failure is not None:
+            raise failure
 
 
 class _NoFindings:
@@ -132,15 +136,17 @@ class StockScores:
         return found
 
     def _finish(self, placeholder: _Placeholder) -> object:
-        """Raises only once, as a hook may read the Trainer's dicts after the exception."""
-        if placeholder.has_failed:
+        if placeholder.failure is not None:
             return None
         score, is_sanity_check = placeholder.score, self._view.trainer.sanity_checking
         ranks, again = None if score.key.rank_zero_only else self._ranks, metric_state.cached_result(score) is None
-        placeholder.has_failed = True
-        result = score.finish(ranks, self._copies, is_sanity_check, again)
-        placeholder.has_failed = False
-        return result
+        try:
+            return score.finish(ranks, self._copies, is_sanity_check, again)
+        except LogFixError as error:
+            placeholder.failure = error
+            if any(monitor.name.startswith(score.key.name) for monitor in self._view.monitors()):
+                raise  # before the monitor fails for want of the value, and hides the cause
+            return None
 
 
 def _forget_placeholders(results: Any) -> None:

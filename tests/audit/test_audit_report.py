@@ -48,7 +48,7 @@ def test_a_sweep_warns_and_prints_once(lab, capsys):
     screen = capsys.readouterr().out
     assert screen.count("warning[batch-averaged-metric]") == 1
     assert f'{LINE} | self.log_dict({{"f1": batch.mean()}}, **EPOCH_ONLY)' in screen
-    assert "= logged 0.5" in screen and "= fix: # Update a torchmetrics object" in screen
+    assert "= logged 0.5" in screen and "= fix: # Compute 'f1' by one function" in screen
 
 
 def test_clean_run_prints_nothing_and_leaves_no_file(lab, capsys):

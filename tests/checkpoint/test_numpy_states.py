@@ -49,6 +49,8 @@ ENTRIES = {
     "empty": lambda i: np.zeros((0, i), dtype=np.float32),
     "no dimension": lambda i: np.array(i),
     "a number": np.float32,
+    "strings": lambda i: [np.array([[str(i), "cat"]]), np.str_(i)],
+    "plain objects": lambda i: np.array([str(i), None, [i]], dtype=object),
     "nested": lambda i: {"boxes": (np.full(2, i), [np.int64(i), "cat", None])},
 }
 
@@ -82,7 +84,6 @@ def test_metric_that_cannot_be_hashed_once_it_holds_arrays_is_saved(lab, logfix)
 OTHERS = {
     "an object": Fraction,
     "a set": lambda i: {i},
-    "strings in an array": lambda i: np.array([str(i)]),
     "objects in an array": lambda i: np.array([Fraction(i)]),
     "the other byte order": lambda i: np.array([i], dtype=np.dtype("f4").newbyteorder()),
     "a masked array": lambda i: np.ma.array([i], mask=[True]),

@@ -174,14 +174,24 @@ def test_an_error_names_the_key_and_the_cause(lab, mode, kind):
         validated(lab, value, pairs(), mode)
 
 
+@BOTH_MODES
+def test_a_monitor_does_not_hide_the_error(lab, mode):
+    module = lab.module(validation_step=lambda self, batch, i: self.log("k", over_epoch(lambda x: 1 / 0, batch)))
+    with pytest.raises(LogFixError, match="ZeroDivisionError"):
+        lab.trainer(lab.callbacks.EarlyStopping("k"), logfix={"mode": mode}).fit(module, data(1), data(2))
+
+
+@BOTH_MODES
 @pytest.mark.parametrize("hook", ["training_step", "validation_step"])
-def test_an_error_costs_no_other_value(lab, hook):
+def test_an_error_costs_no_other_value(lab, mode, hook):
     def step(self, batch, i):
         self.log("bad", over_epoch(lambda x: 1 / 0, batch))
         self.log_dict({"mean": batch.mean(), "top": over_epoch(max, batch)}, on_step=False, on_epoch=True)
 
     with pytest.raises(LogFixError, match="'bad'") as raised:
-        lab.trainer().fit(lab.module(**{"validation_step": lambda *_: None, hook: step}), data(4), data(4))
+        lab.trainer(logfix={"mode": mode}).fit(
+            lab.module(**{"validation_step": lambda *_: None, hook: step}), data(4), data(4)
+        )
     assert (lab.values("mean"), lab.values("top"), type(raised.value.__cause__)) == ([1.5], [3], ZeroDivisionError)
 
 

@@ -3,6 +3,7 @@
 import glob
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from lightning_logfix._audit.advice import Advice
 from lightning_logfix._audit.rules import RULES
@@ -18,6 +19,7 @@ from lightning_logfix._verification.causes import Cause
 from lightning_logfix._verification.growth import Growth, describe
 from lightning_logfix._verification.probes import Probes
 from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.rehearsal import first_that_work
 from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
@@ -38,6 +40,7 @@ class BatchCheck:
         self._runs = [users] if self._uneven.error else [users, self._uneven]
         self._repeats = [(users, self._control)]
         self._audits = [finding for run in self._runs for finding in run.findings]
+        self._without_remedy: set[str] = set()  # the unstable keys that no arguments mend
         self._mended: list[Measurement] = []  # with the overrides that were found
         self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], bench.subject.precision)
         self.probes = Probes(bench, growth.plan, growth.one, self.rounding)
@@ -51,6 +54,7 @@ class BatchCheck:
         if moving:
             remedies, overridden = self._try_remedies(moving, judged)
             judged |= {key.id: self._of_moving(key, remedies.get(key.id), key.name in overridden) for key in moving}
+            judged |= self._with_fixes([judged[key.id] for key in moving if key.id in self._without_remedy])
         return {key_id: judged[key_id]._replace(is_whole=self._is_whole(key)) for key_id, key in keys.items()}
 
     def sure_findings(self) -> list[Finding]:
@@ -178,7 +182,9 @@ class BatchCheck:
     def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
         logged, correct = self._users.values[key.id], self._one.values[key.id]
         rule = BatchDependentValue.name if audits is None else audits.rule
-        cause = causes.of_remedy(key, remedy, self.advice) if remedy else self._other_cause(key, rule, audits)
+        cause = causes.of_remedy(key, remedy, self.advice) if remedy else self._other_cause(key, rule)
+        if remedy is None and not cause.is_arbitrary:
+            self._without_remedy.add(key.id)
         values = [
             f"{shown(logged)} in your batches",
             *(f"{shown(r.values[key.id])} in uneven ones" for r in self._runs[1:]),
@@ -232,17 +238,29 @@ class BatchCheck:
             noise > self.rounding.allowed(key.id, correct) or error < self.rounding.finest(key.id, correct) + 10 * noise
         )
 
-    def _other_cause(self, key: Key, rule: str, audits: Finding | None) -> Cause:
+    def _other_cause(self, key: Key, rule: str) -> Cause:
         is_batch_mean = key.per_batch and key.metric is None and key.reduction == "mean"
-        if audits is not None and not (is_batch_mean and causes.is_guess(audits)) and self._bears_out(audits, key):
-            return causes.of_audit(audits)
         if is_batch_mean and self.probes.changes_with_duplicates(key):
             return causes.of_own_batch(key, rule)
         return (causes.of_mixing if self.rounding.layers.mixes_samples else causes.of_unknown)(key, self.advice)
 
-    def _bears_out(self, audits: Finding, key: Key) -> bool:
-        """The audit's fix would give its own `correct`, which may not be the one that was measured."""
-        return audits.correct is not None and not self.rounding.differ(key.id, audits.correct, self._one.values[key.id])
+    def _with_fixes(self, unstable: list[Judgement]) -> dict[str, Judgement]:
+        """Those for which the audit's fix, or else `over_epoch`, gives the value of one batch."""
+        fixes = {}
+        for key in (judgement.key for judgement in unstable):
+            audits = causes.audits_view(key, self._audits, "batches")
+            own = None if audits is None else audits.fix, self.advice.with_over_epoch(key)
+            fixes[key] = [fix for fix in dict.fromkeys(own) if fix]
+        working = first_that_work(self._bench, self._plan, self.advice, fixes, self._one.values, self.rounding)
+        return {
+            j.key.id: j._replace(
+                reason="stable with over_epoch" if "over_epoch(" in fix else "stable with the fix below",
+                finding=replace(j.finding, fix=fix),
+                is_arbitrary=False,
+            )
+            for j in unstable
+            if j.finding is not None and (fix := working.get(j.key))
+        }
 
     def _counts(self, key: Key) -> tuple[int, int]:
         loaders = self.probes.loaders(key)

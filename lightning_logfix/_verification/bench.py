@@ -3,118 +3,41 @@
 import copy
 import glob
 import itertools
-import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import BatchSampler
-from torchmetrics import Metric
 from tqdm import tqdm
 
-from lightning_logfix._lightning import trial_callbacks
 from lightning_logfix._lightning.overriding import override
 from lightning_logfix._lightning.trial_subject import Subject
 from lightning_logfix._lightning.trials import Trials
-from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._model.options import Options
 from lightning_logfix._model.randomness import seed_all
 from lightning_logfix._verification import memory
-from lightning_logfix._verification.batching import Batches, Planned, Samples, has_own_batches, obstacle_of
+from lightning_logfix._verification.batching import Batches, Planned, Samples
 from lightning_logfix._verification.layers import LayerOutputs
 from lightning_logfix._verification.leftovers import Leftovers
-from lightning_logfix._verification.ready_made import CannotSplit, collect
 from lightning_logfix._verification.recorder import Measurement, Recorder
+from lightning_logfix._verification.result import CannotRun
 from lightning_logfix._verification.side_effects import Outside, harmless
 from lightning_logfix._verification.sizes import padding_values, possible_sizes
-from lightning_logfix._verification.snapshot import Snapshot
-from lightning_logfix._verification.steadying import Steady, with_fixed_noise
-from lightning_logfix._verification.surroundings import FreshNoise, undisturbed, without_other_ranks
+from lightning_logfix._verification.snapshot import Snapshot, weights_of
+from lightning_logfix._verification.sources import samples_of
+from lightning_logfix._verification.steadying import Steady
+from lightning_logfix._verification.surroundings import FreshNoise, without_other_ranks
 
 Plan = dict[int, Batches]  # for each dataloader that can be re-batched
 Overrides = Mapping[str, Mapping[str, object]]
-QUIET_SECONDS = 3.0
-_PROGRESS = "{desc} ({n} batches in {elapsed})"
 _TRAINING_EPOCH_HOOKS = ("on_train_epoch_end", "on_train_epoch_start")
-_MOST_OF_A_STREAM = 100_000  # samples, as it may have no end
 _GLIMPSE = 2  # batches of a dataloader that cannot be re-batched; they show its keys
-
-
-class CannotRun(Exception):
-    """The module cannot be evaluated without harm."""
-
-
-@contextmanager
-def bench_for(subject: Subject, options: Options, most_samples: int) -> Iterator["Bench"]:
-    """Afterwards the module, its data, the callbacks and the process are as they were."""
-    if subject.is_sharded:
-        raise CannotRun("a sharded model cannot run in one process")
-    with ExitStack() as undo:
-        undo.enter_context(undisturbed(subject.device))
-        folder = Path(undo.enter_context(TemporaryDirectory(prefix="logfix-", ignore_cleanup_errors=True)))
-        trials = Trials(subject, folder)
-        roots = [subject.module, *trials.training_state()]
-        undo.callback((before := _snapshot(roots, [subject.datamodule], trials)).restore)
-        if candidates := trial_callbacks.candidates(subject):
-            roots += [callback for callback, _ in candidates]
-            undo.callback((before := _snapshot(roots, [], trials, before)).restore)
-        for callback, _ in candidates:
-            trials.prepare(callback)
-        with without_other_ranks():
-            undo.enter_context(trials.set_up())
-        _move(subject)
-        undo.callback((ready := _snapshot(roots, [subject.datamodule, *trials.loaders], trials, before)).restore)
-        trials.callbacks = [
-            c for c, is_sure in candidates if is_sure or _swaps_weights(c, subject, trials, ready, folder)
-        ]
-        progress = tqdm(desc="LogFix verify", bar_format=_PROGRESS, delay=QUIET_SECONDS, mininterval=1, leave=False)
-        bench = Bench(subject, trials, ready, options, folder, undo.enter_context(progress))
-        bench.find_samples(most_samples)
-        yield bench
-
-
-def _weights_of(module: Module) -> list[Tensor]:
-    owners = [owner for owner in metric_state.modules(module).values() if not isinstance(owner, Metric)]
-    return [tensor for owner in owners for tensor in (*owner.parameters(False), *owner.buffers(False))]
-
-
-def _move(subject: Subject) -> None:
-    """Once for all runs, and only if it has to."""
-    devices = {subject.module.device.type, *(weight.device.type for weight in _weights_of(subject.module))}
-    if devices != {subject.device.type} and (subject.device.type == "cpu" or devices == {"cpu"}):
-        if subject.is_in_a_run:
-            raise CannotRun("several ranks run on the CPU, and the module must not move during its run")
-        subject.module.to(subject.device)
-
-
-def _swaps_weights(callback: object, subject: Subject, trials: Trials, state: Snapshot, folder: Path) -> bool:
-    """Its hooks at an evaluation's start give the module other weights."""
-    known = list(map(id, _weights_of(subject.module)))
-    try:
-        with suppress(Exception, Outside), without_other_ranks(), harmless(folder):
-            trials.call(trial_callbacks.start_hooks(subject), [callback], of_module=False)
-        weights = _weights_of(subject.module)
-        return list(map(id, weights)) != known or state.has_changed(weights)
-    finally:
-        state.restore()
-
-
-def _snapshot(roots: list[object], data: list[object], trials: Trials, earlier: Snapshot | None = None) -> Snapshot:
-    snapshot = Snapshot(roots, data, trials.foreign)
-    if earlier is None and snapshot.size > memory.available() // 2:
-        raise CannotRun(f"there is no memory for a copy of the module's {snapshot.size / 2**30:.1f} GiB")
-    snapshot.copy_values(earlier)
-    return snapshot
 
 
 class Bench:
@@ -153,35 +76,15 @@ class Bench:
         seed_all(0, subject.device)
         for index, loader in enumerate(self._trials.loaders):
             try:
-                self.samples[index] = self._samples_of(loader, most)
-            except (CannotRun, CannotSplit) as reason:
+                if self._trials.mixes_loaders:
+                    raise CannotRun("a CombinedLoader mixes its dataloaders")
+                self.samples[index] = samples_of(loader, subject, most)
+            except CannotRun as reason:
                 self.obstacles[index] = str(reason)
         self._state.restore()  # a stream may keep its position
         if subject.accumulates:
             keys = subject.keys or self._once("the first batches", {}).keys.values()
             self.step_only = {key.name for key in keys if key.per_batch and not (key.on_epoch or key.metric)}
-
-    def _samples_of(self, loader: Any, most: int) -> Samples:
-        subject = self.subject
-        if self._trials.mixes_loaders:
-            raise CannotRun("a CombinedLoader mixes its dataloaders")
-        if has_own_batches(loader):
-            limit = subject.limit if isinstance(subject.limit, int) else math.inf
-            with without_other_ranks():
-                own, is_all, is_split = collect(loader, min(most, _MOST_OF_A_STREAM), limit)
-            samples = Samples(own, after_ranks=False)
-            is_limited = isinstance(subject.limit, float) and subject.limit < 1
-            samples.has_more, samples.is_split = not is_all or is_limited or subject.ranks > 1, is_split
-            samples.left_out *= not samples.has_more
-        elif obstacle := obstacle_of(loader):
-            raise CannotRun(obstacle)
-        else:
-            samples = Samples(loader, subject.ranks > 1, subject.limit)
-            if subject.training:
-                samples.use(with_fixed_noise(loader.dataset))
-        if samples.count < 2:
-            raise CannotRun("it has fewer than two samples")
-        return samples
 
     def run(
         self,
@@ -273,7 +176,7 @@ class Bench:
             if self._is_first:
                 self._has_old_data = self.leftovers.note()
             if self.subject.training and as_given and not seed:
-                result.changes_weights = self._state.has_changed(_weights_of(self.subject.module))
+                result.changes_weights = self._state.has_changed(weights_of(self.subject.module))
         self.seconds = max(self.seconds, time.process_time() - started)
         if memory.is_out_of_memory(result.error):
             memory.release(self.subject.device)

@@ -46,10 +46,6 @@ def _stable_with(arguments: dict[str, object], fix: str) -> Cause:
     return Cause(f"stable with {written}", f"It is stable with {written}.", fix)
 
 
-def of_audit(finding: Finding) -> Cause:
-    return Cause(finding.rule, "" if is_guess(finding) else finding.message, finding.fix)
-
-
 def of_own_batch(key: Key, rule: str) -> Cause:
     account = (
         "It also changes when each sample is there twice, so it truly depends on its batch, as a contrastive loss"

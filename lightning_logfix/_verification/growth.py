@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from lightning_logfix._verification.batching import as_one, flat
-from lightning_logfix._verification.bench import Bench, CannotRun, Plan
+from lightning_logfix._verification.bench import Bench, Plan
 from lightning_logfix._verification.memory import MemoryWatch, is_out_of_memory
 from lightning_logfix._verification.recorder import Measurement
+from lightning_logfix._verification.result import CannotRun
 
 
 class Growth(NamedTuple):

@@ -7,13 +7,14 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
 from lightning_logfix._verification.batch_check import BatchCheck
 from lightning_logfix._verification.batching import flat
-from lightning_logfix._verification.bench import Bench, CannotRun, bench_for
+from lightning_logfix._verification.bench import Bench
 from lightning_logfix._verification.growth import Growth, describe, grow
 from lightning_logfix._verification.in_a_row import InARow
 from lightning_logfix._verification.left_out import report_left_out
 from lightning_logfix._verification.published import reconcile
 from lightning_logfix._verification.rank_check import RankCheck
-from lightning_logfix._verification.result import Judgement, Outcome
+from lightning_logfix._verification.result import CannotRun, Judgement, Outcome
+from lightning_logfix._verification.setting_up import bench_for
 
 SAMPLES = 512
 

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-
-class CannotSplit(Exception):
-    """Says why the batches do not show their samples."""
+from lightning_logfix._verification.result import CannotRun
 
 
 class Collected(NamedTuple):
@@ -27,7 +25,7 @@ class Collected(NamedTuple):
 def collect(loader: Any, most: int, batches: float) -> Collected:
     """At most `most` samples, from the first so many `batches`."""
     if isinstance(loader, Iterator):
-        raise CannotSplit(f"a {type(loader).__name__} gives its ready-made batches only once")
+        raise CannotRun(f"a {type(loader).__name__} gives its ready-made batches only once")
     is_stream = type(loader).__iter__ is DataLoader.__iter__ and isinstance(loader.dataset, IterableDataset)
     if not (is_stream and loader.batch_size):
         return _of_batches(loader, most, batches)
@@ -72,7 +70,7 @@ def _size(batch: object) -> int:
     """The commonest first dimension of its tensors."""
     lengths = Counter(len(leaf) for leaf in _leaves(batch) if _is_array(leaf) and leaf.ndim)
     if not lengths:
-        raise CannotSplit(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
+        raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
     return lengths.most_common(1)[0][0]
 
 
@@ -108,7 +106,7 @@ def _shape(part: Any, size: int) -> object:
     if _is_array(part):
         return tuple(part.shape), hash(tuple(part.reshape(-1).tolist()))
     if not isinstance(part, int | float | str | list | tuple | None):
-        raise CannotSplit(f"its ready-made batches hold a {type(part).__name__}, which cannot be split")
+        raise CannotRun(f"its ready-made batches hold a {type(part).__name__}, which cannot be split")
     return part
 
 

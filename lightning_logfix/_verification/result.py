@@ -13,6 +13,10 @@ Verdict = Literal["stable", "unstable", "random", "unchecked"]
 _WORST_FIRST = ("unstable", "unchecked", "random", "stable")
 
 
+class CannotRun(Exception):
+    """Says why the module, or one of its dataloaders, cannot be checked."""
+
+
 class Judgement(NamedTuple):
     """What is known of one key."""
 

@@ -22,6 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
+from lightning_logfix._metrics.state import modules
+
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
 _DATA = (Dataset, DataLoader, Sampler)
@@ -253,3 +255,9 @@ def _refill(target: list[object] | deque[object] | set[object], entries: list[ob
 
 def _equal(tensor: Tensor, saved: Tensor) -> bool:
     return tensor.dtype == saved.dtype and torch.equal(tensor.detach().cpu(), saved)
+
+
+def weights_of(module: Module) -> list[Tensor]:
+    """Its parameters and buffers, without those of Metrics."""
+    owners = [owner for owner in modules(module).values() if not isinstance(owner, Metric)]
+    return [tensor for owner in owners for tensor in (*owner.parameters(False), *owner.buffers(False))]

@@ -119,7 +119,7 @@ class RoundsByShape(torch.nn.Linear):
 def test_rounding_that_differs_by_the_batchs_shape_is_measured(lab):
     torch.manual_seed(0)
     module = evaluating(
-        lab, lambda m, batch: mean_and_rmse(m, m.layer(batch[:, None]).abs()), layer=RoundsByShape(1, 1)
+        lab, lambda m, batch: mean_and_rmse(m, m.layer(batch[:, None]).abs()), layer=RoundsByShape(1, 1, False)
     )
     assert verify(module, numbers()).verdicts == BOTH
     plain = evaluating(lab, lambda self, batch: self.log("mean", batch.mean() * (1 + 4e-4 * (len(batch) % 5 - 2))))

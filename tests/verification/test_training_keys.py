@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 from subjects import NUMBERS, numbers, only, rms
-from support import EPOCH_ONLY, found
+from support import EPOCH_ONLY
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics.functional import r2_score
 
@@ -28,7 +28,7 @@ def test_a_mean_over_masked_targets_from_a_helper(lab, mode, accumulate, argumen
     trainer = lab.trainer(logfix={"verify": True, "mode": mode}, accumulate_grad_batches=accumulate)
     trainer.fit(module, DataLoader(TARGETS, 2))
     (finding,) = [finding for finding in lab.logfix.findings if finding.rule != "last-micro-batch"]
-    assert "batch_size=(batch != -100).sum()" in finding.fix and module.weight.item() == approx(-6 / accumulate)
+    assert "(batch != -100).sum()" in finding.fix and module.weight.item() == approx(-6 / accumulate)
     assert (finding.logged, finding.correct) == (approx((61 / 12, 33 / 7)) if accumulate == 1 else (None, None))
 
 

@@ -280,3 +280,15 @@ def test_what_the_users_own_logfix_mends_is_stable(lab, mode, verdict, logged):
     module, loader = evaluating(lab, step, meter=MeanMetric()), numbers(3, [2, 2, 2, 14])
     assert lab.trainer(logfix={"mode": mode}).validate(module, loader, verbose=False) == [{"meter": logged}]
     assert verify(module, loader).verdicts == {"meter": verdict}
+
+
+def test_a_fix_is_printed_only_if_it_was_run_and_gave_the_value_of_one_batch(lab):
+    def validation_step(self, batch, batch_idx):
+        scores, labels = batch
+        self.log("plain", binary_auroc(scores, labels))
+        self.log("shifted", binary_auroc(scores - scores.mean(), labels))
+
+    module = lab.module(validation_step=validation_step)
+    code, (plain, shifted) = validation_step.__code__, verify(module, scored()).findings
+    assert "over_epoch(binary_auroc, scores, labels)" in plain.fix and shifted.fix.startswith("# ")
+    assert validation_step.__code__ is code and "over_epoch" not in globals()

@@ -1,0 +1,34 @@
+"""Gets the samples of any kind of dataloader."""
+
+import math
+from typing import Any
+
+from lightning_logfix._lightning.trial_subject import Subject
+from lightning_logfix._verification.batching import Samples, has_own_batches, obstacle_of
+from lightning_logfix._verification.ready_made import collect
+from lightning_logfix._verification.result import CannotRun
+from lightning_logfix._verification.steadying import with_fixed_noise
+from lightning_logfix._verification.surroundings import without_other_ranks
+
+_MOST_OF_A_STREAM = 100_000  # samples, as it may have no end
+
+
+def samples_of(loader: Any, subject: Subject, most: int) -> Samples:
+    """Raises `CannotRun` if they cannot be batched in another way."""
+    if has_own_batches(loader):
+        limit = subject.limit if isinstance(subject.limit, int) else math.inf
+        with without_other_ranks():
+            own, is_all, is_split = collect(loader, min(most, _MOST_OF_A_STREAM), limit)
+        samples = Samples(own, after_ranks=False)
+        is_limited = isinstance(subject.limit, float) and subject.limit < 1
+        samples.has_more, samples.is_split = not is_all or is_limited or subject.ranks > 1, is_split
+        samples.left_out *= not samples.has_more
+    elif obstacle := obstacle_of(loader):
+        raise CannotRun(obstacle)
+    else:
+        samples = Samples(loader, subject.ranks > 1, subject.limit)
+        if subject.training:
+            samples.use(with_fixed_noise(loader.dataset))
+    if samples.count < 2:
+        raise CannotRun("it has fewer than two samples")
+    return samples

@@ -5,7 +5,6 @@ import os
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -59,9 +58,9 @@ class LogFix(Callback):
         sync: With "auto", epoch means, minima and maxima from batch-level hooks cover all ranks. With
             "explicit", only keys with `sync_dist=True` do.
         drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once. With
-            False, all ranks run stock's batches and the repeats count.
+            False, all ranks run stock's batches and the repeats count. By default it is on in fix mode.
         ignore: Findings to leave out, as "rule" or "rule:key-glob".
-        strict: Raise `LogFixError` when a run ends with findings.
+        strict: Raise `LogFixError` when a run ends with findings. This turns `verify` on, unless that is False.
         verify: When a fit ends, run `verify` on its validation dataloaders, and add to the findings.
     """
 
@@ -74,10 +73,10 @@ class LogFix(Callback):
         nonfinite: Literal["keep", "skip", "raise"] = "keep",
         keys: Mapping[str, Mapping[str, Any]] | None = None,
         sync: Literal["auto", "explicit"] = "auto",
-        drop_padding: bool = True,
+        drop_padding: bool | None = None,
         ignore: Sequence[str] | None = None,
         strict: bool = False,
-        verify: bool = False,
+        verify: bool | None = None,
         x_axis: str = "step",
         loader_names: bool = False,
         writes: Literal["inline", "background"] = "inline",
@@ -90,7 +89,7 @@ class LogFix(Callback):
             step_values=step_values,
             nonfinite=nonfinite,
             sync=sync,
-            drop_padding=drop_padding,
+            drop_padding=mode == "fix" if drop_padding is None else drop_padding,
             strict=strict,
             keys=overrides,
             ignore=ignores,
@@ -148,9 +147,8 @@ class LogFix(Callback):
         for earlier in [run_of(trainer), *reversed(self._runs)]:
             if isinstance(earlier, Run) and not earlier.is_running():
                 earlier.detach()
-        lightning, options, words = namespace.of(trainer), self._options, _settings.from_variable()
-        if words is not None:  # a gate must go on working when the code gets its own LogFix
-            options = replace(options, **{name: True for name in ("strict", "verify") if words.get(name)})  # type: ignore[arg-type]
+        lightning, words = namespace.of(trainer), _settings.from_variable()
+        options = self._options.with_gate(words or {})
         try:
             check(trainer, lightning)
         except LogFixError as error:
@@ -258,8 +256,10 @@ class LogFixFromEnvironment(LogFix):
 
     def _warn_of_a_changed_gate(self, callback: LogFix) -> None:
         """The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself."""
-        ours, theirs, words = self._options, callback._options, _settings.from_variable() or {}
-        lost = [n for n in ("strict", "verify") if getattr(ours, n) and not (getattr(theirs, n) or n in words)]
+        words = _settings.from_variable() or {}
+        ours, theirs = self._options, callback._options.with_gate(words)
+        lost = ["strict"] * (ours.strict and not theirs.strict)
+        lost += ["verify"] * (ours.verify not in (None, theirs.verify) and "verify" not in words)
         lost += ["ignore"] * (ours.strict and not set(ours.ignore) <= set(theirs.ignore))
         if lost:
             warn(

@@ -19,11 +19,11 @@ from lightning_logfix._capture.location import likeliest, logging_calls, written
 from lightning_logfix._capture.overrides import Overrides
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.keys import Key
+from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK
 
 __all__ = ["Advice", "Change", "Code", "contained_advice", "has_code"]
 P = ParamSpec("P")
 R = TypeVar("R")
-_LOGFIX_REDUCTIONS = ("rms", "geomean", "last", "cumsum")
 
 
 def contained_advice(write: Callable[P, R]) -> Callable[P, R | str]:
@@ -85,7 +85,7 @@ class Advice:
     def with_arguments(self, key: Key, **arguments: object) -> str:
         """The user's own call with these arguments, or a `keys=` override where that line is not the one to edit."""
         key = self._as_logged(key)
-        needs_logfix = arguments.get("reduce_fx") in _LOGFIX_REDUCTIONS
+        needs_logfix = arguments.get("reduce_fx") in NEAREST_IN_STOCK
         is_constant = not any(isinstance(value, Code) for value in arguments.values())
         site = self.site(key)
         # Taking one key out of a loop or a dict takes several lines, where an override takes one.
@@ -99,7 +99,7 @@ class Advice:
         return self.in_words(key, f"log {key.name!r} with {wanted}")
 
     def setting(self, arguments: str) -> str:
-        """Options of LogFix that audit mode ignores."""
+        """Options of LogFix that change a number only in fix mode."""
         return f"LogFix({arguments})" + "  # in fix mode" * (not self._fixes)
 
     @contained_advice
@@ -126,7 +126,7 @@ class Advice:
             change = Change({**others, "batch_size": Code(code)})
             if fix := with_code(site, batch_size=code) if whole_call else self.changed(key, change):
                 fix = "\n".join([*lines, fix])
-                return self.in_fix_mode(fix) if others.get("reduce_fx") in _LOGFIX_REDUCTIONS else fix
+                return self.in_fix_mode(fix) if others.get("reduce_fx") in NEAREST_IN_STOCK else fix
         also = "".join(f"{name}={value!r} and " for name, value in others.items())
         return self.in_words(key, f"log {key.name!r} with {also}a `batch_size` that is {size} of the step's batch")
 
@@ -164,8 +164,8 @@ class Advice:
         site = self._site_for(key, ())
         return ObjectLogging(site, key, self.siblings(key), self._module) if site else None
 
-    def with_name(self, key: Key, prefix: str, other: Key) -> str | None:
-        """The call with a prefix to this key's name. `other` has the same name, and keeps it."""
+    def with_name(self, key: Key, prefix: str, other: Key, better: str | None = None) -> str | None:
+        """The call with a prefix to this key's name, or with the `better` name. `other` keeps their common one."""
         site, taken = self.site(key), {known.name for known in self._keys}
         is_shared = key.location == other.location
         if site is None or (is_shared and key.training == other.training):
@@ -174,11 +174,12 @@ class Advice:
             prefix += "_"
         label = repr(prefix)
         if is_shared:
-            label = f"({label} if {hooks.IN_STAGE['train'].format(site.receiver)} else '')"
+            in_training, otherwise = (label, "''") if key.training else ("''", label)
+            label = f"({in_training} if {hooks.IN_STAGE['train'].format(site.receiver)} else {otherwise})"
 
         def name(old: ast.expr) -> str:
             if len(written_parts(old)) == 1 and not is_shared:
-                return repr(prefix + key.name)
+                return repr(better if better and better not in taken else prefix + key.name)
             return ast.unparse(ast.BinOp(expression(label), ast.Add(), old))
 
         return self.changed(key, Change(name=name))

@@ -2,6 +2,9 @@
 
 import ast
 import re
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import product
 
 from torchmetrics import Metric, MetricCollection
 
@@ -9,8 +12,8 @@ from lightning_logfix._audit import advice_hooks as hooks
 from lightning_logfix._audit.advice import Advice, contained_advice
 from lightning_logfix._audit.advice_objects import home_of
 from lightning_logfix._audit.advice_paths import Step, holds_only_metrics, unit
-from lightning_logfix._audit.source import CallSite, calls_of, placed, substituted
-from lightning_logfix._model.keys import Key
+from lightning_logfix._audit.source import CallSite, calls_of, placed, simple_statements, substituted
+from lightning_logfix._model.keys import Key, Location
 
 _START = {"train": "on_train_epoch_start", "val": "on_validation_epoch_start", "test": "on_test_epoch_start"}
 
@@ -77,6 +80,20 @@ class MetricAdvice:
         here = self._statements(site.function, ".reset", site.call.lineno)
         resets = here or [found for method in later * key.per_batch for found in self._statements(method, ".reset")]
         return "\n".join(placed("pass", f"in place of line {s.lineno}: Lightning resets it") for s, _ in resets) or None
+
+    @contained_advice
+    def with_arguments_swapped(self, stack: Sequence[Location]) -> str:
+        """The statement that calls the Metric, with its two arguments exchanged. `stack` is the way to it."""
+        site, place, names = self._site, self._key.location, {self.code, self._unit}
+        lines = [frame.line for frame in stack if place and frame.file == place.file]
+        for line, statement in product(lines, simple_statements(site.tree) if site else ()):
+            if statement.lineno <= line <= (statement.end_lineno or 0):
+                statement = deepcopy(statement)
+                match calls_of(statement, *names, *(f"{name}.update" for name in names)):
+                    case [ast.Call(args=[first, second]) as call] if ast.Starred not in (type(first), type(second)):
+                        call.args.reverse()
+                        return placed(ast.unparse(statement), f"in place of line {statement.lineno}")
+        return self._advice.in_words(self._key, f"pass the predictions to `{self.code}` first, and the targets second")
 
     def call_in_place_of_update(self) -> str | None:
         return self._recalled(".update", "")

@@ -1,19 +1,25 @@
 """Fixes for a plain value: its name and its NaN."""
 
 import ast
+import re
 
 from lightning_logfix._audit.advice import Advice, Code, contained_advice, has_code
 from lightning_logfix._audit.advice_calls import attribute
+from lightning_logfix._audit.advice_hooks import stage_of_key
 from lightning_logfix._audit.advice_values import holds_at_call, made_by
 from lightning_logfix._model.keys import Key
+
+_STAGE_WORD = re.compile(r"(?<![a-z])(?:training|train|validation|valid|val|eval|test)(?![a-z])", re.IGNORECASE)
 
 
 @contained_advice
 def renamed(advice: Advice, key: Key, other: Key) -> str:
-    """`other` keeps the name that both have."""
-    prefix = "train_" if key.training and not other.training else f"{key.hook}_"
+    """`other` keeps the name that both have. If that names the other's stage, this key's takes its place."""
+    stage = stage_of_key(key) if key.training != other.training else None
+    prefix = f"{stage or key.hook}_"
+    swapped = _STAGE_WORD.sub(stage, key.name, count=1) if stage else key.name
     what = f"log {key.name!r} under another name in `{key.hook}`"
-    return advice.with_name(key, prefix, other) or advice.in_words(key, what)
+    return advice.with_name(key, prefix, other, swapped) or advice.in_words(key, what)
 
 
 @contained_advice

@@ -12,13 +12,15 @@ from lightning_logfix._audit.advice_values import UNSEEN, sources
 from lightning_logfix._audit.source import call_site
 from lightning_logfix._model.keys import Key, Location
 
+_MOST_ENTRIES = 200  # among more, one matches by chance
+
 
 class Evidence(NamedTuple):
     """That one key's value came out of one Metric. The fields are in the order of their weight."""
 
-    possible: bool = False  # the source does not rule it out
+    possible: bool = False  # the numbers show it, or the source does not rule it out
     in_source: bool = False  # the value is made from the Metric's attribute
-    in_numbers: bool = False  # it is the result in percent, its complement, or the like
+    in_numbers: bool = False  # it is an entry of the result, their mean, its root, that in percent, or the like
 
 
 def may_be_computed(key: Key) -> bool:
@@ -34,7 +36,7 @@ def evidence(key: Key, value: object, path: str, result: object) -> Evidence:
     in_source = used is not None and possible and attribute[0] in used
     results = result.values() if isinstance(result, Mapping) else [result]
     in_numbers = any(_is_simply_derived(value, entry) for entry in results)
-    return Evidence(possible, in_source, in_numbers)
+    return Evidence(possible or in_numbers, in_source, in_numbers)
 
 
 @lru_cache(maxsize=1024)
@@ -48,11 +50,15 @@ def _is_simply_derived(value: object, result: object) -> bool:
     if type(result) is not Tensor or not result.numel() or not (type(value) is Tensor or isinstance(value, float)):
         return False
     logged = value.item() if isinstance(value, Tensor) else value
-    number = result.float().mean().item()
-    if number in (0, 1) or not math.isfinite(number):  # too many other values are that
+    entries = result.flatten().tolist() if result.numel() <= _MOST_ENTRIES else [result.float().mean().item()]
+    entries = [entry for entry in entries if math.isfinite(entry)]
+    if not entries or logged in (0, 1, 100):  # too many other values are that
         return False
-    forms = (number, -number, 1 - number, math.sqrt(abs(number)), math.exp(min(number, 80)))
-    return any(math.isclose(logged, scale * form, rel_tol=1e-5) for form in forms for scale in (1, 100))
+    roots = [math.sqrt(abs(entry)) for entry in entries]
+    parts = (entries, roots, entries[1:] or entries)  # the first class is often the background
+    numbers = [*entries, *(sum(part) / count for part in parts for count in (1, len(part)))]
+    forms = ((n, -n, 1 - n, math.sqrt(abs(n)), math.exp(min(n, 80))) for n in numbers if n not in (0, 1))
+    return any(math.isclose(logged, scale * n, rel_tol=1e-5) for form in forms for n in form for scale in (1, 100))
 
 
 def likeliest_key(metric: int, keys: Iterable[Key], found: Mapping[tuple[Key, int], Evidence]) -> Key | None:

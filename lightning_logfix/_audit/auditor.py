@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import get_args, get_type_hints
 
@@ -14,6 +15,7 @@ from lightning_logfix._model.errors import report_fault
 from lightning_logfix._model.events import BatchEnded, Difference, Event
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.loop import LoopPosition
 from lightning_logfix._model.options import Options
 
 Answer = Iterable[Finding | Event] | None
@@ -27,9 +29,11 @@ class Auditor:
     ) -> None:
         self.context = Context(trainer, keys, options, findings)
         self.watches_batches = False
+        self._watchers: list[Watcher] = []
         self._handlers: dict[type, list[tuple[Watcher, Callable[[Event], Answer]]]] = {}
         self.failed: list[str] = []  # the names of those that have raised
         self._told: set[str] = set()
+        self._at = LoopPosition()  # of the latest event that has one
         with self.checking(MetricWatch.name):  # the rules cannot do without it
             self.add(metrics := MetricWatch(self.context))
             for rule in rules:
@@ -45,12 +49,13 @@ class Auditor:
             self._note_failure(name, error)
 
     def add(self, watcher: Watcher) -> None:
+        self._watchers.append(watcher)
         watcher_class: type = type(watcher)
         for kind, name in _subscriptions(watcher_class):
             self._handlers.setdefault(kind, []).append((watcher, getattr(watcher, name)))
 
     def emit(self, event: Event) -> None:
-        kind = type(event)
+        kind, self._at = type(event), getattr(event, "at", self._at)
         for watcher, handle in self._handlers.get(kind, ()):
             if kind is not BatchEnded or watcher.watches_batches:
                 answered = self.ask(watcher, partial(handle, event))
@@ -65,13 +70,24 @@ class Auditor:
             for answer in question() or ():
                 answered = True
                 if isinstance(answer, Finding):
-                    self.context.findings.add(answer, watcher.revises)
+                    self.context.findings.add(self._dated(answer), watcher.revises)
                 else:
                     self.emit(answer)
         except Exception as error:
             self._handlers = {kind: [h for h in found if h[0] is not watcher] for kind, found in self._handlers.items()}
             self._note_failure(watcher.name, error)
         return answered
+
+    def _dated(self, finding: Finding) -> Finding:
+        """The finding with the epoch that its numbers are from. A revised one keeps its own."""
+        has_numbers = finding.logged is not None or finding.correct is not None
+        is_due = has_numbers and finding.epoch is None and self._at.fitting
+        return replace(finding, epoch=self._at.epoch) if is_due else finding
+
+    def close(self) -> None:
+        """Take the watchers' listeners off the user's objects."""
+        for watcher in self._watchers:
+            watcher.close()
 
     def _note_failure(self, name: str, error: Exception) -> None:
         if name in self._told:

@@ -15,11 +15,12 @@ from lightning_logfix._audit.rules import EXPLAINERS
 from lightning_logfix._audit.watcher import Watcher, differs
 from lightning_logfix._model import events
 from lightning_logfix._model.batches import BatchValues
+from lightning_logfix._model.errors import warn
 from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import AXIS, Key
+from lightning_logfix._model.keys import AXIS, Key, Location
 from lightning_logfix._model.loop import LoopPosition
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
-from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
+from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK, REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, merged_steps, once_per_replica
 
@@ -78,6 +79,7 @@ class StockComparison(Watcher):
         self._peaks = Totals(self.trainer.device, lambda signature: peak if signature.key.on_epoch else None)
         self._scales: dict[Key, Total] = {}
         self._whole: set[str] = set()
+        self._told: set[Location | None] = set()
         self._series: dict[Key, list[tuple[int, Number, Number]]] = {}
         self._step: Sequence[BatchValues] = ()  # the last one with several micro-batches
         self._counters: dict[Key, bool] = {}  # whether the reducer takes each key for one by now
@@ -85,9 +87,13 @@ class StockComparison(Watcher):
         self._messages: dict[tuple[str, str], str] = {}
 
     def on_value(self, event: events.ValueLogged) -> None:
-        value = event.value
+        _, key, value = event
+        if key.reduction in NEAREST_IN_STOCK and key.location not in self._told and self.trainer.rank == 0:
+            self._told.add(key.location)
+            problem = f"Stock has no reduce_fx={key.reduction!r}, so in audit mode {key.name!r} is not logged as that."
+            warn(f"{problem} The audit judges it as fix mode would log it.", never_raise=True, at=key.location)
         if not value.is_floating_point() if isinstance(value, Tensor) else value % 1 == 0:  # type: ignore[operator]
-            self._whole.add(event.key.id)
+            self._whole.add(key.id)
 
     def on_step(self, event: events.StepEnded) -> None:
         self._step = event.values
@@ -181,6 +187,8 @@ class StockComparison(Watcher):
     def _compare(
         self, at: LoopPosition, key: Key, stock: Number, right: Number, per_step: bool, peak: Total
     ) -> Iterator[events.Difference]:
+        if key.needs_fix_mode or (self.options.nonfinite == "skip" and not math.isfinite(stock)):
+            return  # the user has asked for another number than stock's
         if differs(stock, right, peak.total) or self._rounding_matters(key, stock, right):
             rounded = abs(stock - right) <= self._rounding_bound(key, right, peak)
             yield events.Difference(at, key, stock, right, per_step, rounded)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from lightning_logfix._audit.joint_fixes import edits_a_line, one_fix_a_line
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.keys import Key
@@ -26,12 +28,13 @@ class FindingLog:
         self._ignore = [entry.partition(":") for entry in ignore]
         self._found_by: dict[tuple[str, str], int] = {}
         self._unshared: dict[tuple[str, str], Finding] = {}
+        self._own: dict[tuple[str, str], Finding] = {}  # as the rules made them. `store` has their fixes joined.
 
     def of_run(self) -> list[Finding]:
         return [self._store[slot] for slot in self._found_by]
 
     def get(self, rule: str, tag: str) -> Finding | None:
-        return self._store[rule, tag] if (rule, tag) in self._found_by else None
+        return self._own.get((rule, tag))
 
     def is_open(self, rule: str, tag: str) -> bool:
         return (rule, tag) not in self._found_by and not self._is_ignored(rule, tag)
@@ -53,12 +56,22 @@ class FindingLog:
 
     def revise(self, revision: Revision) -> None:
         """Each rank applies the same one, after their last exchange."""
-        for finding in revision.withdrawn:
+        withdrawn = [own for old in revision.withdrawn if (own := self.get(old.rule, old.key))]
+        for finding in withdrawn:
             if self._found_by.pop((finding.rule, finding.key), None) is not None:
-                del self._store[finding.rule, finding.key]
+                del self._store[finding.rule, finding.key], self._own[finding.rule, finding.key]
+        self._join_fixes(withdrawn)
         for finding in revision.added:
             if not (self._is_ignored(finding.rule, finding.key) or self._is_silenced(finding)):
                 self._enter(finding, 0)
+
+    def _join_fixes(self, changed: Iterable[Finding]) -> None:
+        with contained("join the fixes of one line"):
+            if not any(map(edits_a_line, changed)):
+                return
+            for (slot, finding), fix in zip(self._own.items(), one_fix_a_line(list(self._own.values())), strict=True):
+                if self._store.get(slot, finding).fix != fix:
+                    self._store[slot] = replace(finding, fix=fix)
 
     def take_unshared(self) -> list[Finding]:
         findings, self._unshared = self._unshared, {}
@@ -74,7 +87,13 @@ class FindingLog:
         slot = finding.rule, finding.key
         is_new = slot not in self._found_by
         if rank <= self._found_by.get(slot, rank):
-            self._found_by[slot], self._store[slot] = rank, finding
+            earlier = self._own.get(slot)
+            self._found_by[slot], self._own[slot] = rank, finding
+            if earlier is not None and (earlier.fix, earlier.location) == (finding.fix, finding.location):
+                self._store[slot] = replace(finding, fix=self._store[slot].fix)
+            else:
+                self._store[slot] = finding
+                self._join_fixes(filter(None, (finding, earlier)))
         if is_new and self._rank == 0:
             with contained("announce a finding"):
                 self._announce(finding)

@@ -89,6 +89,8 @@ class MetricWatch(Watcher):
         self.changed_by_validation: set[int] = set()
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
+        self._batch_origins: dict[Key, Origin] = {}
+        self._objects: dict[Key, Metric] = {}
         self.logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
         self._sanity_counts: dict[int, int] = {}
@@ -118,7 +120,7 @@ class MetricWatch(Watcher):
             self.changed_by_validation, self.before_validation = set(), {}
         if event.from_start:
             self.loops[event.at.training] = spans
-        self._uses = []
+        self._uses, self._evidence = [], {}
         self.watches_batches = bool(spans)
 
     def path(self, metric: Metric, key: Key) -> str:
@@ -165,6 +167,8 @@ class MetricWatch(Watcher):
     def on_value(self, event: events.ValueLogged) -> None:
         _, key, value = event
         if not key.hook.endswith("epoch_end"):
+            if key.per_batch and (origin := self.origin(value)):
+                self._batch_origins[key] = origin
             return
         origin = self.origin(value) or self._origin_of_number(key, value)
         if origin is not None:
@@ -193,8 +197,10 @@ class MetricWatch(Watcher):
 
     def on_metric(self, event: events.MetricLogged) -> None:
         self.logged_as_objects.add(id(event.metric))
+        self._objects[event.key] = event.metric
 
     def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
+        """Keeps one key for each Metric that it can only guess at. Training sends this twice."""
         sure = {id(use.origin.metric) for use in self._uses if use.certain}
         explained = {use.key for use in self._uses if use.certain}
         candidates: dict[int, dict[Key, Use]] = {}
@@ -202,10 +208,16 @@ class MetricWatch(Watcher):
             if use.key not in explained and id(use.origin.metric) not in sure | self.logged_as_objects:
                 candidates.setdefault(id(use.origin.metric), {}).setdefault(use.key, use)
         guesses = [uses[key] for m, uses in candidates.items() if (key := likeliest_key(m, uses, self._evidence))]
-        self._uses, self._evidence = [use for use in self._uses if use.certain] + guesses, {}
+        self._uses = [use for use in self._uses if use.certain] + guesses
 
     def uses(self, training: bool) -> list[Use]:
         return [use for use in self._uses if use.key.training == training]
+
+    def results(self, training: bool) -> dict[Key, Metric]:
+        """At an epoch's end: the stage's keys whose value is a Metric's whole result, unchanged."""
+        origins = self._batch_origins | {use.key: use.origin for use in self._uses if use.certain}
+        found = {key: origin.metric for key, origin in origins.items() if origin.part is None} | self._objects
+        return {key: metric for key, metric in found.items() if key.training == training}
 
     def _origin_of_number(self, key: Key, value: object) -> Origin | None:
         """For `compute().item()`. A constant can be the same number by chance."""

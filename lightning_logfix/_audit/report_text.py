@@ -111,7 +111,8 @@ def _block(finding: Finding) -> str:
 def _numbers(finding: Finding) -> str:
     pairs = [(label, n) for label, n in (("logged", finding.logged), ("correct", finding.correct)) if n is not None]
     digits = next((d for d in range(4, 18) if len({f"{n:.{d}g}" for _, n in pairs}) == len(pairs)), 4)
-    return ", ".join(f"{label} {rounded(n, digits)}" for label, n in pairs)
+    epoch = f" (epoch {finding.epoch})" * (finding.epoch is not None and bool(pairs))
+    return ", ".join(f"{label} {rounded(n, digits)}" for label, n in pairs) + epoch
 
 
 def rounded(number: float, digits: int) -> str:

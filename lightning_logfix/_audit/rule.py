@@ -41,8 +41,8 @@ class Rule(Watcher):
     def finding(
         self, key: Key, message: str, fix: str, logged: float | None = None, correct: float | None = None
     ) -> Finding:
-        numbers = (None if number is None else float(number) for number in (logged, correct))
-        return Finding(self.name, key.tag, message, fix, key.location, *numbers)
+        logged, correct = (None if number is None else float(number) for number in (logged, correct))
+        return Finding(self.name, key.tag, message, fix, key.location, logged, correct)
 
     def for_counters(self, key: Key, finding: Finding, total: float | None = None) -> Finding:
         """If the key is a counter kept by hand, the fix is "cumsum" and the right number its `total` over all ranks."""

@@ -46,6 +46,9 @@ class Watcher:
     def start(self) -> None:
         """Set up this run's state."""
 
+    def close(self) -> None:
+        """The run has ended, perhaps with an exception."""
+
     def monitors_of(self, key: Key) -> list[Monitor]:
         return [monitor for monitor in self.trainer.monitors() if monitor.name in key.tags]
 

@@ -282,7 +282,8 @@ class Capture:
             key = self._key(call, value if isinstance(value, Metric) else None)
             size = plain_size(overrides.get("batch_size", batch_size), self._on_cpu)
         except BadArgument as problem:
-            raise resolver.refusal(problem.kind, call, str(problem)) from None
+            reason = resolver.as_metrics_result(call.name, value) or str(problem)
+            raise resolver.refusal(problem.kind, call, reason) from None
         if key.is_muted:
             return
         if size is None and self._training and self._module.steps_over_iterator:

@@ -19,7 +19,9 @@ class BadArgument(Exception):
 def plain_value(name: str, value: object, on_cpu: bool, traced: bool) -> Tensor | Number:
     if isinstance(value, Tensor):
         if value.numel() != 1:
-            raise BadArgument(ValueError, not_scalar(value.shape, f"self.log({name!r}, value.mean())"))
+            problem = not_scalar(value.shape, f"self.log({name!r}, value.mean())")
+            per_class = " For one value a class, log the Metric object itself, or a dict of the values."
+            raise BadArgument(ValueError, problem + per_class * (value.ndim == 1 and len(value) > 1))
         return _plain_tensor(value, on_cpu)
     # A NumPy number comes out of a compiled graph as an array without dimensions.
     if isinstance(value, numbers.Number) or (traced and getattr(value, "shape", None) == ()):

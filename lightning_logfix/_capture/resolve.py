@@ -1,6 +1,6 @@
 """Checks a `self.log` call and resolves it to a `Key`. Runs once per call site."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,9 +19,10 @@ from lightning_logfix._model.changes import ChangeLog
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import AXIS, Key, Location, ends_run, is_batch_hook
 from lightning_logfix._model.options import Options
-from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
+from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK, REDUCTIONS, reduction_name
 
 _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist", "rank_zero_only", "group", "metric")
+_FOR_DISPLAY = {"prog_bar", "logger"}
 
 
 class Nested(Protocol):
@@ -146,7 +147,8 @@ class Resolver:
             if call.logger and not module.has_logger():
                 self._warn(f"`self.log({key.name!r}, ..., logger=True)` was called, but the Trainer has no logger.")
             self._keys.add(key)
-            self._note_overrides(key, written, overrides)
+            overridden = self._note_overrides(key, written, overrides)
+            key.needs_fix_mode = reduction in NEAREST_IN_STOCK or not set(overridden) <= _FOR_DISPLAY
             if call.whole is not None and not key.owner:
                 self._changes.note(key, "refused", f"an entry of the dict {call.whole!r}, which stock refuses")
             return key
@@ -176,20 +178,20 @@ class Resolver:
     def _written_names(self) -> list[tuple[str, Location]]:
         return location.written_names(self._module.module, self._module.hooks())
 
-    def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> None:
-        """Those that change what the call means."""
+    def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> list[str]:
+        """Note and return the overrides that change what the call means."""
         if not overrides:
-            return
+            return []
         was = call._asdict() | {"reduce_fx": reduction_name(call.reduce_fx), "logger": call.logger is not False}
         with suppress(Exception):  # a call that only the override makes valid
             was["on_step"], was["on_epoch"] = self._levels(call)
         now = overrides | {"reduce_fx": key.reduction, "on_step": key.on_step, "on_epoch": key.on_epoch}
         now["logger"] = key.logger
         idle = {"enable_graph", *(("sync_dist", "sync_dist_group", "rank_zero_only") * (self._module.world_size == 1))}
-        if changed := [
-            f"{name}={now[name]!r}" for name in overrides if name not in idle and was.get(name) != now[name]
-        ]:
-            self._changes.note(key, "override", f"overridden by keys: {', '.join(changed)}")
+        if changed := [name for name in overrides if name not in idle and was.get(name) != now[name]]:
+            listed = ", ".join(f"{name}={now[name]!r}" for name in changed)
+            self._changes.note(key, "override", f"overridden by keys: {listed}")
+        return changed
 
     def adopt(self, children: list[Key]) -> None:
         """Enter the keys of an expanded Metric result."""
@@ -228,6 +230,20 @@ class Resolver:
                 " (inside an `nn.ModuleDict`, not a plain dict), or pass metric_attribute=.",
             )
         return self._attributes[id(metric)]
+
+    def as_metrics_result(self, name: str, value: object) -> str | None:
+        """Says what to log in place of a refused vector, if a Metric of the module has returned it."""
+        if not (isinstance(value, Tensor) and value.squeeze().ndim == 1 and value.numel()):
+            return None
+        for path, metric in self._module.metrics().items():
+            for result in (metric._computed, self._module.step_value(metric)):
+                if any(entry is value for entry in (result.values() if isinstance(result, Mapping) else [result])):
+                    return (
+                        f"the value has {value.numel()} elements, and is a result of the Metric `{path}`. Log the"
+                        f" Metric object itself, which gives each element a key, such as {name + '/0'!r}. Leave out"
+                        " `compute()` and `reset()`, as Lightning calls them."
+                    )
+        return None
 
     def locate(self, call: Arguments) -> Location | None:
         module = self._module.nested.at(call.owner) if call.owner else self._module.module

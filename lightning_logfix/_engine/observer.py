@@ -19,12 +19,13 @@ def _own_numbers(stage: Stage) -> dict[Key, Number]:
 
 
 def _report_stocks_numbers(stage: Stage, epoch: int, step: int, replace: bool) -> None:
-    keys = [*_own_numbers(stage), *(logged.key for logged in stage.metrics.in_epoch())]
+    own = _own_numbers(stage)
+    keys = [*own, *(logged.key for logged in stage.metrics.in_epoch())]
     found = stage.loop.read_callback_metrics(key.epoch_tag for key in keys)
     published = {key: found[key.epoch_tag] for key in keys if key.epoch_tag in found}
     if not stage.at.sanity:
         history.record(stage.history, published, epoch, step, replace)
-    stage.report_epoch(published)
+    stage.report_epoch(published | {key: number for key, number in own.items() if key.needs_fix_mode})
 
 
 class ObservedTraining(TrainingStage):

@@ -1,6 +1,7 @@
 """Wires audit mode. Stock stays in charge: there is no writer, and the ranks first talk when the run has ended."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from lightning_logfix._audit.compare import Notes, StockComparison
 from lightning_logfix._audit.rule import Rule
@@ -30,8 +31,9 @@ class AuditRun(Run):
     def __init__(
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
     ) -> None:
-        # Stock is measured against LogFix's defaults.
-        options = Options("audit", sync=options.sync, strict=options.strict, ignore=options.ignore)
+        # Stock is measured on its own curves, and no value may end its run.
+        options = replace(options, x_axis="step", epoch_axis="auto", step_values="latest", loader_names=False)
+        options = replace(options, writes="inline", nonfinite="skip" if options.nonfinite == "skip" else "keep")
         super().__init__(view, callback, options, state, rules)
         self._comparison: StockComparison | None = None
         with self.auditor.checking(StockComparison.name):
@@ -63,7 +65,8 @@ class AuditRun(Run):
         self.state.load(saved)
 
     def prepare_evaluation(self) -> None:
-        self.auditor.emit(PaddingFound(find_paddings(self.view)))
+        paddings = find_paddings(self.view).items()
+        self.auditor.emit(PaddingFound({i: p for i, p in paddings if p.obstacle or not self.options.drop_padding}))
 
     def _finish(self) -> None:
         self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end

@@ -22,6 +22,7 @@ from lightning_logfix._capture.entries import split
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.originals import original
 from lightning_logfix._lightning.overriding import replace
+from lightning_logfix._reduce.reductions import for_stock
 
 Function = Callable[..., object]
 running: list[Capture] = []  # of the runs in fix mode, the innermost last. A nested module has no other way to them.
@@ -134,7 +135,8 @@ class Route:
             capture, owner = holder
             call = (capture.outer._current_fx_name, *call[1:])
         elif capture is None or not capture.replaces_stock:
-            self._stock["log"](module, call[1], value, *call[2:-2], batch_size, *call[-2:])
+            reduce_fx = call[6] if capture is None else for_stock(call[6])
+            self._stock["log"](module, call[1], value, *call[2:6], reduce_fx, *call[7:-2], batch_size, *call[-2:])
             if capture is None:
                 return
         if is_tracing():

@@ -112,6 +112,7 @@ class Run(ABC):
         self._undo = patches.attach(self.view.trainer, self.view.namespace, self)
         self._undo.callback(self._metric_calls.close)
         self._undo.callback(close_shadows, self.keys)
+        self._undo.callback(self.auditor.close)
         self._undo.callback(on_end)
         if self.options.fixes and self.view.rank == 0 and not self.is_trial:
             self._folders.attach(self._undo, self.changes)

@@ -69,8 +69,7 @@ class _StandIn:
         vars(metric)[self.name] = self
 
     def remove(self) -> None:
-        if vars(self.metric).get(self.name) is self:
-            vars(self.metric)[self.name] = self.method
+        metric_state.remove_stand_in(self.metric, self.name, self)
 
 
 class _Compute(_StandIn):

@@ -97,7 +97,7 @@ class Shadow:
             self.metric.reset()
         vars(self.metric)["validate_args"] = False  # the checks wait for the device
         self._leader = leader
-        self._update: Callable[..., object] = vars(self._leader)["update"]
+        self.method: Callable[..., object] = vars(self._leader)["update"]
         vars(self._leader)["update"] = self  # a copy or a pickle of a Metric leaves this attribute out
         _open.setdefault(run, []).append(self)
 
@@ -107,19 +107,18 @@ class Shadow:
                 self.metric.update(*map(_copied, args), **{name: _copied(value) for name, value in kwargs.items()})
             except Exception:
                 self.metric = None
-        return self._update(*args, **kwargs)
+        return self.method(*args, **kwargs)
 
     def close(self) -> None:
-        if vars(self._leader)["update"] is self:
-            vars(self._leader)["update"] = self._update
+        metric_state.remove_stand_in(self._leader, "update", self)
 
 
 _open: WeakKeyDictionary[object, list[Shadow]] = WeakKeyDictionary()
 
 
 def close_shadows(run: object, shadows: list[Shadow] | None = None) -> None:
-    """Close these, or all that were made for a run. The last comes first, as several may share a leader."""
-    for shadow in reversed(list(_open.get(run, ()))):
+    """Close these, or all that were made for a run."""
+    for shadow in list(_open.get(run, ())):
         if shadows is None or shadow in shadows:
             shadow.close()
             _open[run].remove(shadow)

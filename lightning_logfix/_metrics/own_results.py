@@ -89,7 +89,7 @@ def _is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
     return (logged < returned) | (logged > returned)
 
 
-def _memory(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.device.type in _WITH_POINTERS else id(tensor)
 
 
@@ -105,8 +105,8 @@ class ComputedResults:
         computed, self._calls.computed = self._calls.computed, []
         for found in computed:
             for _, tensor in _tensors(found[1]):
-                self._by_memory.setdefault(_memory(tensor), found)
-        if type(value) is not Tensor or (known := self._by_memory.get(_memory(value))) is None:
+                self._by_memory.setdefault(memory_of(tensor), found)
+        if type(value) is not Tensor or (known := self._by_memory.get(memory_of(value))) is None:
             return None
         entry = entry_in(known[1], value)
         return None if entry is None or _is_altered(value, known[2], entry) else Source(known[0], entry)

@@ -67,6 +67,15 @@ def forget_result(metric: Metric) -> None:
         part._computed = None
 
 
+def remove_stand_in(metric: Metric, name: str, stand_in: object) -> None:
+    """Take out an object that stands in for a method, and calls its own `method`. Later ones may sit on top of it."""
+    holder, slot = vars(metric), name
+    while holder.get(slot) is not stand_in and "method" in getattr(holder.get(slot), "__dict__", ()):
+        holder, slot = vars(holder[slot]), "method"
+    if holder.get(slot) is stand_in:
+        holder[slot] = vars(stand_in)["method"]
+
+
 def keeps_extremes(metric: Metric) -> bool:
     """It is a best-so-far, such as `MaxMetric`."""
     kinds = list(metric._reductions.values())

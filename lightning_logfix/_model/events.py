@@ -149,7 +149,7 @@ class EpochEnded(NamedTuple):
     at: LoopPosition
     batches: int
     missing_batches: int  # those that ran before a resume, and are not in the values
-    published: Mapping[Key, Number]  # what the user gets: LogFix's values, or in audit mode stock's
+    published: Mapping[Key, Number]  # what the user gets. In audit mode that is stock's, unless a key needs fix mode
     totals: Mapping[Key, Total]  # this rank's
     metrics: Sequence[LoggedMetric]
     mends: frozenset[tuple[str, Kind]]  # what fix mode has mended, by key id

@@ -17,6 +17,7 @@ class Finding:
         location: The `self.log` call as "file:line", with `.file` and `.line`; None if it is not known.
         logged: The number that was published, where it was measured.
         correct: The right number, where it was measured.
+        epoch: The epoch of a fit that the numbers are from, counted from 0 as in `current_epoch`.
     """
 
     rule: str
@@ -26,6 +27,7 @@ class Finding:
     location: Location | None = None
     logged: float | None = None
     correct: float | None = None
+    epoch: int | None = None
 
 
 @dataclass(frozen=True)

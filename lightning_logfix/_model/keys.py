@@ -46,6 +46,8 @@ class Key:
     loader_name: str | None = None  # stands for `dataloader_idx_N` in the suffix
     owner: str = ""  # the path of the nested LightningModule that logs it
     asks_for_sync: bool = field(default=False, init=False, repr=False)  # `sync_dist` as passed, even on one rank
+    # Its reduction or a `keys=` override asks for a value that stock does not compute.
+    needs_fix_mode: bool = field(default=False, init=False, repr=False)
     is_muted: bool = field(default=False, init=False, repr=False)
     _children: dict[str, Key] = field(default_factory=dict, init=False, repr=False)
 

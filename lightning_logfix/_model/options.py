@@ -1,6 +1,7 @@
 """The constructor's options, checked and in plain types."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from lightning_logfix._model.keys import Key
 
@@ -31,7 +32,7 @@ class Options:
     strict: bool = False
     keys: dict[str, dict[str, object]] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
-    verify: bool = False
+    verify: bool | None = None  # None follows `strict`; `with_gate` settles it
     x_axis: str = "step"
     loader_names: bool = False
     writes: str = "inline"
@@ -40,10 +41,16 @@ class Options:
     def __post_init__(self) -> None:
         for option, choices in CHOICES.items():
             value = getattr(self, option)
-            if not isinstance(value, type(choices[0])) or value not in choices:
+            if (option, value) != ("verify", None) and not (isinstance(value, type(choices[0])) and value in choices):
                 raise ValueError(f"LogFix({option}={value!r}): choose one of {', '.join(map(repr, choices))}.")
         if not isinstance(self.x_axis, str) or not self.x_axis.strip():
             raise ValueError(f"LogFix(x_axis={self.x_axis!r}): pass 'step', 'samples' or the name of a logged key.")
+
+    def with_gate(self, words: Mapping[str, object]) -> "Options":
+        """The options of a run. `words` are those of `LOGFIX`, whose gate also holds for a LogFix in the code."""
+        strict = self.strict or bool(words.get("strict"))
+        said = [bool(verify) for verify in (self.verify, words.get("verify")) if verify is not None]
+        return replace(self, strict=strict, verify=any(said) if said else strict)
 
     @property
     def fixes(self) -> bool:

@@ -215,6 +215,8 @@ REDUCTIONS: dict[str, Reduction] = {
     "geomean": GeometricMean(),
     "cumsum": Sum(),  # of one step or epoch; `_engine/counting.py` puts the total of the fit in its place
 }
+# Stock refuses these. In audit mode it gets the nearest that it has.
+NEAREST_IN_STOCK = {"rms": "mean", "geomean": "mean", "last": "mean", "cumsum": "sum"}
 _FUNCTIONS: dict[str, tuple[Callable[..., object], ...]] = {
     "mean": (torch.mean,),
     "sum": (torch.sum, sum),
@@ -222,6 +224,13 @@ _FUNCTIONS: dict[str, tuple[Callable[..., object], ...]] = {
     "min": (torch.min, min),
     "max": (torch.max, max),
 }
+
+
+def for_stock(reduce_fx: object) -> object:
+    """The `reduce_fx` argument, or the nearest that stock takes. Dynamo can trace this."""
+    if isinstance(reduce_fx, str):
+        return NEAREST_IN_STOCK.get(reduce_fx.lower(), reduce_fx)
+    return NEAREST_IN_STOCK["cumsum"] if reduce_fx is torch.cumsum else reduce_fx
 
 
 def reduction_name(reduce_fx: object) -> str | None:

@@ -47,6 +47,7 @@ if __name__ == "__main__":
     test_fit(*map(int, sys.argv[1:]))
 """
 ON_TWO_RANKS = "LOGFIX=audit,strict python train.py 2"
+MENDED = "LOGFIX=audit,strict python train.py"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,8 @@ def wheel(tmp_path_factory):
 
 def run(command, folder, wheel):
     folder.mkdir()
-    (folder / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+    table = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+    (folder / "pyproject.toml").write_text(table if "=fix" in command or command == MENDED else table.split("keys")[0])
     for name in ("train.py", "test_train.py"):
         (folder / name).write_text(TRAIN)
     python = shlex.quote(sys.executable)
@@ -81,11 +83,11 @@ def curve(folder):
 
 
 def test_every_command_does_what_the_page_says(wheel, tmp_path):
-    commands = [*"".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)).splitlines(), ON_TWO_RANKS]
+    commands = [*"".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)).splitlines(), ON_TWO_RANKS, MENDED]
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda pair: run(pair[1], tmp_path / str(pair[0]), wheel), enumerate(commands)))
-    assert [code != 0 for code, *_ in results] == ["strict" in command for command in commands], results
-    audit, explain, verified, gate, fixed, old_axis, two_ranks = results
+    assert [code != 0 for code, *_ in results] == ["strict" in c and c != MENDED for c in commands], results
+    audit, explain, verified, gate, fixed, old_axis, two_ranks, _ = results
     assert "LogFix (audit mode): 2 keys checked, 0 changes, 1 finding." in audit[1]
     assert curve(audit[2]) == [(3, 4), (7, 4)]
     assert "averaged over batches" in explain[1]

@@ -122,7 +122,9 @@ def test_the_nearest_file_upwards_holds_the_options(lab, monkeypatch, content):
 
 def test_the_variables_words_win_over_the_file(lab, monkeypatch):
     (lab.folder / "pyproject.toml").write_text(TABLE)
-    assert len(run(lab, monkeypatch, "audit,strict=false").findings) == 1 and lab.values("Val_RMSE") == [4]
+    logfix = run(lab, monkeypatch, "audit,strict=false", lambda self, batch, i: self.log("Val_RMSE", batch[0] / 0))
+    assert [finding.rule for finding in logfix.findings] == ["nonfinite-value"]
+    assert run(lab, monkeypatch, "audit").findings == [] and lab.values("Val_RMSE") == [4]
 
 
 def test_code_never_depends_on_the_file(lab, monkeypatch):

@@ -24,7 +24,7 @@ import torch
 
 from lightning_logfix._regression.lab import data
 
-_SETTINGS = ("Trainer", "LogFix", "ModelCheckpoint", "EarlyStopping")
+_SETTINGS = ("Trainer", "LogFix", "ModelCheckpoint", "EarlyStopping", "ReduceLROnPlateau")
 _AT_LINE = re.compile(r"# (in place of|before|after) line (\d+)")
 _IN_METHOD = re.compile(r"# in (__init__|setup|configure_\w+|on_\w+|\w+_step)\b")
 _serial = itertools.count()
@@ -72,22 +72,25 @@ class Script:
         return lab.trainer(*callbacks, logfix=options, **{**arguments, **self.settings.get("Trainer", {})})
 
     def _callback(self, lab, name, *given, **arguments):
-        return getattr(lab.callbacks, name)(*given, **{**arguments, **self.settings.get(name, {})})
+        return (getattr(lab.callbacks, name, None) or getattr(torch.optim.lr_scheduler, name))(
+            *given, **{**arguments, **self.settings.get(name, {})}
+        )
 
     def fixed(self, findings):
-        """The script with these fixes, and the findings that must wait, because another's fix changes their lines."""
+        """The script with these fixes, and the findings that must wait, because another's fix edits their lines."""
         tree, script = ast.parse(self.source), self
         edits, changed, waiting = [], set(), []
         for finding in findings:
+            if finding.fix.startswith("# First apply the fix of"):
+                waiting.append(finding)
+                continue
             own, settings = _read(finding, tree)
             assert own or settings, f"the fix has no code: {finding.fix}"
             is_editable = self.path is not None and "site-packages" not in Path(self.path).parts
             assert is_editable or not own, f"the fix edits what the user cannot: {finding.fix}"
             if not all(edit in edits for edit in own):
                 lines = {edit.at for edit in own if edit.how in ("in place of", "call", "def")}
-                if lines & changed:
-                    waiting.append(finding)
-                    continue
+                assert not lines & changed, f"two fixes edit one line: {findings}"
                 changed |= lines
                 edits += [edit for edit in own if edit not in edits]
             if settings.get("Trainer", {}).pop("callbacks", None) or "fix mode" in finding.fix:

@@ -167,7 +167,7 @@ def two_keys(self, batch, i):
 def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_left_out_of_the_warning(lab, capsys):
     with pytest.warns(LogFixWarning) as caught:
         fit(lab, two_keys, 2)
-    first, second = lab.logfix.findings[0].fix.splitlines()
+    first, second, *_ = lab.logfix.findings[0].fix.splitlines()
     (warning,) = (str(warning.message) for warning in caught if warning.category is LogFixWarning)
     assert "\n" not in warning and first not in warning
     lines = capsys.readouterr().out.splitlines()

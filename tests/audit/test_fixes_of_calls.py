@@ -6,10 +6,20 @@ import textwrap
 import pytest
 from applying import Script, is_comment, mend, right_in_the_end
 
+from lightning_logfix._audit.rules.values import BatchAveragedMetric
+
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 LIBRARY = "site-packages/library"
 # A perplexity of exp(2) over 6 tokens, then exp(5) over 2.
 EXACT, MEAN = math.exp((6 * 2 + 2 * 5) / 8), (6 * math.exp(2) + 2 * math.exp(5)) / 8
+
+
+@pytest.fixture(autouse=True)
+def geomean_is_the_fix(monkeypatch):
+    """Only a measurement prints a reduction as code. These tests are about how it is written into each call."""
+    monkeypatch.setattr(
+        BatchAveragedMetric, "_fix", lambda rule, key, _: rule.advice.with_arguments(key, reduce_fx="geomean")
+    )
 
 
 def perplexity(calls, rest=""):

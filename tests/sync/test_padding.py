@@ -416,7 +416,7 @@ def not_mended(lab):
 
 
 def test_what_is_not_mended_is_a_finding(on_ranks):
-    twice, fix_mode = approx(20 / 6), "Trainer(callbacks=[LogFix()])  # or LOGFIX=fix"
+    twice, fix_mode = approx(20 / 6), "LogFix(drop_padding=True)  # in fix mode"
     assert on_ranks(not_mended)[0] == [
         (twice, twice, None, "Trainer(devices=1)  # to evaluate, as Reversed forms the batches in its own way"),
         (twice, twice, None, "LogFix(drop_padding=True)"),

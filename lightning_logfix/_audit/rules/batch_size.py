@@ -106,7 +106,8 @@ class BatchSizeGuess(Rule):
                 if differs(reduction.result(own), right, tolerance=1e-3) and self.is_open(key):
                     message = (
                         f"{key.tag!r} is likely weighted wrongly: Lightning took {guesses.example[0]} for the size"
-                        f" of a batch of {guesses.example[1]} samples."
+                        f" of a batch of {guesses.example[1]} samples. That is right only if the value is a mean over"
+                        f" those {guesses.example[0]} entries, such as atoms or tokens."
                     )
                     if guesses.reader in (None, _BY_LOADER):
                         fix = self.advice.in_words(key, f"log {key.name!r} with a `batch_size` that is {_BY_LOADER}")

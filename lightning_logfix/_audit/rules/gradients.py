@@ -3,7 +3,7 @@
 import ast
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from lightning_logfix._model.loop import ScaledGradients
 from lightning_logfix._reduce.device import Device
 
 Size = tuple[float, int]  # a statistic of the gradients, and the power of the scale that is in it
+Measured = list[dict[str, tuple[int, Tensor]]]  # by optimizer and parameter: the elements, and their sums on the device
 
 
 class _Moments(NamedTuple):
@@ -33,7 +34,7 @@ class _Moments(NamedTuple):
     highest: float
 
 
-class _Sizes(NamedTuple):
+class Sizes(NamedTuple):
     """What people log of gradients. The parts are so many that one may match a value by chance."""
 
     whole: list[Size]
@@ -68,7 +69,7 @@ class ScaledGradient(Rule):
         self._seen: set[Key] = set()
         self._suspects: dict[Location | None, list[_Suspect]] = {}
         self._reported: set[Location | None] = set()
-        self._moment: dict[str, tuple[ScaledGradients, _Sizes]] = {}  # in this batch, by hook
+        self._moment: dict[str, tuple[ScaledGradients, Sizes]] = {}  # in this batch, by hook
         self._sites: dict[Location | None, CallSite | None] = {}
         self._measurements = self._searches = 0
 
@@ -102,16 +103,17 @@ class ScaledGradient(Rule):
             gradients = self.trainer.scaled_gradients(hook)
             if gradients is None or gradients.scale == 1:
                 return False
-            self._moment[hook] = gradients._replace(by_optimizer=[]), _sizes(gradients, self.trainer.device)
+            sizes = sizes_of(measure(gradients.by_optimizer), self.trainer.device)
+            self._moment[hook] = gradients._replace(by_optimizer=[]), sizes
             self.watches_batches = True
         return True
 
-    def _examine(self, key: Key, logged: float, gradients: ScaledGradients, sizes: _Sizes) -> _Suspect | None:
+    def _examine(self, key: Key, logged: float, gradients: ScaledGradients, sizes: Sizes) -> _Suspect | None:
         if key.location not in self._sites:
             self._sites[key.location] = call_site(key.location)
         site, scale = self._sites[key.location], gradients.scale
         power = gradient_power(site, key.name) if site else 0
-        named = any(word in ("grad", "grads", "gradient", "gradients", "gradnorm") for word in words(key.name))
+        named = named_like_a_gradient(key.name)
         if math.isnan(power) or (not power > 0 and logged in (scale, 1 / scale)):
             return None
         for candidates in self._candidates(key, sizes, power > 0, named):
@@ -128,7 +130,7 @@ class ScaledGradient(Rule):
         is_theirs = gradients.only_these or key.hook != "training_step"
         return _Suspect(key, logged, power or 1, False, scale) if (power > 0 or overflows) and is_theirs else None
 
-    def _candidates(self, key: Key, sizes: _Sizes, by_source: bool, by_name: bool) -> Iterator[list[Size]]:
+    def _candidates(self, key: Key, sizes: Sizes, by_source: bool, by_name: bool) -> Iterator[list[Size]]:
         """The statistics that the value may be, the likeliest first."""
         if not (by_source or by_name):
             yield sizes.whole
@@ -195,20 +197,29 @@ class ScaledGradient(Rule):
         return parameters[1] if function.name.startswith("on_") and parameters[2:] else None
 
 
-def _sizes(gradients: ScaledGradients, device: Device) -> _Sizes:
-    """One pass over the gradients, and one read."""
-    named = {name: gradient for group in gradients.by_optimizer for name, gradient in group.items() if gradient.numel()}
-    with torch.no_grad():
-        numbers = iter(device.read([_sums(gradient) for gradient in named.values()]))
-    moments = {name: _Moments(g.numel(), *(next(numbers) for _ in range(5))) for name, g in named.items()}
+@torch.no_grad()
+def measure(groups: Sequence[Mapping[str, Tensor]]) -> Measured:
+    """One pass over these gradients, which reads nothing."""
+    return [{name: (g.numel(), _sums(g)) for name, g in group.items() if g.numel()} for group in groups]
+
+
+def sizes_of(measured: Measured, device: Device) -> Sizes:
+    """One read. The first of the whole sizes is the 2-norm of all gradients."""
+    named = {name: entry for group in measured for name, entry in group.items()}
+    numbers = iter(device.read([sums for _, sums in named.values()]))
+    moments = {name: _Moments(count, *(next(numbers) for _ in range(5))) for name, (count, _) in named.items()}
     modules: dict[str, list[_Moments]] = {}
     for name, own in moments.items():
         path = name.split(".")
         for depth in range(1, len(path) + 1):
             modules.setdefault(".".join(path[:depth]), []).append(own)
-    wholes = [[moments[name] for name in group if name in moments] for group in (named, *gradients.by_optimizer)]
+    wholes = [[moments[name] for name in group if name in moments] for group in (named, *measured)]
     whole = [size for group in wholes if group for size in _statistics(group)]
-    return _Sizes(whole, {path: list(_statistics(group)) for path, group in modules.items()})
+    return Sizes(whole, {path: list(_statistics(group)) for path, group in modules.items()})
+
+
+def named_like_a_gradient(name: str) -> bool:
+    return not {"grad", "grads", "gradient", "gradients", "gradnorm", "gnorm"}.isdisjoint(words(name))
 
 
 def _sums(gradient: Tensor) -> Tensor:

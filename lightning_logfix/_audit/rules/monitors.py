@@ -216,7 +216,7 @@ class StaleTrainingValue(StockFault):
         stock = self.trainer.read_callback_metrics(names)
         for key, right in self._right.items():
             for name in names & {key.tag, key.epoch_tag}:
-                if name not in stock or differs(stock[name], right):
+                if not key.needs_fix_mode and (name not in stock or differs(stock[name], right)):
                     message = f"At the validation's end {name!r} is not yet this epoch's training value."
                     yield self.finding(
                         key, message, FIX_MODE, stock.get(name), self.if_alone(right) if key.pools else right

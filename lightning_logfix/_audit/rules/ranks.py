@@ -104,7 +104,7 @@ class PaddedSamples(Rule):
                 samples = "1 sample counts" if padding.repeats == 1 else f"{padding.repeats} samples count"
                 others = " and its dataloader's other keys" * (not any(padding.spared.values()))
                 message = f"{samples} twice in {key.tag!r}{others}: DistributedSampler pads the data."
-                fix = self.advice.setting("drop_padding=True") if self.options.fixes else FIX_MODE
+                fix = self.advice.setting("drop_padding=True")
                 if padding.obstacle:
                     fix = f"Trainer(devices=1)  # to evaluate, as {padding.obstacle}"
                 yield self.finding(key, message, fix, event.published[key])

@@ -41,7 +41,7 @@ _BESIDE_MAP = {
     "segm",
     "coco",
 }
-_EXACT_REDUCTIONS = {"an RMSE": "rms", "a perplexity": "geomean"}
+_EXACT_REDUCTIONS = {"an RMSE": ("root", "rms"), "a perplexity": ("exponential", "geomean")}
 
 
 def named_like(name: str) -> str | None:
@@ -63,7 +63,8 @@ class BatchAveragedMetric(Rule):
     the order of the rows, and can be far off when rows are sorted by label. The mean of a running
     `compute()` is wrong too. Where the value is the very tensor that a Metric of the module has returned
     for the batch, fix mode logs the true score, and audit mode measures it. For any other value, LogFix
-    goes by the name, and says "likely".
+    goes by the name, and says "likely". A name does not tell a batch's score from a mean of the samples' own
+    scores, which is right, nor what the value is a mean over. `verify` measures both, and prints the whole call.
     """
 
     name = "batch-averaged-metric"
@@ -139,7 +140,10 @@ class BatchAveragedMetric(Rule):
                 message = f"{key.tag!r} is the mean of {kind}'s {what}, not its result over all the data."
                 yield self.finding(key, message, self._fix(key, None), logged, self.if_alone(self._measured[key]))
         elif score := named_like(key.name) or (origin and named_like(type(origin.metric).__name__)):
-            message = f"{key.tag!r} is likely {score}, going by its name. A mean over batches is not the data set's."
+            message = (
+                f"{key.tag!r} is likely {score}, going by its name. The mean over batches is then not the data set's"
+                " score, unless each sample is scored by itself."
+            )
             yield self.finding(key, message, self._fix(key, score), logged)
         if not self.is_open(key) or self._tries[key] >= self._TRIES:
             del self._suspects[key]
@@ -154,8 +158,15 @@ class BatchAveragedMetric(Rule):
             fix = self.advice.with_own_metric(key)
         # The name of a Metric's class is as good as that of the key, unless the key is a running result.
         kind = score or (origin and named_like(type(origin.metric).__name__)) or named_like(key.name)
-        exact = None if origin and origin.computed else _EXACT_REDUCTIONS.get(kind or "")
-        return self.advice.with_arguments(key, reduce_fx=exact) if exact and not has_code(fix) else fix
+        if has_code(fix) or (origin and origin.computed) or kind not in _EXACT_REDUCTIONS:
+            return fix
+        function, reduce_fx = _EXACT_REDUCTIONS[kind]
+        # As code, the reduction would spoil a mean of the samples' scores, or hide that the weights are wrong.
+        return (
+            "# `LogFix(verify=True)` measures whether it is wrong, and prints the whole call.\n"
+            f"# The {function} of a batch's mean needs reduce_fx={reduce_fx!r}, and as batch_size the number of\n"
+            "# samples or tokens that the mean is over. A mean of each sample's own score is right as it is."
+        )
 
     def _metric_at(self, code: str | None) -> Metric | None:
         """For a value such as `self.f1(preds, y).item()`, which is not the Metric's own tensor."""
@@ -209,7 +220,9 @@ class KeyCollision(Rule):
                 if tag in monitored
                 else "their values share one curve"
             )
-            gets_training = tag in monitored and monitored[tag].when == "epoch"
+            if not others[-1].training and {"train", "training"} & set(words(first.name)):
+                first, others = others[-1], [first]  # the name is training's own
+            gets_training = first.training and tag in monitored and monitored[tag].when == "epoch"
             measured = gets_training and first in published and others[-1] in self._evaluated
             numbers = (published[first], self._evaluated[others[-1]]) if measured else ()
             fix = advice_plain.renamed(self.advice, first, others[-1])

@@ -1,0 +1,237 @@
+"""Rules about what a Metric's `update` is given."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections import Counter
+from itertools import chain
+from typing import NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+from torchmetrics import MaxMetric, Metric, MinMetric
+
+from lightning_logfix._audit.advice import has_code
+from lightning_logfix._audit.advice_calls import attribute
+from lightning_logfix._audit.batch_parts import batch_parts
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.updates import FirstUpdate, Update
+from lightning_logfix._audit.watcher import Findings, differs, words
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.own_results import memory_of
+from lightning_logfix._model import events
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._model.randomness import random_state_kept
+
+_TARGETS = {"y", "label", "labels", "target", "targets"}
+
+
+class BestSoFarReset(Rule):
+    """A `MaxMetric` or `MinMetric` gets one value an epoch, and is logged as an object.
+
+    Lightning resets a logged Metric after each epoch, so it gives that one value back, and not the best so far.
+    Log what its `compute()` returns, which resets nothing. One that gets a value from each batch, or a tensor
+    of many, is an epoch's extreme, and is not reported.
+    """
+
+    name = "best-so-far-reset"
+    bad = 'self.best(self.acc.compute())\nself.log("best_acc", self.best)'
+    good = 'self.best(self.acc.compute())\nself.log("best_acc", self.best.compute())'
+
+    def start(self) -> None:
+        self._suspects: dict[Key, MaxMetric | MinMetric] = {}
+        self._values: dict[Key, list[float]] = {}
+        self._listening: dict[Key, FirstUpdate] = {}
+        self._saw_sanity_check: set[Key] = set()
+
+    def on_metric(self, event: events.MetricLogged) -> None:
+        key, metric = event.key, event.metric
+        if isinstance(metric, MaxMetric | MinMetric) and key.hook.endswith("epoch_end") and key not in self._values:
+            self._suspects[key], self._values[key] = metric, []
+            if event.at.sanity:
+                self._saw_sanity_check.add(key)
+
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        for key, metric in self._suspects.items():
+            if key.training == event.at.training and key not in self._listening and not metric_state.updates(metric):
+                self._listening[key] = FirstUpdate(metric)
+
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        for key, metric in list(self._suspects.items()):
+            if key.training != event.at.training:
+                continue
+            update = self._listening.pop(key).take() if key in self._listening else None
+            if event.at.sanity or key not in event.published:
+                continue
+            (values := self._values[key]).append(logged := float(event.published[key]))
+            best = (max if isinstance(metric, MaxMetric) else min)(values)
+            if len(values) > 1 and not (update and self._is_one_value(update, key, event)):
+                del self._suspects[key]
+            elif math.isfinite(logged - best) and differs(logged, best):
+                del self._suspects[key]
+                yield self._report(key, metric, logged, best)
+
+    def _is_one_value(self, update: Update, key: Key, event: events.EpochEnded) -> bool:
+        given = next(chain(update.arguments, update.keywords.values()), None)
+        if metric_state.updates(self._suspects[key]) != 1 or (isinstance(given, Tensor) and given.numel() != 1):
+            return False
+        # The extreme over the ranks may be meant, unless the value is a score of them all.
+        shared = (n for other, n in event.published.items() if other is not key and (other.pools or other.metric))
+        is_alone = self.trainer.world_size == 1 or any(not differs(n, event.published[key]) for n in shared)
+        return is_alone and isinstance(given, Tensor | int | float)
+
+    def _report(self, key: Key, metric: Metric, logged: float, best: float) -> Finding:
+        advice = self.advice_on(key, metric)
+        what = f"log `{advice.code}.compute()` in place of the Metric"
+        fix = self.advice.with_value(key, lambda value: f"{attribute(value, 'compute')}()", what)
+        if key in self._saw_sanity_check and not self.options.fixes and has_code(fix):  # stock would count that too
+            fix += "\n" + (advice.reset_before_training() or "Trainer(num_sanity_val_steps=0)")
+        message = f"{key.tag!r} is each epoch's one value, not the best so far: Lightning resets `{advice.code}`."
+        return self.finding(key, message, fix, logged, best)
+
+    def close(self) -> None:
+        while self._listening:
+            self._listening.popitem()[1].take()
+
+
+class _Pair(NamedTuple):
+    """Copies of the arguments of an update that may be swapped."""
+
+    metric: Metric
+    first: Tensor
+    second: Tensor
+    is_swapped: Tensor  # the first is a part of the batch, and the second is not
+    has_gradient: bool  # the second has, so the model has made it
+    stack: list[Location]
+
+
+class SwappedArguments(Rule):
+    """A Metric is given the targets first, and the predictions second.
+
+    That is scikit-learn's order, and torchmetrics has the other. It turns precision into recall, and gives another
+    R2. LogFix looks at an epoch's first update. It reports one whose `preds` are a part of the batch and whose
+    `target` is not, if exchanging them changes the result. Unless the second has a gradient, it says "likely".
+    """
+
+    name = "swapped-arguments"
+    bad = "self.r2.update(y, preds)"
+    good = "self.r2.update(preds, y)"
+    _TRIES = 3  # on one batch, both orders may give the same result by chance
+    _MOST_ELEMENTS = 10_000_000
+
+    def start(self) -> None:
+        self._listening: list[FirstUpdate] = []
+        self._pairs: dict[bool, list[_Pair]] = {True: [], False: []}
+        self._tries: Counter[tuple[bool, int | None, int]] = Counter()  # by stage, dataloader and Metric
+        self._loader: int | None = None
+
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        self.close()
+        self._loader = event.loader
+        for metric in self.metrics.metrics.values() if not event.at.sanity else ():
+            slot = event.at.training, event.loader, id(metric)
+            if self._tries[slot] < self._TRIES and self.name not in self.options.ignore:
+                self._tries[slot] += self._TRIES  # only a suspect gets another try
+                if _takes_preds_first(metric):
+                    self._listening.append(FirstUpdate(metric))
+        self.watches_batches = bool(self._listening)
+
+    def on_batch(self, event: events.BatchEnded) -> None:
+        listening, self._listening, self.watches_batches = self._listening, [], False
+        updates = [(listener.metric, listener.take()) for listener in listening]
+        parts = {path: part for path, part in batch_parts(event.batch) if _is_plain(part)}
+        for metric, update in updates:
+            if update and (pair := self._pair(metric, update, parts)):
+                self._pairs[event.training].append(pair)
+                self._tries[event.training, self._loader, id(metric)] -= self._TRIES - 1
+
+    def _pair(self, metric: Metric, update: Update, parts: dict[str, Tensor]) -> _Pair | None:
+        """None for an update that is seen to be right. Reads nothing from the device."""
+        given = dict(zip(("preds", "target"), update.arguments, strict=False)) | update.keywords
+        first, second = given.get("preds"), given.get("target")
+        if len(given) != 2 or not (_is_plain(first) and _is_plain(second)) or first.requires_grad:
+            return None
+        if max(first.numel(), second.numel()) > self._MOST_ELEMENTS or any(_is_in(second, p) for p in parts.values()):
+            return None
+        ours, others = [], []
+        for path, part in parts.items():
+            if (is_first := _equal(first, part)) is not None:
+                # A baseline takes its predictions from the inputs, and may work its target out from a later part.
+                rivals = (p for name, p in parts.items() if p.dtype != torch.bool and _follows(name, path, parts))
+                if second.requires_grad or all(p.numel() not in (first.numel(), second.numel()) for p in rivals):
+                    ours.append(is_first)
+            others += [] if (is_second := _equal(second, part)) is None or second.requires_grad else [is_second]
+        if not ours:
+            return None
+        is_swapped = torch.stack([torch.stack(ours).any(), *(~other.to(first.device) for other in others)]).all()
+        return _Pair(metric, first.clone(), second.detach().clone(), is_swapped, second.requires_grad, update.stack)
+
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        pairs, self._pairs[event.at.training] = self._pairs[event.at.training], []
+        for pair in pairs:
+            uses = {use.key: use.origin.metric for use in self.metrics.uses(event.at.training)}
+            results = uses | self.metrics.results(event.at.training)
+            keys = [key for key, metric in results.items() if metric is pair.metric and self.is_open(key)]
+            if keys and pair.is_swapped and _order_matters(pair):
+                advice = self.advice_on(keys[0], pair.metric)
+                message = (
+                    f"{keys[0].tag!r} {'' if pair.has_gradient else 'likely '}has predictions and targets swapped:"
+                    f" `{advice.code}` gets a part of the batch as `preds`, and something else as `target`."
+                )
+                fix = advice.with_arguments_swapped(pair.stack)
+                yield self.finding(keys[0], message, fix, event.published.get(keys[0]))
+
+    def close(self) -> None:
+        while self._listening:
+            self._listening.pop().take()
+
+
+def _takes_preds_first(metric: Metric) -> bool:
+    """It is torchmetrics' own, so that its arguments mean what they are called, and a copy is safe to compute."""
+    if metric_state.may_use_collectives(metric) or not metric_state.is_single(metric):
+        return False
+    return list(inspect.signature(type(metric).update).parameters)[1:3] == ["preds", "target"]
+
+
+def _is_plain(value: object) -> TypeGuard[Tensor]:
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_nested and value.numel() > 1
+
+
+def _is_in(value: Tensor, part: Tensor) -> bool:
+    """It is the part, or a view of it."""
+    return value.device == part.device and memory_of(value) == memory_of(part)
+
+
+def _equal(value: Tensor, part: Tensor) -> Tensor | None:
+    """Whether it is the part, a view of it, or a copy in another type. None if it cannot be."""
+    if _is_in(value, part):
+        return value.new_ones((), dtype=torch.bool)
+    if value.numel() != part.numel() or value.device != part.device:
+        return None
+    return (value.reshape(-1) == part.reshape(-1)).all()
+
+
+def _follows(path: str, other: str, parts: dict[str, Tensor]) -> bool:
+    """It is likelier than the other to hold the targets: by its name, or else as the later one."""
+    own, theirs = ((bool(_TARGETS & set(words(p))), list(parts).index(p)) for p in (path, other))
+    return own > theirs
+
+
+def _order_matters(pair: _Pair) -> bool:
+    results = []
+    with random_state_kept(pair.first.device), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        try:
+            for arguments in ((pair.first, pair.second), (pair.second, pair.first)):
+                with metric_state.preserved(pair.metric):  # the copy is to have none of its data
+                    metric_state.load(pair.metric, metric_state.empty(pair.metric))
+                    pair.metric._forward_cache = None
+                    alone = copy.deepcopy(pair.metric)
+                alone.update(*arguments)
+                results.append(metric_state.compute_aside(alone))
+            torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6, equal_nan=True)
+        except Exception:  # with fewer results, the Metric takes only the order that it got
+            return len(results) == 2
+    return False

@@ -182,8 +182,8 @@ class ObjectLogging:
             name = repr(self._attribute(key.name).removeprefix("self."))
         else:
             name = f"'{'_'.join(['metric', *['{}'] * len(parts)])}'.format({', '.join(parts)}).replace('.', '_')"
-        if is_clone:  # after a training batch it holds tensors of the graph, which cannot be copied
-            constructor = constructor.replace(".clone()", "._apply(lambda tensor: tensor.detach()).clone()")
+        # After a training batch it holds tensors of the graph, which cannot be copied.
+        constructor = constructor.replace(".clone()", "._apply(lambda tensor: tensor.detach()).clone()")
         new = attribute(expression(constructor), "to")
         lines = [f"{slot} = {name}", f"if not hasattr({module}, {slot}):"]
         lines.append(f"    {module}.add_module({slot}, {new}({module}.device))")

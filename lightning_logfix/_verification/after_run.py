@@ -29,7 +29,8 @@ def verify_run(run: Run) -> Revision:
             outcome = Outcome(subject.title)
             leave_unchecked(outcome, subject.keys, f"it fails outside the run: {describe(error)}")
             outcome.judged = {i: j._replace(logged=subject.logged.get(i)) for i, j in outcome.judged.items()}
-        _revise(run.findings.of_run(), outcome, revision)
+        own = (run.findings.get(finding.rule, finding.key) for finding in run.findings.of_run())
+        _revise(list(filter(None, own)), outcome, revision)
         show(outcome.table())
     return revision
 
@@ -56,6 +57,6 @@ def _put_in_place(new: Finding, same: list[Finding], revision: Revision) -> None
     """One finding stays for a mistake, under the audit's name for it."""
     if len(same) == 1 and not is_guess(same[0]) and not has_code(new.fix):  # the audit has seen the cause
         is_better = new.correct is not None and new.logged is not None
-        new = replace(same[0], logged=new.logged, correct=new.correct) if is_better else same[0]
+        new = replace(same[0], logged=new.logged, correct=new.correct, epoch=new.epoch) if is_better else same[0]
     revision.withdrawn.extend(same)
     revision.added.append(replace(new, rule=same[0].rule) if same else new)

@@ -134,6 +134,8 @@ class BatchCheck:
             if not self._is_whole(key):  # its samples may have met the labels of others
                 return Judgement(key, "unchecked", "it relies on the order of all the samples")
             return self._stable(key, "it relies on the order of the samples")
+        if key.reduction == "last":
+            return Judgement(key, "unchecked", "it is meant to be the last batch's value", logged)
         if remedy is None and self._describes_the_batches(key):
             return Judgement(key, "unchecked", "it is the size or the number of the batches", logged)
         if self.probes.reads_one_sample(key):

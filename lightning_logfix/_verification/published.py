@@ -40,7 +40,9 @@ def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
         if (judgement := by_tag.get(finding.key)) is None:
             return finding
         logged = judgement.logged if subject.is_set_up else finding.logged if judgement.is_whole else None
-        return replace(finding, logged=logged, correct=finding.correct if judgement.is_right else None)
+        is_of_a_fit = subject.is_set_up and subject.trainer.state.fn == "fit" and logged is not None
+        correct = finding.correct if judgement.is_right else None
+        return replace(finding, logged=logged, correct=correct, epoch=subject.epoch if is_of_a_fit else None)
 
     outcome.other_findings = list(map(with_true_numbers, outcome.other_findings))
     for key_id, judgement in outcome.judged.items():

@@ -105,8 +105,8 @@ def test_audit_mode_goes_on_where_stock_refuses_a_reduction(lab, reduce_fx, stoc
     with pytest.raises(Exception, match="are supported"):
         fit(lab, step, 1, logfix=False)
     with pytest.warns(LogFixWarning, match="Stock has no reduce_fx"):
-        fit(lab, step, [1, 7, 1, 3], accumulate_grad_batches=2, logfix={"mode": "audit", "strict": True})
-    assert lab.values("t_epoch") == [stocks]
+        fit(lab, step, [1, 7, 1, 3], accumulate_grad_batches=2, logfix={"mode": "audit"})
+    assert lab.values("t_epoch") == [stocks] and lab.logfix.findings == []
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,30 @@
-"""The Lightning matrix. Each release is an overlay on the calling environment, so all share one torch."""
+"""The Lightning matrix, and the two ends of the supported range.
+
+Each release of the matrix is an overlay on the calling environment, so all share one torch. Each end has its own.
+"""
 
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
 
 RELEASES = ["2.0", "2.1", "2.2", "2.3", "2.4", "2.5", "2.6"]
 NAMESPACES = ["lightning.pytorch", "pytorch_lightning"]
 # `import lightning` loads its app framework in 2.0.
 APP = "arrow backoff beautifulsoup4 croniter<1.5 dateutils deepdiff<8 fastapi inquirer lightning-cloud"
 APP += " python-multipart starsessions<2 traitlets uvicorn websocket-client websockets<13 rich<14"
+# Lightning 2.0.0 sets no cap on these, and fails on today's.
+OLDEST_NEEDS = ["lightning-cloud==0.5.31", "pydantic<2", "rich<14"]
+PYTEST = "-m", "pytest", "-q", "--numprocesses", "2", "--dist", "worksteal"
+QUICK = "-m", "not slow"
+CHECK_OUTPUT = {"silent": True, "stderr": None, "success_codes": [0, 1]}
 ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
 RECORD = ROOT / "tests" / "fixtures" / "stock_faults.json"
 
 nox.options.sessions = ["cases", "tests"]
@@ -45,10 +56,15 @@ def overlay(session, release, namespace):
 
 def check(session, release, namespace):
     command = "-m", "lightning_logfix", "check", "--json", "--namespace", namespace
-    environment = overlay(session, release, namespace)
-    result = json.loads(python(session, *command, env=environment, silent=True, stderr=None, success_codes=[0, 1]))
+    result = passed(session, python(session, *command, env=overlay(session, release, namespace), **CHECK_OUTPUT))
     if not result["lightning"].startswith(f"{release}."):
         session.error(f"the overlay for {release} gave Lightning {result['lightning']}")
+    return result
+
+
+def passed(session, output):
+    """The result that `check --json` printed. A skipped case fails the session too."""
+    result = json.loads(output)
     if problems := [case for case in result["cases"] if case["status"] != "passed"]:
         session.error(
             "\n".join(f"{case['name']} {case['status']}: {case['logfix']} {case['reason']}" for case in problems)
@@ -73,8 +89,7 @@ def cases(session, release, namespace):
 @nox.parametrize("release", RELEASES)
 def tests(session, release, namespace):
     """The whole test suite."""
-    command = "-m", "pytest", "-q", "--numprocesses", "2", "--dist", "worksteal"
-    python(session, *command, *session.posargs, env=overlay(session, release, namespace))
+    python(session, *PYTEST, *session.posargs, env=overlay(session, release, namespace))
 
 
 @nox.session
@@ -87,17 +102,78 @@ def table(session):
     (ROOT / "docs" / "versions.md").write_text(page(recorded))
 
 
-@nox.session(python="3.10", venv_backend="venv")
-def old_torch(session):
-    """Case A1 where it was reported: stock's 0 beside LogFix's 1. Downloads several GB."""
-    pins = "torch==2.0.1 numpy<2 pytorch-lightning==2.0.4 torchmetrics==0.11.4 lightning-utilities==0.8.0 setuptools<81"
-    session.install(*pins.split())
-    session.install("--no-deps", ".")
-    output = session.run("lightning-logfix", "check", "--json", "A1", silent=True, stderr=None)
-    (case,) = json.loads(output)["cases"]
-    session.log(f"A1: stock {case['stock']}, LogFix {case['logfix']}")
+def create(session, folder, version, torch):
+    """Make an environment with that Python and that torch."""
+    if conda := next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None):
+        options = "--yes", "--quiet", "--prefix", str(folder), "--override-channels", "--channel", "conda-forge"
+        packages = f"python={version}", f"pytorch={torch}=cpu_generic*", "pip"
+        session.run(conda, "create", *options, *packages, external=True)
+        return
+    found = shutil.which(f"python{version}")
+    # pyenv puts a shim on the PATH even for a version that is not selected.
+    if not found or subprocess.run([found, "--version"], capture_output=True).returncode:
+        session.skip(f"needs micromamba, mamba, conda or python{version} on the PATH")
+    session.run(found, "-m", "venv", str(folder), external=True)
+    session.run(str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", f"torch=={torch}", external=True)
+
+
+def other_python(session, version, torch, pins=()):
+    """A function that runs `python` in the session's own environment, which is kept until its requirements change."""
+    folder = ROOT / ".nox" / session.name
+    environment = {
+        "PATH": os.pathsep.join([str(folder / "bin"), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT / "tests" / "startup"),
+        "LOGFIX_COMPILE_CACHE": str(folder / "compile-cache"),
+    }
+
+    def run(*arguments, **options):
+        return session.run(str(folder / "bin" / "python"), *arguments, env=environment, external=True, **options)
+
+    stamp, wanted = folder / "complete", json.dumps([version, torch, pins, PROJECT])
+    if not stamp.exists() or stamp.read_text() != wanted:
+        shutil.rmtree(folder, ignore_errors=True)
+        create(session, folder, version, torch)
+        # conda-forge's 2.0.0 calls itself 2.0.0.post104, which `torch==2.0` would replace with a CUDA build.
+        installed = run("-c", "import importlib.metadata as m; print(m.version('torch'))", silent=True).strip()
+        run("-m", "pip", "install", "--quiet", f"torch=={installed}", *pins, "--editable", f"{ROOT}[test]")
+        stamp.write_text(wanted)
+    return run
+
+
+def lower_bounds(session):
+    """By name, the oldest release of each dependency that pyproject.toml admits."""
+    bounds = {}
+    for requirement in map(Requirement, PROJECT["dependencies"]):
+        versions = [specifier.version for specifier in requirement.specifier if specifier.operator == ">="]
+        if not versions:
+            session.error(f"pyproject.toml gives {requirement.name} no lower bound")
+        bounds[requirement.name] = versions[0]
+    return bounds
+
+
+@nox.session
+def oldest(session):
+    """The cases and the quick tests on the oldest Python and dependencies. Arguments choose other tests."""
+    bounds = lower_bounds(session)
+    torch = bounds.pop("torch")
+    bounds["pytorch-lightning"] = bounds["lightning"]
+    pins = [*(f"{name}=={bound}" for name, bound in bounds.items()), *OLDEST_NEEDS]
+    run = other_python(session, PROJECT["requires-python"].removeprefix(">="), torch, pins)
+    command = "-m", "lightning_logfix", "check", "--json", "--namespace", "lightning.pytorch"
+    result = passed(session, run(*command, **CHECK_OUTPUT))
+    (case,) = (case for case in result["cases"] if case["name"] == "A1")  # a fault of torch 2.0's compiler alone
+    session.log(f"A1 on torch {result['torch']}: stock {case['stock']}, LogFix {case['logfix']}")
     if (case["stock"], case["logfix"]) != (0, 1):
         session.error("expected stock 0 and LogFix 1")
+    run(*PYTEST, *(session.posargs or QUICK))
+    if not session.posargs:  # these lean most on torch.distributed
+        run(*PYTEST, "-m", "slow", "tests/sync/test_signal_handlers.py", "tests/sync/test_padding.py")
+
+
+@nox.session
+def newest_python(session):
+    """The quick tests on the newest Python. Arguments choose other tests."""
+    other_python(session, "3.14", torch="2.10.0")(*PYTEST, *(session.posargs or QUICK))
 
 
 @nox.session

@@ -33,3 +33,20 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11", cache: pip}
       - run: ./run nox -s "cases$CELL" "tests$CELL"
+
+  ends:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {session: oldest, python: "3.10"}
+          - {session: newest_python, python: "3.14"}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "${{ matrix.python }}"}  # so that the session never skips
+      # Not `./run`, whose .venv would download a torch that these sessions do not use.
+      - run: python -m pip install nox
+      - run: python -m nox -s ${{ matrix.session }}

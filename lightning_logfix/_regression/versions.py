@@ -37,7 +37,7 @@ def page(recorded: dict[str, Any]) -> str:
         f" and Python {recorded['python']}.\n"
         "The release columns are stock's answers. LogFix gave the right answer on every release.\n\n"
         + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        + "\nA1 is a fault of torch 2.0's compiler. `./run nox -s old_torch` runs it on torch 2.0.1"
-        " with Lightning 2.0.4.\n"
+        + "\nA1 is a fault of torch 2.0's compiler. `./run nox -s oldest` runs it on torch 2.0.0"
+        " with Lightning 2.0.0.\n"
         "\nTo run the cases on your own install, see [the check command](check.md).\n"
     )

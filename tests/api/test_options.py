@@ -160,6 +160,7 @@ class Model(L.LightningModule):
 
 
 def test_from_hydra(lab):
+    pytest.importorskip("hydra")
     from hydra import compose, initialize_config_dir
     from hydra.utils import instantiate
 
@@ -173,6 +174,7 @@ def test_from_hydra(lab):
 
 @pytest.mark.skipif(RELEASE < (2, 6), reason="older LightningCLIs do not run on today's jsonargparse")
 def test_from_lightning_cli(lab, monkeypatch):
+    pytest.importorskip("jsonargparse")
     arguments = ALL_OPTIONS.replace("\n", "\n        ")
     config = "trainer:\n  max_epochs: 1\n  accelerator: cpu\n  callbacks:\n"
     config += "    - class_path: lightning_logfix.LogFix\n      init_args:"

@@ -86,8 +86,8 @@ def test_tuner_leaves_no_trace(lab, tool):
 
 @pytest.mark.skipif(NAMESPACE != "lightning.pytorch", reason="Optuna's callback serves one namespace")
 def test_optuna_prunes_on_logfixs_value(lab):
-    import optuna
-    from optuna_integration import PyTorchLightningPruningCallback
+    optuna = pytest.importorskip("optuna")
+    PyTorchLightningPruningCallback = pytest.importorskip("optuna_integration").PyTorchLightningPruningCallback
 
     def objective(trial):
         module = {"validation_step": lambda s, b, i: s.log("v", b.mean() + s.current_epoch, batch_size=i)}

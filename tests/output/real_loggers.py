@@ -44,7 +44,8 @@ def everywhere(value, **exceptions):
 @contextlib.contextmanager
 def real_loggers(lab):
     """Read them after the block, which ends the W&B run."""
-    import wandb
+    pytest.importorskip("mlflow")
+    wandb = pytest.importorskip("wandb")
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

@@ -102,7 +102,8 @@ def test_resume_and_verify(lab, capsys):
 
 @pytest.mark.slow
 def test_real_loggers_store_named_loaders_dict_entries_and_nested_keys(lab, monkeypatch):
-    import wandb
+    pytest.importorskip("mlflow")
+    wandb = pytest.importorskip("wandb")
 
     class Inner(L.LightningModule):
         def forward(self, x):

@@ -85,7 +85,8 @@ def test_a_write_after_thirty_seconds_saves(lab, monkeypatch):
 
 
 def test_mlflow_and_wandb_at_once(lab, monkeypatch):
-    import wandb
+    pytest.importorskip("mlflow")
+    wandb = pytest.importorskip("wandb")
 
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(lab.folder))

@@ -73,6 +73,8 @@ def test_github_gets_an_annotation_on_the_line(lab, capsys, monkeypatch, strict)
 
 
 def test_mlflow_and_wandb_get_the_report(lab):
+    pytest.importorskip("mlflow")
+    pytest.importorskip("wandb")
     mlflow = lab.loggers.MLFlowLogger(save_dir=str(lab.folder / "mlruns"))
     wandb = lab.loggers.WandbLogger(save_dir=str(lab.folder), offline=True)
     fit(lab, logs("f1", **EPOCH_ONLY), 2, logger=[mlflow, wandb])

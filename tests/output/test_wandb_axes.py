@@ -1,12 +1,12 @@
 """The axes that a real, offline W&B run ends up with."""
 
 import pytest
-import wandb
 from support import callback, fit, logs
 from wandb_files import wandb_records
 
 from lightning_logfix._regression.lab import data
 
+wandb = pytest.importorskip("wandb")
 pytestmark = pytest.mark.slow
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torchmetrics import SumMetric
+from torchmetrics import MetricTracker, SumMetric
 
 from lightning_logfix._lightning.connector import REPLACED
 from lightning_logfix._lightning.namespace import Namespace
@@ -37,8 +37,8 @@ _IN_TRAINER = {
             "batch_progress.current.completed",
         ),
     ),
-    "lightning_module": ("_current_fx_name", "_trainer", "_LightningModule__to_tensor"),
-    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "reset_metrics", *REPLACED),
+    "lightning_module": ("_current_fx_name", "_trainer"),
+    "_logger_connector": ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", *REPLACED),
     "_checkpoint_connector": ("_loaded_checkpoint",),
     "profiler": ("_write_stream",),
 }
@@ -70,18 +70,26 @@ _IN_CALLBACKS_AND_LOGGERS = {
     "WandbLogger": ("_prefix", "_wandb_init"),
 }
 _IN_METRIC: tuple[str, ...] = ("_computed", "_defaults", "_forward_cache", "_reductions", "_update_count")
-_IN_METRIC += ("_enable_grad", "_should_unsync", "_to_sync")
+_IN_METRIC += ("_enable_grad", "_should_unsync", "_sync_dist", "_to_sync")
 # Older releases lack these, and LogFix does without them there.
 _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_defer_save_until_validation": (2, 6)}
 
 
 def missing(trainer: Any, namespace: Namespace) -> list[str]:
+    """Of Lightning's names. A callback or a logger goes by its own class, which may be the user's."""
     return [
         f"{label}.{path}"
         for label, owner, paths in _owners(trainer, namespace)
         for path in paths
         if namespace.release >= _SINCE.get(path.rpartition(".")[2], ()) and not _has(owner, path)
     ]
+
+
+def missing_in_metric() -> list[str]:
+    metric = SumMetric()
+    found = [f"Metric.{name}" for name in _IN_METRIC if not _has(metric, name)]
+    is_known = _has(MetricTracker(metric, maximize=True), "_increment_called")
+    return found if is_known else [*found, "MetricTracker._increment_called"]
 
 
 def _owners(trainer: Any, namespace: Namespace) -> Iterator[tuple[str, object, tuple[str, ...]]]:
@@ -100,8 +108,7 @@ def _owners(trainer: Any, namespace: Namespace) -> Iterator[tuple[str, object, t
         for name, paths in _IN_CALLBACKS_AND_LOGGERS.items():
             stock = getattr(namespace.root.callbacks, name, None) or getattr(namespace.root.loggers, name, ())
             if isinstance(thing, stock):
-                yield name, thing, paths
-    yield "torchmetrics.Metric", SumMetric(), _IN_METRIC
+                yield type(thing).__name__, thing, paths
 
 
 def _has(owner: object, path: str) -> bool:

@@ -7,6 +7,8 @@ import os
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+import torchmetrics
 from packaging.version import Version
 
 from lightning_logfix._regression.lab import data
@@ -16,6 +18,7 @@ L = import_module(NAMESPACE)
 RELEASE = Version(L.__version__).release[:2]
 ROOT = Path(__file__).parent.parent
 Misconfiguration = import_module(f"{NAMESPACE}.utilities.exceptions").MisconfigurationException
+needs_torchmetrics_1 = pytest.mark.skipif(Version(torchmetrics.__version__).major < 1, reason="needs torchmetrics 1.0")
 EPOCH_ONLY = {"on_step": False, "on_epoch": True}
 
 

@@ -28,11 +28,11 @@ def recipe(call: ast.Call, tree: ast.Module, namespace: Mapping[str, object]) ->
     package = ".".join(["torchmetrics", function.__module__.split(".")[2]])
     wanted = function.__name__.replace("_", "").lower()
     named = (found for name, found in vars(sys.modules.get(package, sys)).items() if name.lower() == wanted)
-    kind = next((found for found in named if isinstance(found, type) and issubclass(found, Metric)), None)
-    if kind is None:
+    kind = next((found for found in named if isinstance(found, type)), None)
+    # A class such as `F1Score` only picks the one for its `task`. In torchmetrics 0.11 it is no Metric itself.
+    picks = kind is not None and "__new__" in vars(kind)
+    if kind is None or not (picks or issubclass(kind, Metric)):
         return None
-    # A class such as `F1Score` only picks the one for its `task`.
-    picks = "__new__" in vars(kind)
     settings = _parameters(kind.__new__ if picks else kind.__init__)
     own = _parameters(inspect.unwrap(function), first=0)
     inputs = list(own)[:2] if picks else [n for n, p in _parameters(kind.update).items() if p.default is p.empty]

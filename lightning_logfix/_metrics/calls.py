@@ -78,6 +78,7 @@ class _Compute(_StandIn):
 
     def __init__(self, calls: MetricCalls, metric: Metric) -> None:
         self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
+        self.can_merge = metric_state.can_merge(metric)
         self.result: object = None
         self.reads = 0
         self.given: object = None  # to the last `update`
@@ -87,7 +88,7 @@ class _Compute(_StandIn):
     def __call__(self, *args: object, **kwargs: object) -> object:
         metric = self.metric
         if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
-            states = {name: _kept(getattr(metric, name)) for name in metric._defaults}
+            states = {name: _kept(getattr(metric, name), self.can_merge) for name in metric._defaults}
             result = self.method(*args, **kwargs)
             self.calls.results.append((metric, result, _copied(result), states, self.given))
         else:
@@ -131,9 +132,15 @@ class _MeanUpdate(_Update):
         self.calls.means.append((self.metric, given))
 
 
-def _kept(state: object) -> object:
-    """`forward` goes on to replace a tensor, and never changes it. A list it may empty."""
-    return list(state) if isinstance(state, list) else state
+def _kept(state: object, can_merge: bool) -> object:
+    """`forward` goes on to replace a tensor, and may empty a list.
+
+    Where it does not merge the batch's states, `compute` is free to change them in place, as torchmetrics 0.11's
+    `PearsonCorrCoef` does.
+    """
+    if isinstance(state, list):
+        return list(state)
+    return state if can_merge else _copied(state)
 
 
 def _copied(value: Any) -> Any:

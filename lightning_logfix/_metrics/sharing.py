@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import Arguments, MetricCalls
+from lightning_logfix._metrics.own_results import entry_in
 from lightning_logfix._metrics.state import Mark, holders, updates
 from lightning_logfix._model.values import MetricState
 
@@ -96,7 +97,7 @@ class SharedMetrics:
 
     def is_checked_record(self, value: object) -> bool:
         """It is a minimum or maximum from which the sanity check was taken out."""
-        return any(value is record for m in self._checked_records for record in metric_state.extras(m)[""].values())
+        return any(entry_in(metric_state.extras(metric)[""], value) for metric in self._checked_records)
 
     def start_evaluation(self, metrics: Sequence[Metric], is_sanity_check: bool) -> None:
         """Ahead of its start hooks."""

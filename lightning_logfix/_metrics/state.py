@@ -248,6 +248,9 @@ def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool =
     with preserved(metric):
         if state is not None:
             load(metric, state)
+        elif not can_merge(metric):  # its `compute` may change the states in place
+            for part in parts(metric).values():
+                vars(part).update({name: _copied(getattr(part, name), None) for name in part._defaults})
         for part in parts(metric).values():
             part._to_sync = part._to_sync and sync
         return metric.compute()

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMetric
-from torchmetrics.classification import *
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryRecall
 from torchmetrics.functional.classification import binary_auroc, binary_f1_score
 
 import {NAMESPACE} as L

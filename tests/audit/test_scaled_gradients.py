@@ -7,7 +7,10 @@ import torch
 from support import NAMESPACE, L
 from user_script import applied, indented, mode, run  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = [
+    pytest.mark.usefixtures("mode"),
+    pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales gradients only on a GPU"),
+]
 
 SCRIPT = """
 from {namespace}.utilities import grad_norm

@@ -12,7 +12,7 @@ from lightning_logfix._regression.lab import data
 pytestmark = pytest.mark.usefixtures("mode")
 
 SCRIPT = """
-logger, trainers, findings = CSVLogger("logs", name="folds"), [], []
+logger, trainers, findings = CSVLogger(lab.folder, name="folds"), [], []
 for fold in range(3):
     trainers.append(lab.trainer(logger=logger))
     trainers[-1].fit(lab.module(training_step=lambda self, batch, i: self.log("loss", float(fold))), data(3))

@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
-from support import fit
+import torchmetrics
+from support import fit, needs_torchmetrics_1
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMaxMetric, SumMetric
-from torchmetrics.aggregation import RunningMean
 
 from lightning_logfix._regression.lab import data
 
@@ -122,13 +122,14 @@ def test_samples_stay_averaged_beside_state(lab, log):
 
 def uncached_metrics():
     return {
-        "window": RunningMean(2),
+        "window": torchmetrics.RunningMean(2),
         "doubled": MeanMetric() * 2,
         "uncached": MeanMetric(compute_with_cache=False),
         "best": MinMaxMetric(MeanMetric()),
     }
 
 
+@needs_torchmetrics_1
 @pytest.mark.parametrize("logfix", [False, True, {"mode": "audit"}], ids=["stock", "fix", "audit"])
 def test_the_result_of_a_metric_that_caches_none_keeps_its_last_value(lab, logfix):
     metrics = uncached_metrics()
@@ -147,6 +148,7 @@ def test_the_result_of_a_metric_that_caches_none_keeps_its_last_value(lab, logfi
     assert not logfix or lab.logfix.findings == []
 
 
+@needs_torchmetrics_1
 def test_what_such_a_metric_returns_for_one_batch_stays_averaged(lab):
     def step(self, batch, i):
         self.log_dict({name: getattr(self, name)(batch) for name in ("window", "doubled", "uncached")})

@@ -63,6 +63,7 @@ def test_numpy_state_comes_back_as_it_was(lab, make):
 
 
 @pytest.mark.parametrize("logfix", [False, True, {"mode": "audit"}], ids=["stock", "fix", "audit"])
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="Lightning's own `state_dict` hashes each module there")
 def test_metric_that_cannot_be_hashed_once_it_holds_arrays_is_saved(lab, logfix):
     """Stock hashes a logged Metric, so this one is computed by hand."""
 

@@ -1,4 +1,7 @@
-"""Files that a release wrote still open whole. `released.py` has their programs."""
+"""Files that a release wrote still open whole. `released.py` has their programs.
+
+They hold Metrics' states by the names that torchmetrics has used since 1.0.
+"""
 
 import ast
 import json
@@ -12,7 +15,7 @@ import pytest
 import torch
 from checkpoint import released
 from checkpoint.released import BATCHES, CUTS, EPOCHS, value
-from support import csv_rows, fit, logs
+from support import csv_rows, fit, logs, needs_torchmetrics_1
 
 from lightning_logfix import LogFix
 
@@ -86,6 +89,7 @@ def assert_whole(name, first_step, curves, points, findings):
     ("name", "first_step"), [("mid_epoch", 8), ("mid_accumulation", 4), ("epoch_end", 4), ("crash", 10)]
 )
 @in_each_version
+@needs_torchmetrics_1
 def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step, folder):
     assert f"v{stored_state(name, folder)['version']}" == folder.name
     assert_whole(name, first_step, *resume(name, folder, lab))
@@ -117,6 +121,7 @@ def test_audit_checkpoint_resumes_in_audit_mode_with_stocks_rows(lab, folder):
     assert {key: [p for p in found if p[0] != 1] for key, found in points.items()} == history(CUTS["audit"], (0, 2))
 
 
+@needs_torchmetrics_1
 def test_audit_checkpoint_of_version_1_resumes_in_fix_mode_with_whole_epochs(lab):
     curves, points, _ = resume("audit", V1, lab)
     for key in TRAINING_KEYS:  # on the step axis, where stock began these curves
@@ -165,6 +170,7 @@ def test_pickles_from_the_first_release_load(lab):
     assert lab.values("t") == [3]  # by its step_values="mean"
 
 
+@needs_torchmetrics_1
 def test_pickles_from_the_second_release_load_and_resume(lab):
     stored = pickle.loads((V2 / "objects.pickle").read_bytes())
     for points in (stored["history"]["total"], stored["callback"].history["total"]):

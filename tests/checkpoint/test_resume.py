@@ -8,8 +8,20 @@ import sys
 
 import pytest
 import torch
-from support import EPOCH_ONLY, NAMESPACE, RELEASE, ROOT, StatefulBatches, callback, fit, found, logs
-from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoef, RunningMean, SumMetric
+import torchmetrics
+from support import (
+    EPOCH_ONLY,
+    NAMESPACE,
+    RELEASE,
+    ROOT,
+    StatefulBatches,
+    callback,
+    fit,
+    found,
+    logs,
+    needs_torchmetrics_1,
+)
+from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
@@ -143,13 +155,14 @@ def test_a_counter_in_the_modules_own_state_survives_a_resume_at_the_last_batch(
     assert lab.values("n")[-1] == 4
 
 
+@needs_torchmetrics_1
 def test_a_running_window_resumes(lab):
     def windowed():
         def step(self, batch, i):
             self.window.update([1.0, 2.0, 30.0][i])
             self.log("w", self.window, **EPOCH_ONLY)
 
-        return lab.module(training_step=step, window=RunningMean(3))
+        return lab.module(training_step=step, window=torchmetrics.RunningMean(3))
 
     lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(windowed(), data(3))
     lab.trainer().fit(windowed(), data(3), ckpt_path="2.ckpt")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EPOCH_ONLY, fit, found, logs
+from support import EPOCH_ONLY, L, fit, found, logs
 from torchmetrics import MeanMetric
 
 BY_WEIGHT = {"validation_step": lambda self, *_: self.log("v", self.weight)}
@@ -32,6 +32,7 @@ def test_without_a_validation_of_that_step_it_saves_and_is_reported(lab):
     assert (finding.logged, finding.correct) == (-2, None)
 
 
+@pytest.mark.skipif(L.__version__ == "2.0.0", reason="it cannot format a filename with both `t` and `t_epoch`")
 def test_closing_validation_sees_this_epochs_training_values(lab):
     def step(self, batch, i):
         self.mean.update(batch + self.current_epoch)

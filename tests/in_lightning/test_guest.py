@@ -123,6 +123,9 @@ def test_copies_before_during_and_after_a_run_work(lab):
         assert (lab.points("t_step"), each.history["t"]) == ([(1, 2)], [(0, 1, 2)])
 
 
+@pytest.mark.skipif(
+    L.__version__ == "2.0.0", reason="its copy of a module includes the Trainer, and fails in stock too"
+)
 def test_module_can_be_copied_during_a_run(lab):
     copies = []
     fit(lab, logs(), 2, module={"on_train_epoch_end": lambda self: copies.append(copy.deepcopy(self))})

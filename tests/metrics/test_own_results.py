@@ -10,6 +10,7 @@ from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecis
 from torchmetrics.retrieval import RetrievalMRR
 from torchmetrics.wrappers import ClasswiseWrapper
 
+from lightning_logfix._metrics.state import compute_aside
 from lightning_logfix._regression.lab import data
 
 PREDS, LABELS = torch.tensor([1, 1, 1, 1, 1, 0, 0, 0]), torch.tensor([1, 1, 1, 1, 0, 1, 0, 0])
@@ -88,6 +89,38 @@ class Ratio(Metric):
 
     def compute(self):
         return self.above / self.below
+
+
+class DividesInPlace(Metric):
+    """As `PearsonCorrCoef` does in torchmetrics 0.11."""
+
+    full_state_update = True
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(()), "sum")
+        self.add_state("count", torch.zeros(()), "sum")
+
+    def update(self, x):
+        self.total += x.sum()
+        self.count += len(x)
+
+    def compute(self):
+        self.total /= self.count
+        return self.total.clone()
+
+
+def test_a_compute_that_changes_the_batchs_states_in_place(lab):
+    def step(self, batch, i):
+        self.log("m", self.m(batch))
+
+    assert validated(lab, step, data([2, 4, 6, 12], 2), m=DividesInPlace()) == {"m": 6}
+
+
+def test_a_result_computed_aside_leaves_such_states_as_they_were():
+    metric = DividesInPlace()
+    metric.update(torch.tensor([2.0, 4.0]))
+    assert (compute_aside(metric), metric.total) == (3, 6)
 
 
 def test_list_states_states_that_do_not_merge_and_a_metric_that_is_reset_in_each_batch(lab):

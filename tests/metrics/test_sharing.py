@@ -295,9 +295,10 @@ class KeepsItsSum(SumMetric):
     """As FID does with the real images' features."""
 
     def reset(self):
-        kept = self.sum_value
+        (name,) = self._defaults  # which depends on the release of torchmetrics
+        kept = getattr(self, name)
         super().reset()
-        self.sum_value = kept
+        setattr(self, name, kept)
 
 
 @pytest.mark.parametrize("kind", [SumMetric, KeepsItsSum])

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import EPOCH_ONLY, fit, found
-from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, MinMaxMetric
+from support import EPOCH_ONLY, fit, found, needs_torchmetrics_1
+from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, MinMaxMetric, wrappers
 from torchmetrics.classification import MulticlassAccuracy
-from torchmetrics.wrappers import ClasswiseWrapper, MultioutputWrapper, Running
+from torchmetrics.wrappers import ClasswiseWrapper, MultioutputWrapper
 
 from lightning_logfix._regression.lab import data
 
@@ -55,7 +55,9 @@ def test_it_is_reported_for_a_computed_result_too(lab, mode):
 @pytest.mark.parametrize(
     ("build", "arguments", "expected"),
     [
-        (lambda: Running(MeanMetric(), window=2), lambda x: (x,), [6.5]),
+        pytest.param(
+            lambda: wrappers.Running(MeanMetric(), window=2), lambda x: (x,), [6.5], marks=needs_torchmetrics_1
+        ),
         (lambda: MeanMetric() * 2, lambda x: (x,), [10]),
         (lambda: MultioutputWrapper(MeanSquaredError(), 1), lambda x: (x[None], x[None] - 2), [4]),
         (lambda: ClasswiseWrapper(MulticlassAccuracy(2, average=None)), lambda x: ((x > 3).long(),) * 2, [1, 1]),

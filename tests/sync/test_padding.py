@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
 import torch.distributed.nn
 from pytest import approx
 from sklearn.metrics import f1_score, r2_score
@@ -17,6 +16,11 @@ from torchmetrics import CatMetric, MeanMetric, MetricCollection, R2Score
 from torchmetrics.classification import BinaryF1Score, BinaryPrecision
 
 from lightning_logfix._regression.lab import data
+
+try:
+    import torch.distributed._functional_collectives as functional
+except ImportError:  # torch 2.0
+    functional = None
 
 TWO_AND_THREE = pytest.mark.parametrize("ranks", [2, 3])
 STOCK_METHODS = dict(vars(dist.ProcessGroup))
@@ -176,6 +180,8 @@ GATHERS = {
         torch.Tensor.tolist, list, lambda parts, own: dist.gather_object(own, on_last(parts), dist.get_world_size() - 1)
     ),
 }
+if functional is None:
+    del GATHERS["functional"]
 
 
 def keeping(self, batch, i):
@@ -389,6 +395,7 @@ def compiled(lab):
     ]
 
 
+@pytest.mark.skipif(functional is None, reason="needs functional collectives")
 def test_a_compiled_gather_keeps_whole_batches(on_ranks):
     assert on_ranks(compiled)[0] == [({"v": 2.5}, [("padded-samples", "v")])] * 2
 

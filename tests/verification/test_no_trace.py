@@ -67,7 +67,10 @@ def state_of(module):
         [
             {name: tensor.tolist() for name, tensor in module.state_dict().items()},
             (float(module.weight.grad), module.weight.data_ptr(), sorted(vars(module)), id(module.outputs)),
-            (module.meter.mean_value.item(), module.meter.weight.item(), [part.tolist() for part in module.kept.value]),
+            (
+                [getattr(module.meter, name).item() for name in module.meter._defaults],
+                [part.tolist() for part in module.kept.value],
+            ),
             (
                 module.outputs,
                 module.counts,

@@ -9,6 +9,7 @@ from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.groups import Shadow, can_shadow, close_shadows
+from lightning_logfix._metrics.own_results import entry_in
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -70,7 +71,7 @@ class MetricNeverReset(_Postponed):
     def on_value(self, event: events.ValueLogged) -> None:
         # A `MinMaxMetric` keeps its records through a `reset`.
         for path, record in self._sanity_records:
-            if record is event.value and not event.at.sanity:
+            if not event.at.sanity and entry_in(record, event.value):  # torchmetrics 0.11 returns a view
                 message = f"{event.key.tag!r} is the sanity check's value, which `self.{path}` keeps as its record."
                 self.postpone(event.key, message, _NO_SANITY_CHECK, None)
 

@@ -4,6 +4,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -261,11 +262,21 @@ def gathering_with(metric: Metric, gather: Callable[..., list[Tensor]]) -> Itera
     replaced = [part for part in parts(metric).values() if part.dist_sync_fn is None and part.process_group is None]
     for part in replaced:
         part.dist_sync_fn = gather
+        vars(part)["_sync_dist"] = partial(_sync_empty_lists_too, part)
     try:
         yield
     finally:
         for part in replaced:
             part.dist_sync_fn = None
+            del vars(part)["_sync_dist"]
+
+
+def _sync_empty_lists_too(metric: Metric, *args: Any, **kwargs: Any) -> None:
+    """On torch 2.0, or in an old torchmetrics, a rank with an empty list would skip the gather of the others."""
+    for name, kind in metric._reductions.items():
+        if kind is dim_zero_cat and isinstance(state := getattr(metric, name), list) and not state:
+            setattr(metric, name, [torch.empty(0, device=metric.device)])  # `unsync` puts the empty list back
+    type(metric)._sync_dist(metric, *args, **kwargs)
 
 
 def merged(metric: Metric, states: Sequence[MetricState], as_ranks: bool = False) -> MetricState | None:

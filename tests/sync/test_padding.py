@@ -180,8 +180,8 @@ GATHERS = {
         torch.Tensor.tolist, list, lambda parts, own: dist.gather_object(own, on_last(parts), dist.get_world_size() - 1)
     ),
 }
-if functional is None:
-    del GATHERS["functional"]
+if torch.__version__ < "2.1":  # its gloo has neither
+    del GATHERS["functional"], GATHERS["into a tensor"]
 
 
 def keeping(self, batch, i):

@@ -13,7 +13,8 @@ from lightning_logfix._regression.lab import data
 
 
 def model_with_state(lab, step, **hooks):
-    both = MetricCollection({"sum": SumMetric(), "max": MaxMetric()})
+    # torchmetrics 0.11 would take these two for one group.
+    both = MetricCollection({"sum": SumMetric(), "max": MaxMetric()}, compute_groups=False)
     model = lab.module(training_step=step, plain=torch.zeros(()), inner=torch.nn.Module(), both=both, **hooks)
     model.metric = SumMetric()
     for name in ("in_place", "reassigned", "detached"):

@@ -175,7 +175,7 @@ def test_a_metric_of_another_shape_is_withheld(lab):
             self.acc.update(batch.long(), batch.long())
             self.log("acc", self.acc, **EPOCH_ONLY)
 
-        return lab.module(training_step=step, acc=MulticlassAccuracy(classes))
+        return lab.module(training_step=step, acc=MulticlassAccuracy(classes, average="weighted"))
 
     lab.trainer(lab.checkpoint(every_n_train_steps=2)).fit(classifier(3), data(3))
     with pytest.warns(LogFixWarning, match=r"no value of the Metric `self\.acc`"):
@@ -228,6 +228,7 @@ def test_unknown_or_damaged_state_is_refused(lab, damage, message):
         lab.trainer().fit(model(lab), data(4), ckpt_path="damaged.ckpt")
 
 
+@needs_torchmetrics_1  # for the names of the states in the file
 def test_version_1_state_opens_whole(lab):
     """The fixture is LogFix's entry in a checkpoint of `model`, from epoch 1 after its second batch."""
     checkpoint = torch.load(cut(lab, 6, max_epochs=2, logfix=False), weights_only=True)

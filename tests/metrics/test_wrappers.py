@@ -59,7 +59,12 @@ def test_it_is_reported_for_a_computed_result_too(lab, mode):
             lambda: wrappers.Running(MeanMetric(), window=2), lambda x: (x,), [6.5], marks=needs_torchmetrics_1
         ),
         (lambda: MeanMetric() * 2, lambda x: (x,), [10]),
-        (lambda: MultioutputWrapper(MeanSquaredError(), 1), lambda x: (x[None], x[None] - 2), [4]),
+        pytest.param(
+            lambda: MultioutputWrapper(MeanSquaredError(), 1),
+            lambda x: (x[None], x[None] - 2),
+            [4],
+            marks=needs_torchmetrics_1,
+        ),
         (lambda: ClasswiseWrapper(MulticlassAccuracy(2, average=None)), lambda x: ((x > 3).long(),) * 2, [1, 1]),
     ],
     ids=["running", "arithmetic", "multioutput", "classwise"],

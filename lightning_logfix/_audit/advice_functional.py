@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchmetrics import Metric
 
@@ -28,7 +28,7 @@ def recipe(call: ast.Call, tree: ast.Module, namespace: Mapping[str, object]) ->
     package = ".".join(["torchmetrics", function.__module__.split(".")[2]])
     wanted = function.__name__.replace("_", "").lower()
     named = (found for name, found in vars(sys.modules.get(package, sys)).items() if name.lower() == wanted)
-    kind = next((found for found in named if isinstance(found, type)), None)
+    kind: Any = next((found for found in named if isinstance(found, type)), None)
     # A class such as `F1Score` only picks the one for its `task`. In torchmetrics 0.11 it is no Metric itself.
     picks = kind is not None and "__new__" in vars(kind)
     if kind is None or not (picks or issubclass(kind, Metric)):

@@ -98,7 +98,8 @@ def _after(stock: Callable[..., object], ours: Callable[..., object]) -> Callabl
 def _noted(name: str, inner: Any) -> property:
     def read(self: _Events) -> object:
         entries = inner.__get__(self)
-        self.logfix_run.note_fetch(name, entries)
+        if (run := vars(self).get("logfix_run")) is not None:  # the run may end during another thread's read
+            run.note_fetch(name, entries)
         return entries
 
     return property(read)
@@ -106,7 +107,8 @@ def _noted(name: str, inner: Any) -> property:
 
 def _refreshed(name: str) -> property:
     def read(self: Any) -> object:
-        self.logfix_run.refresh(name == "progress_bar_metrics")
+        if (run := vars(self).get("logfix_run")) is not None:
+            run.refresh(name == "progress_bar_metrics")
         return getattr(self, f"_{name}")
 
     return property(read)

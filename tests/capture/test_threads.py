@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import EPOCH_ONLY, callback, fit
+from support import EPOCH_ONLY, callback, fit, logs
 from torchmetrics import MeanMetric
 
 
@@ -76,6 +76,14 @@ def test_a_thread_that_reads_all_the_time_changes_nothing(lab, pool):
     finally:
         done.set()
     assert readers[0].result() <= {1, 2, 5, 8}
+
+
+@pytest.mark.parametrize("name", ["callback_metrics", "logged_metrics", "progress_bar_metrics"])
+def test_a_read_that_outlasts_the_run_gets_the_last_values(lab, name):
+    begun = []  # as by a thread that has looked the property up, and is then switched out
+    start = callback(on_train_start=lambda _, trainer, __: begun.append(getattr(type(trainer._logger_connector), name)))
+    trainer = fit(lab, logs(prog_bar=True), [1, 3], start)
+    assert begun[0].fget(trainer._logger_connector) == {"t": 3}
 
 
 @pytest.mark.parametrize("every", [1, 7, 31])

@@ -66,6 +66,7 @@ def test_tensorboard_hides_no_earlier_test(lab):
 @pytest.mark.parametrize("logfix", [False, True, {"epoch_axis": "epoch"}, {"x_axis": "samples"}])
 @pytest.mark.parametrize("new_trainers", [False, True])
 def test_mlflow_shows_the_latest_test(lab, logfix, new_trainers):
+    pytest.importorskip("mlflow")
     logger = lab.loggers.MLFlowLogger(tracking_uri=f"file:{lab.folder}/mlruns", prefix="a@")
     trainer, shown = fitted(lab, logger=logger, logfix=logfix), []
     trainer.save_checkpoint("end.ckpt")
@@ -87,6 +88,7 @@ def test_only_mlflow_and_tensorboard_move_a_test_of_older_weights(lab):
 @pytest.mark.parametrize("logfix", [False, True])
 @pytest.mark.parametrize("interval", [1.0, 2])
 def test_mlflow_shows_a_validation_of_the_best_checkpoint(lab, logfix, interval):
+    pytest.importorskip("mlflow")
     logger = lab.loggers.MLFlowLogger(tracking_uri=f"file:{lab.folder}/mlruns")
     trainer = fitted(lab, logger=logger, logfix=logfix, val_check_interval=interval)
     trainer.validate(trainer.lightning_module, data(1), ckpt_path="best", verbose=False)

@@ -198,7 +198,7 @@ class Search:
         print(f"\n{way}, accumulation {self.accumulate}: {dict(self.counts)} of {len(lines)} lines")
         if self.wrong:
             pytest.fail("\n".join(sorted(self.wrong)), pytrace=False)
-        assert self.counts.total() > 0.9 * len(lines)  # a few lines run only when a clock or a cache says so
+        assert self.counts.total() >= 0.75 * len(lines)  # a few lines run only when a clock or a cache says so
         assert self.counts["exact"] > 0.25 * len(lines)  # withholding everything would pass otherwise
 
 

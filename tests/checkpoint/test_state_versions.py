@@ -64,12 +64,12 @@ def as_version_1(state, history, unlogged=None):
     return {**content, "checksum": zlib.crc32(json.dumps(content, sort_keys=True).encode())}
 
 
-def test_version_1_history_keeps_odd_values_and_is_saved_as_version_2():
+def test_version_1_history_keeps_odd_values_and_is_saved_in_the_current_version():
     points = [(-1, step, number) for step, number in enumerate([math.nan, math.inf, -math.inf, 10**40 + 1, -3, 3.0])]
     first, second = LogFix(), LogFix()
     first.load_state_dict(as_version_1(first.state_dict(), {"t": list(map(list, points)), "empty": []}))
     state = first.state_dict()
-    assert state["version"] == 2
+    assert state["version"] == 3
     assert state["history"] == {"t": f"-1,0,nan;-1,1,inf;-1,2,-inf;-1,3,{10**40 + 1};-1,4,-3;-1,5,3.0;", "empty": ""}
     second.load_state_dict(state)
     assert repr(list(map(tuple, second.history["t"]))) == repr(points)

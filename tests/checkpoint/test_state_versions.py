@@ -64,7 +64,7 @@ def as_version_1(state, history, unlogged=None):
     return {**content, "checksum": zlib.crc32(json.dumps(content, sort_keys=True).encode())}
 
 
-def test_version_1_history_keeps_odd_values_and_is_saved_in_todays_version():
+def test_version_1_history_keeps_odd_values_and_is_saved_in_the_current_version():
     points = [(-1, step, number) for step, number in enumerate([math.nan, math.inf, -math.inf, 10**40 + 1, -3, 3.0])]
     first, second = LogFix(), LogFix()
     first.load_state_dict(as_version_1(first.state_dict(), {"t": list(map(list, points)), "empty": []}))

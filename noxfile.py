@@ -1,4 +1,4 @@
-"""The Lightning matrix, and the two ends of the supported range.
+"""The Lightning matrix, the distributed engines, and the two ends of the supported range.
 
 Each release of the matrix is an overlay on the calling environment, so all share one torch. Each end has its own.
 """
@@ -20,6 +20,7 @@ APP = "arrow backoff beautifulsoup4 croniter<1.5 dateutils deepdiff<8 fastapi in
 APP += " python-multipart starsessions<2 traitlets uvicorn websocket-client websockets<13 rich<14"
 # Lightning 2.0.0 sets no cap on these, and fails on today's.
 OLDEST_NEEDS = ["lightning-cloud==0.5.31", "pydantic<2", "rich<14"]
+DEEPSPEED = "deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo"  # and pydantic, which `dev` brings
 PYTEST = "-m", "pytest", "-q", "--numprocesses", "2", "--dist", "worksteal"
 QUICK = "-m", "not slow"
 CHECK_OUTPUT = {"silent": True, "stderr": None, "success_codes": [0, 1]}
@@ -27,12 +28,21 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
 RECORD = ROOT / "tests" / "fixtures" / "stock_faults.json"
 
-nox.options.sessions = ["cases", "tests"]
+nox.options.sessions = ["cases", "tests", "engines"]
 nox.options.default_venv_backend = "none"
 
 
 def python(session, *arguments, **options):
     return session.run(sys.executable, *arguments, external=True, **options)
+
+
+def layer(session, name, requirements, env=None):
+    """A folder with these packages, to put on the path."""
+    folder = ROOT / ".nox" / "overlays" / name
+    if not (folder / "complete").exists():
+        python(session, "-m", "pip", "install", "--quiet", "--upgrade", "--target", str(folder), *requirements, env=env)
+        (folder / "complete").touch()
+    return folder
 
 
 def overlay(session, release, namespace):
@@ -42,11 +52,7 @@ def overlay(session, release, namespace):
         layers["rich"] = ["--no-deps", "rich<14"]  # their Rich bar fails on newer ones
     if (release, namespace) == ("2.0", "lightning.pytorch"):
         layers["app"] = APP.split()
-    folders = [ROOT / ".nox" / "overlays" / name for name in layers]
-    for folder, requirements in zip(folders, layers.values(), strict=True):
-        if not (folder / "complete").exists():
-            python(session, "-m", "pip", "install", "--quiet", "--upgrade", "--target", str(folder), *requirements)
-            (folder / "complete").touch()
+    folders = [layer(session, name, requirements) for name, requirements in layers.items()]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, [*folders, ROOT / "tests" / "startup"])),
         "LOGFIX_TEST_NAMESPACE": namespace,
@@ -90,6 +96,16 @@ def cases(session, release, namespace):
 def tests(session, release, namespace):
     """The whole test suite."""
     python(session, *PYTEST, *session.posargs, env=overlay(session, release, namespace))
+
+
+@nox.session
+def engines(session):
+    """The tests on FSDP, tensor parallelism, DeepSpeed and torchrun. `./run test` has all but DeepSpeed's."""
+    on_cpu = {"DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
+    folder = layer(session, "deepspeed", ["--no-deps", "--no-build-isolation", *DEEPSPEED.split()], on_cpu)
+    env = {**on_cpu, "PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT / "tests" / "startup"]))}
+    python(session, "-c", "import deepspeed", env=env)  # or its tests would skip
+    python(session, *PYTEST, "tests/engines", *session.posargs, env=env)
 
 
 @nox.session

@@ -5,13 +5,13 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import wandb
 from support import NAMESPACE, callback, fit, logs
 from wandb_files import wandb_records
 
 from lightning_logfix._lightning import wandb_axes
 from lightning_logfix._regression.lab import data
 
+wandb = pytest.importorskip("wandb")
 pytestmark = pytest.mark.slow
 
 

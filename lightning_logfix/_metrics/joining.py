@@ -100,9 +100,11 @@ def _readings(function: Callable[..., object], columns: dict[str, list[Any]]) ->
         raise CannotJoin(f"no argument has a first dimension to join along. {_AS_SETTING}")
     sure = varying or list(lengths)[:1]
     unsure = [slot for slot in lengths if slot not in sure and lengths[slot] in map(lengths.get, sure)]
-    # Scores take their samples first. A wrong length of one would be broadcast, where any other raises.
-    leading = set(list(lengths)[:2]) - _optional(function) if unsure else set()
-    likely = {slot for slot in unsure if slot in leading or lengths[slot][0] == 1}
+    # Scores take their samples first. A later argument whose entries are all alike is a mask, or equal weights.
+    optional, leading = _optional(function) if unsure else set(), list(lengths)[:2]
+    alike = {slot for slot in unsure if all(is_same(entry, columns[slot][0][0]) for entry in columns[slot][0])}
+    # A wrong length of one would be broadcast, where any other raises.
+    likely = {s for s in unsure if (s not in optional and (s in leading or s in alike)) or lengths[s][0] == 1}
     for count in range(len(unsure) + 1):
         for flipped in combinations(unsure, count):
             yield [slot for slot in columns if slot in sure or slot in likely.symmetric_difference(flipped)]

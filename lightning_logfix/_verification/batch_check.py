@@ -136,7 +136,7 @@ class BatchCheck:
             return self._stable(key, "it relies on the order of the samples")
         if key.reduction == "last":
             return Judgement(key, "unchecked", "it is meant to be the last batch's value", logged)
-        if remedy is None and self._describes_the_batches(key):
+        if self._describes_the_batches(key, also_by_size=remedy is None):
             return Judgement(key, "unchecked", "it is the size or the number of the batches", logged)
         if self.probes.reads_one_sample(key):
             return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
@@ -147,7 +147,7 @@ class BatchCheck:
             return self._stable(key, "within the rounding of this precision and device", is_certain=False)
         if (remedy is None or remedy.reduce_fx == "sum") and (right := self.probes.with_true_batch_size(key)):
             return self._of_fixed_size(key, right)
-        if reason := self._no_mistake(key, remedy):
+        if reason := self._no_mistake(key, remedy, error):
             return Judgement(key, "unchecked", reason, logged)
         return self._unstable(key, remedy, audits)
 
@@ -161,25 +161,31 @@ class BatchCheck:
         finding = Finding(BatchDependentValue.name, key.tag, message, cause.fix, key.location, logged, right)
         return Judgement(key, "unstable", cause.reason, logged, right, finding)
 
-    def _no_mistake(self, key: Key, remedy: Remedy | None) -> str | None:
+    def _no_mistake(self, key: Key, remedy: Remedy | None, error: float) -> str | None:
         """Why the value may move although the logging is right. A reduction that fits rules most of that out."""
         bench, mixes = self._bench, self.rounding.layers.mixes_samples
         if remedy is None and mixes and any(bench.samples[index].is_split for index in self.probes.loaders(key)):
             return "its ready-made batches cannot be split without changing the model's outputs"
+        if remedy is None and self._is_a_mean_of_units(key):
+            return "each batch is one sample or one group, whose mean score may be meant"
+        if self.probes.follows_the_position(key, error):
+            return "it changes from step to step on the same batch, as a count or a schedule does"
         if not bench.subject.training:
             return None
         if key.name in bench.step_only and (remedy is None or not REDUCTIONS[remedy.reduce_fx].weighted):
             return "a step value may describe its own batches"
-        series = [[call.value for call in run.calls.get(key.id, ())] for run in self._runs]
-        if all(len(set(values)) > 1 and values == sorted(values) for values in series[:1]) and (
-            remedy is not None and remedy.reduce_fx in ("last", "max") and series[-1] == sorted(series[-1])
-        ):
-            return "it is a running total"
         if remedy is not None:
             return None
         if mixes or self.probes.changes_with_duplicates(key):
             return "training makes it depend on its batch, as batch statistics or a contrastive loss do"
         return "the step changes the model's weights or buffers" if self._users.changes_weights else None
+
+    def _is_a_mean_of_units(self, key: Key) -> bool:
+        """Such as a Dice score for each image, or a ranking score for each query of a batch sampler."""
+        own = [self._bench.samples[index] for index in self.probes.loaders(key)]
+        weights = {call.weight for call in self._users.calls.get(key.id, ())}
+        is_by_group = weights == {1} and not any(samples.is_plain or samples.is_split for samples in own)
+        return is_by_group or all(samples.largest_batch == 1 for samples in own)
 
     def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
         logged, correct = self._users.values[key.id], self._one.values[key.id]
@@ -218,11 +224,12 @@ class BatchCheck:
         )
         return any(len(old) < 2 and len(old) < len({run[key.id] for run in runs}) for old in misses)
 
-    def _describes_the_batches(self, key: Key) -> bool:
+    def _describes_the_batches(self, key: Key, also_by_size: bool) -> bool:
         plans = ({i: as_one(batches) for i, batches in self._plan.items()}, self._plan, self._uneven_plan)
         values = [run.values[key.id] for run in (self._one, *self._runs)]
         batchings = [[plan[index] for plan in plans[: len(values)]] for index in self.probes.loaders(key)]
-        return any(values in (list(map(len, own)), [max(map(len, b)) for b in own]) for own in batchings)
+        sizes = ([max(map(len, batches)) for batches in own] for own in batchings if also_by_size)
+        return values in (*(list(map(len, own)) for own in batchings), *sizes)
 
     def _moves_by_chance(self, key: Key, was_overridden: bool, error: float) -> bool:
         """An accuracy or a time can come out the same twice, but hardly in each batch and each repeat."""

@@ -51,9 +51,9 @@ class Samples:
 
     def __init__(self, loader: Any, after_ranks: bool, limit: float = 1.0) -> None:
         self._loader, own = loader, loader.batch_sampler
-        self._is_plain = iterates_as(own, BatchSampler)
+        self.is_plain = iterates_as(own, BatchSampler)
         self.left_out: list[object] = []
-        if self._is_plain:
+        if self.is_plain:
             indices = _of_all_ranks(own.sampler, loader.dataset)
             kept = _kept_of(len(indices), own)
             self._batches, self.left_out = _cut(indices[:kept], itertools.repeat(own.batch_size)), indices[kept:]
@@ -62,12 +62,13 @@ class Samples:
         if (most := limit if isinstance(limit, int) else int(limit * len(self._batches))) < len(self._batches):
             self._batches, self.left_out = self._batches[:most], []
         self.count = self.total = sum(map(len, self._batches))
-        if after_ranks and not (self._is_plain and isinstance(own.sampler, DistributedSampler)):
+        if after_ranks and not (self.is_plain and isinstance(own.sampler, DistributedSampler)):
             self.total = max(self.count, len(loader.dataset))  # the user's sampler may give one rank's share
         self.has_more = False  # than `total`, as a stream may
         self.is_split = False  # out of ready-made batches
         self.batch_size = min(self.count, len(self._batches[0])) if self._batches else 0
-        self.is_shuffled = self._is_plain and _shuffles(own.sampler)
+        self.largest_batch = max(map(len, self._batches), default=0)
+        self.is_shuffled = self.is_plain and _shuffles(own.sampler)
 
     def use(self, dataset: object) -> None:
         self._loader = copy.copy(self._loader)
@@ -82,7 +83,7 @@ class Samples:
         if count >= (total := sum(map(len, pool))):
             return pool
         kept, rest = ([], pool) if widest is None else ([pool[widest]], pool[:widest] + pool[widest + 1 :])
-        if not self._is_plain:  # its batches may belong together, as buckets of one length do
+        if not self.is_plain:  # its batches may belong together, as buckets of one length do
             batches = kept + _spread(rest, max(1, count * len(pool) // total) - len(kept))
             sizes = itertools.accumulate(map(len, batches))
             return [batch for batch, size in zip(batches, sizes, strict=True) if size <= count] or [batches[0][:count]]

@@ -144,7 +144,7 @@ class Bench:
         with ExitStack() as undo:
             undo.callback(self._state.restore)
             undo.enter_context(without_other_ranks())
-            undo.enter_context(harmless(self.folder))
+            undo.enter_context(harmless(self.folder, [self.subject.module, *self._trials.callbacks]))
             if seed > 0:
                 self._state.reseed(seed)
             if seed > 1:
@@ -195,7 +195,7 @@ class Bench:
             loaders[index] = samples.loader(BatchSampler(sampler, samples.batch_size, drop_last=False))  # type: ignore[arg-type]
         with torch.inference_mode(self._inference_mode):
             self.leftovers.empty()
-        with harmless(self.folder):
+        with harmless(self.folder, [self.subject.module, *self._trials.callbacks]):
             return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
 
     def show(self, label: str) -> None:

@@ -12,6 +12,7 @@ from lightning_logfix._verification.rounding import Rounding, gap
 from lightning_logfix._verification.surroundings import TrueBatchSize
 
 _TWICE = 32  # samples for the test with each one twice
+_AGAIN = 4
 _MOST_NOISE = 3e-3  # Bessel's correction moves a spread of so few samples by more
 Pick = Callable[[list[object]], list[object]]
 
@@ -56,6 +57,18 @@ class Probes:
         # A spread with Bessel's correction changes too, but by less.
         allowed = max(0.05 * abs(once), self._rounding.allowed(key.id, once))
         return math.isfinite(once + twice) and gap(once, twice) > allowed
+
+    def follows_the_position(self, key: Key, error: float) -> bool:
+        """The same batch gives another value when it comes again, as with a warm-up or a count of the steps."""
+        values = []
+        for times in (1, _AGAIN):
+            if (label := f"the first batch, {times} times") not in self._runs:
+                plan = {index: batches[:1] * times for index, batches in self._plan.items()}
+                self._runs[label] = self._bench.run(label, plan, as_given=True)
+            values.append(self._runs[label].values.get(key.id, math.nan))
+        once, again = values
+        moves = gap(once, again) > max(error / 1000, 1e-5 * abs(once))
+        return math.isfinite(once + again) and moves and self._rounding.differ(key.id, again, _AGAIN * once)
 
     def noise(self, key: Key) -> float:
         """How far the batch's shape alone moves the value, if that is little enough to be rounding."""

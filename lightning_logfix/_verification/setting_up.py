@@ -64,7 +64,7 @@ def _swaps_weights(callback: object, subject: Subject, trials: Trials, state: Sn
     """Its hooks at an evaluation's start give the module other weights."""
     known = list(map(id, weights_of(subject.module)))
     try:
-        with suppress(Exception, Outside), without_other_ranks(), harmless(folder):
+        with suppress(Exception, Outside), without_other_ranks(), harmless(folder, [subject.module, callback]):
             trials.call(trial_callbacks.start_hooks(subject), [callback], of_module=False)
         weights = weights_of(subject.module)
         return list(map(id, weights)) != known or state.has_changed(weights)

@@ -1,7 +1,9 @@
 """Keeps the hooks in `verify`'s runs from changing files, and its callbacks from reaching anything outside."""
 
 import builtins
+import csv
 import io
+import logging
 import os
 import shutil
 import socket
@@ -9,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -20,6 +22,7 @@ import torch
 from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.overriding import replace
 
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 _CHANGES = {
     os: ("remove", "unlink", "rmdir", "mkdir", "makedirs"),
     shutil: ("rmtree",),
@@ -38,8 +41,11 @@ class Outside(BaseException):
 
 
 @contextmanager
-def harmless(folder: Path) -> Iterator[None]:
-    """What this thread writes goes into the folder, and what it deletes stays. A dataset may still fill its cache."""
+def harmless(folder: Path, owners: Iterable[object]) -> Iterator[None]:
+    """What this thread writes goes into the folder, and what it deletes stays. A dataset may still fill its cache.
+
+    So it is with the open files that `owners` hold.
+    """
     guard = _Guard(folder)
     owner: object
     with ExitStack() as undo:
@@ -48,6 +54,16 @@ def harmless(folder: Path) -> Iterator[None]:
             stock = getattr(owner, name)
             replace(owner, name, wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs)), undo)
 
+        for attributes in map(vars, owners):
+            for name, held in list(attributes.items()):
+                if type(held) is _CSV_WRITER or (isinstance(held, io.IOBase) and not held.closed and held.writable()):
+                    undo.callback(attributes.__setitem__, name, held)
+                    attributes[name] = _idle_twin(held, undo)
+                elif isinstance(held, csv.DictWriter):
+                    undo.callback(setattr, held, "writer", held.writer)
+                    held.writer = csv.writer(io.StringIO())
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()  # a handler may have a file
         undo.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
         tempfile.tempdir = str(folder)
         for owner in (builtins, io, Path):
@@ -66,6 +82,12 @@ def harmless(folder: Path) -> Iterator[None]:
         for name in ("connect", "sendall"):
             stand_in(socket.socket, name, guard.reach_out)
         yield
+
+
+def _idle_twin(file: object, undo: ExitStack) -> object:
+    if type(file) is _CSV_WRITER:
+        return csv.writer(io.StringIO())
+    return undo.enter_context(tempfile.TemporaryFile("w+" if isinstance(file, io.TextIOBase) else "w+b"))
 
 
 class _Guard:

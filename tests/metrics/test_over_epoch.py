@@ -307,3 +307,11 @@ def test_a_compiled_step_stays_one_graph(lab):
     )
     torch._dynamo.reset()
     assert (lab.values("f1"), lab.values("top"), len(graphs)) == (approx([F1] * 2), [4, 4], 1)
+
+
+def test_a_mask_that_is_the_same_in_every_batch_is_joined(lab):
+    def step(self, batch, i):
+        error = over_epoch(lambda p, y, mask: (p - y).abs().sum() / mask.sum(), batch + 1, batch, torch.ones(4))
+        self.log("v", error)
+
+    assert lab.trainer().validate(lab.module(validation_step=step), data(12, 4), verbose=False) == [{"v": 1}]

@@ -1,7 +1,10 @@
 """The Trainer's callbacks that log or swap weights take part, and none of them leaves a trace."""
 
+import csv
+import logging
 import shutil
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -137,3 +140,19 @@ def in_a_live_fit(lab):
 
 def test_called_from_a_ddp_fit_it_moves_no_weight(on_ranks):
     assert on_ranks(in_a_live_fit) == [({"mean": "stable", "error": "unstable"}, [], -9)] * 2
+
+
+def test_files_that_are_already_open_get_no_line(lab):
+    def step(self, batch):
+        print("line", file=self.file)
+        self.rows.writerow([1])
+        logger.warning("line")
+        self.log("mean", batch.mean())
+
+    logger, handler = logging.getLogger("a user's"), logging.FileHandler("log.txt")
+    logger.addHandler(handler)
+    with closing(handler), open("lines.txt", "w") as lines, open("rows.csv", "w") as rows:
+        module = evaluating(lab, step, file=lines, rows=csv.writer(rows))
+        lab.trainer(logfix={"verify": True}).validate(module, numbers(11), verbose=False)
+    logger.removeHandler(handler)
+    assert [len(Path(name).read_text().split()) for name in ("lines.txt", "rows.csv", "log.txt")] == [2, 2, 2]

@@ -215,3 +215,10 @@ def test_a_fix_names_the_batch_whatever_the_module_is_called(lab):
 
     result = verify(Module(), numbers(3, [1, 0, 0, 5, 7, 9, 0, 2, 30]))
     assert "batch_size=(rows != 0).sum()" in only(result).fix
+
+
+def test_a_score_of_each_image_or_query_is_no_finding(lab):
+    module = evaluating(lab, lambda self, batch: self.log("psnr", -batch.square().mean().log10(), batch_size=1))
+    for arguments in ({"batch_size": 1}, {"batch_sampler": [[0, 1, 2], [3, 4], [5, 6, 7, 8]]}):
+        result = verify(module, DataLoader(torch.tensor(NUMBERS), **arguments))
+        assert (result.verdicts, result.findings) == ({"psnr": "unchecked"}, [])

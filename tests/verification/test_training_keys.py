@@ -96,3 +96,24 @@ def test_a_score_of_each_batch_is_found_whatever_its_name(lab):
     whole = torch.tensor(NUMBERS)
     assert result.verdicts == {"quality": "unstable"}
     assert only(result).correct == approx(1 - rms((whole % 3).tolist()) ** 2 / whole.var(unbiased=False).item())
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 12}], ids=str)
+def test_each_run_is_one_epoch_however_long_the_fit_was(lab, length):
+    def step(self, batch, i):
+        self.log("error", batch.square().mean().sqrt(), **EPOCH_ONLY)
+
+    lab.trainer(logfix={"verify": True}, **length).fit(lab.module(training_step=step), numbers())
+    assert only(lab.logfix).correct == approx(rms(NUMBERS))
+
+
+def test_a_warm_up_that_counts_the_steps_is_no_finding(lab):
+    def step(self, batch, i):
+        self.steps += 1
+        beta = min(1, self.steps / 100)
+        self.log_dict({"beta": beta, "loss": batch.mean() + beta * batch.square().mean(), "i": i}, **EPOCH_ONLY)
+        self.log("batches", 1.0, reduce_fx="sum", **EPOCH_ONLY)
+
+    trainer = lab.trainer(logfix={"strict": True}, max_epochs=2)
+    trainer.fit(lab.module(training_step=step, steps=0), numbers())
+    assert lab.logfix.findings == [] and lab.values("batches") == [6, 6]

@@ -63,9 +63,7 @@ class Counters:
 
     def value(self, name: str, place: Place | None = None) -> Number | None:
         """After that step, or the newest. The other ranks count as far as they have been heard."""
-        by_rank = list(self._heard)
-        by_rank[self._rank] = self.own.fetch()
-        return merged(members(by_rank, self._rank, name, self._keys.mesh), place)
+        return merged(members(self._heard, self._rank, name, self._keys.mesh, self.own.fetch()), place)
 
     def in_steps(self, points: Sequence[StepValue]) -> list[StepValue]:
         """The points, with each counter's value in the place of what that step added."""

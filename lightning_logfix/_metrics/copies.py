@@ -1,7 +1,7 @@
 """Makes a Metric count each sample once where ranks share their batches.
 
-torchmetrics adds up the states of all ranks. A state that equals that of an earlier rank of its replica is a copy, and
-is left out. One that differs holds that rank's own part, such as its share of the tokens, and counts.
+torchmetrics adds up the states of all ranks. If the ranks of each replica have one state, all but the first are copies,
+and are left out. If any differ, each rank feeds that Metric its own part, such as its share of the tokens.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_logfix._model.mesh import Mesh
+from lightning_logfix._model.mesh import SAME, Mesh
 from lightning_logfix._model.values import MetricState
 
 Gather = Callable[..., list[Tensor]]
@@ -27,6 +27,7 @@ class MetricCopies:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self.left_out: set[int] = set()
+        self._with_parts: set[int] = set()  # their states may yet be equal by chance
 
     def attach(self, undo: ExitStack) -> None:
         """On the class, so that it also covers a `compute()` of the user's."""
@@ -42,17 +43,17 @@ class MetricCopies:
         Metric._sync_dist = sync  # type: ignore[assignment]
         undo.callback(setattr, Metric, "_sync_dist", stock)
 
-    def originals(self, by_rank: Sequence[MetricState | None]) -> list[MetricState]:
+    def originals(self, metric: Metric, by_rank: Sequence[MetricState | None]) -> list[MetricState]:
         """The states that are no copies."""
         if not self._mesh.shares_batches:
             return [state for state in by_rank if state is not None]
         values = ([v for part in (state or {}).values() for v in part["states"].values()] for state in by_rank)
-        kept = self._are_originals([_digest(own, torch.device("cpu")) for own in values])
+        kept = self._are_originals(metric, [_digest(own, torch.device("cpu")) for own in values])
         return [state for state in compress(by_rank, kept) if state is not None]
 
     def _without_copies(self, metric: Metric, gather: Gather) -> Gather:
         digests = gather(_digest((getattr(metric, name) for name in metric._defaults), metric.device), group=None)
-        if len(digests) != len(self._mesh.replicas) or all(kept := self._are_originals(digests)):
+        if len(digests) != len(self._mesh.replicas) or all(kept := self._are_originals(metric, digests)):
             return gather
         self.left_out.add(id(metric))
 
@@ -65,14 +66,11 @@ class MetricCopies:
 
         return gather_originals
 
-    def _are_originals(self, digests: Sequence[Tensor]) -> list[bool]:
-        seen: dict[int, list[Tensor]] = {}
-        kept = []
-        for replica, digest in zip(self._mesh.replicas, digests, strict=True):
-            earlier = seen.setdefault(replica, [])
-            kept.append(not any(_is_same(digest, other) for other in earlier))
-            earlier.append(digest)
-        return kept
+    def _are_originals(self, metric: Metric, digests: Sequence[Tensor]) -> list[bool]:
+        previous = self._mesh.previous()
+        if not all(_is_same(digest, digests[other]) for digest, other in zip(digests, previous, strict=True)):
+            self._with_parts.add(id(metric))
+        return [id(metric) in self._with_parts or other == rank for rank, other in enumerate(previous)]
 
 
 def _digest(states: Iterable[Any], device: torch.device) -> Tensor:
@@ -86,4 +84,4 @@ def _digest(states: Iterable[Any], device: torch.device) -> Tensor:
 
 
 def _is_same(digest: Tensor, other: Tensor) -> bool:
-    return digest.shape == other.shape and torch.allclose(digest, other, rtol=1e-6, atol=0)
+    return digest.shape == other.shape and torch.allclose(digest, other, rtol=SAME, atol=0)

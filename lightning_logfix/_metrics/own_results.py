@@ -244,7 +244,9 @@ def own_numbers(
             if labels not in results:
                 states = [] if state is None else [state]
                 if key_id in joint:
-                    states = copies.originals([by[i] if i else None for by, i in zip(sent, labels, strict=True)])
+                    states = copies.originals(
+                        metric, [by[i] if i else None for by, i in zip(sent, labels, strict=True)]
+                    )
                 results[labels] = _result(metric, states)
             numbers[key_id] = float(_number_at(results[labels], entry))
         except Exception as error:

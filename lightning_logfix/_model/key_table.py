@@ -21,7 +21,6 @@ class KeyTable:
         self._expired: dict[str, Key] = {}  # no longer listed, but old values may still refer to them
         self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
-        self._logged_by: dict[str, list[int]] = {}  # where ranks share their batches
         self._nested: dict[str, Key] = {}  # by root
         self.shadowed: set[str] = set()  # the roots of nested modules' keys that have lost their name
         # Hears of such a key, of the one that keeps the name, and of whether the first had been entered.
@@ -99,8 +98,6 @@ class KeyTable:
                 # Copied, because `remember` may mute it, and an agreed key must be the same on all ranks.
                 self.remember(copy(key) if key.owner else key)
                 self.orders.setdefault(rank, []).append(key.id)
-                if self.mesh.shares_batches:
-                    self._logged_by.setdefault(key.id, []).append(rank)
                 if key.group is None or self.rank in key.group:
                     self._groups.setdefault(key.id, key.group)
                 first = self.agreed.setdefault(key.id, key)
@@ -122,11 +119,13 @@ class KeyTable:
     def members(self, key: Key, world_size: int) -> Sequence[int]:
         """The ranks whose values merge with this rank's, if the key crosses ranks."""
         group = self._groups.get(key.id, key.group)
-        if group is None and key.reduction in SUMS and self.mesh.shares_batches:  # no other reduction minds a copy
-            return self.mesh.one_of_each([*sorted(self._logged_by.get(key.id, ())), *range(world_size)])
         if group is None:
             return range(world_size)
         return group if self.rank in group else [self.rank]
+
+    def leaves_copies_out(self, key: Key) -> bool:
+        """It is a sum over ranks of which some share their batches. No other reduction minds a copy."""
+        return self.mesh.shares_batches and key.reduction in SUMS and self._groups.get(key.id, key.group) is None
 
     def _account(self, first: Key, other: Key, rank: int) -> str:
         first_rank = min(r for r, ids in self.orders.items() if first.id in ids and r != rank)

@@ -1,8 +1,11 @@
 """Which ranks get the same batches, as those of a tensor-parallel group do."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+
+SAME = 1e-6  # the relative difference up to which a rank's number is a copy of another's
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,24 @@ class Mesh:
         for rank in ranks:
             first.setdefault(self.replicas[rank], rank)
         return sorted(first.values())
+
+    def without_copies(self, values: Mapping[int, float]) -> list[int]:
+        """The ranks whose value differs from that of the one before it in its replica, and so is their own part."""
+        last: dict[int, float] = {}
+        kept = []
+        for rank, value in values.items():
+            earlier, last[self.replicas[rank]] = last.get(self.replicas[rank]), value
+            kept += [rank] * (earlier is None or not math.isclose(value, earlier, rel_tol=SAME))
+        return kept
+
+    def previous(self) -> list[int]:
+        """For each rank the one before it in its replica, or itself."""
+        last: dict[int, int] = {}
+        found = []
+        for rank, replica in enumerate(self.replicas):
+            found.append(last.get(replica, rank))
+            last[replica] = rank
+        return found
 
     def inherited(self, rank: int, saved: "Mesh") -> list[int]:
         """The ranks of a checkpoint whose sums this rank takes over, so that no total changes."""

@@ -8,14 +8,19 @@ from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
 
-def members(by_rank: Sequence[RankCounters], rank: int, name: str, mesh: Mesh) -> list[Counter]:
-    """The counters that make up this rank's value."""
-    found = {at: counters[name] for at, counters in enumerate(by_rank) if name in counters}
+def members(
+    by_rank: Sequence[RankCounters], rank: int, name: str, mesh: Mesh, own: RankCounters | None = None
+) -> list[Counter]:
+    """The counters that make up this rank's value. `own` are its newest, if it has gone on since `by_rank`."""
+    heard = {at: counters[name] for at, counters in enumerate(by_rank) if name in counters}
+    found = dict(sorted({**heard, rank: own[name]}.items())) if own and name in own else heard
     first = found.get(rank) or next((c for c in found.values() if c.merge and rank in (c.group or [rank])), None)
     if first is None or first.merge is None:
         return [] if first is None else [first]
-    if first.merge == "sum" and first.group is None:  # this rank's own is the newest of its replica
-        return [found[at] for at in mesh.one_of_each(at for at in (rank, *found) if at in found)]
+    if first.merge == "sum" and first.group is None and mesh.shares_batches:
+        # This rank comes first, so that it stands for its copies, whose totals may be older.
+        kept = mesh.without_copies({at: heard[at].at() or 0 for at in (rank, *heard) if at in heard})
+        return [counter for at, counter in found.items() if at in kept or at == rank]
     return [counter for at, counter in found.items() if first.group is None or at == rank or at in first.group]
 
 

@@ -19,7 +19,10 @@ Counts = dict[str, NonFiniteCount]
 def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total]]) -> Number | None:
     """The key's epoch value as this rank sees it, or None if no rank that counts has logged it."""
     members = keys.members(key, len(by_rank)) if key.pools else [keys.rank]
-    totals = [by_rank[member][key.id] for member in members if key.id in by_rank[member]]
+    members = [member for member in members if key.id in by_rank[member]]
+    if keys.leaves_copies_out(key):
+        members = keys.mesh.without_copies({member: by_rank[member][key.id].total for member in members})
+    totals = [by_rank[member][key.id] for member in members]
     return REDUCTIONS[key.reduction].result(REDUCTIONS[key.reduction].merge(totals)) if totals else None
 
 
@@ -93,10 +96,15 @@ def merged_steps(keys: KeyTable, columns: Sequence[Column], size: int, mode: str
         by_step: dict[tuple[int, int], list[Column]] = {}
         for part in parts:
             by_step.setdefault((part.point.loader, part.point.step), []).append(part)
+        for at, same in by_step.items() if keys.leaves_copies_out(key) else ():
+            kept = keys.mesh.without_copies(
+                {r: v for part in same for r, v in zip(part.ranks, part.values, strict=True)}
+            )
+            by_step[at] = [part.among(kept) for part in same if not set(kept).isdisjoint(part.ranks)]
         if mode == "all" or not key.training:
             groups = list(by_step.values())
         elif mode == "mean" and not parts[0].point.counter and key.reduction != "last":
-            groups = [parts]
+            groups = [list(chain.from_iterable(by_step.values()))]
         else:
             groups = [by_step[max(by_step)]]
         merged += [_merged(key, group, skip) for group in groups]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
+from lightning_logfix._model.mesh import SAME
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import reduce_rows
@@ -14,9 +15,10 @@ class MergePlan:
     """Groups the keys that have the same reduction and the same ranks. `keys` is in the order of the result."""
 
     def __init__(self, keys: list[Key], known: KeyTable, size: int, device: Device) -> None:
-        alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        alike: dict[tuple[str, tuple[int, ...], bool], list[int]] = {}
         for column, key in enumerate(keys):
-            alike.setdefault((key.reduction, tuple(known.members(key, size))), []).append(column)
+            kind = key.reduction, tuple(known.members(key, size)), known.leaves_copies_out(key)
+            alike.setdefault(kind, []).append(column)
         self.keys = [keys[column] for columns in alike.values() for column in columns]
 
         def index(chosen: tuple[int, ...] | list[int], among: int) -> Tensor | slice:
@@ -29,9 +31,12 @@ class MergePlan:
         columns = [column for column, key in enumerate(self.keys) if is_logged_here(key)]
         self.logged_keys, self.logged_columns = [self.keys[column] for column in columns], index(columns, len(keys))
         self._groups = [
-            (REDUCTIONS[name], index(ranks, size), index(columns, len(keys)))
-            for (name, ranks), columns in alike.items()
+            (REDUCTIONS[name], index(ranks, size), index(columns, len(keys)), has_copies)
+            for (name, ranks, has_copies), columns in alike.items()
         ]
+        if known.mesh.shares_batches:
+            self._previous = device.index(known.mesh.previous())
+            self._has_previous = (self._previous != device.index(list(range(size))))[:, None]
 
     def merge(self, gathered: Tensor, skip: bool) -> Tensor:
         """From [rank, (value, weight, step + 1, epoch), key] to the same without the ranks, below one more row.
@@ -40,12 +45,15 @@ class MergePlan:
         as in `merge_step_values`, it is then passed on untouched.
         """
         parts = [gathered.new_empty(5, 0)]
-        for reduction, ranks, columns in self._groups:
+        for reduction, ranks, columns, has_copies in self._groups:
             rows = gathered[ranks][..., columns]
             values, weights, steps, _ = rows.unbind(1)
             newest, first = steps.max(0)
             # A rank whose value is older stands aside as an empty batch.
             stale = steps < newest.clamp(min=1)
+            if has_copies:
+                is_copy = values.isclose(values[self._previous], rtol=SAME, atol=0) & ~stale[self._previous]
+                stale = stale | (is_copy & self._has_previous)
             merged = reduce_rows(reduction, values.masked_fill(stale, torch.nan), weights.masked_fill(stale, 0), skip)
             one = rows.gather(0, first.expand(1, 4, -1))[0]
             is_alone = stale.sum(0) == len(stale) - 1

@@ -153,23 +153,28 @@ def shared_batches(lab):
         self.log("most", float(lab.rank), reduce_fx="max", sync_dist=True)
         if lab.rank == 1:  # as the last stage of a pipeline does
             self.log("late", float(len(batch)), reduce_fx="sum", sync_dist=True, **EPOCH_ONLY)
+        self.log("lead", float(len(batch) * lab.rank), reduce_fx="sum", sync_dist=True, on_epoch=True)
+        self.log("n", float(len(batch)), reduce_fx="sum", sync_dist=True)
         self.parts.update(batch[lab.rank])
         self.log("parts", self.parts, **EPOCH_ONLY)
 
     def read(self, *_):
-        self.read.append(self.trainer.callback_metrics["seen"].item())
+        self.read.append([self.trainer.callback_metrics[name].item() for name in ("seen", "lead", "n")])
 
     engine = ENGINES["tensor-parallel"]
     module = module_for(lab, engine, training_step, parts=SumMetric(), read=[], on_train_batch_end=read)
     trainer_for(lab, engine, "fix", logfix={"x_axis": "samples"}).fit(module, in_order(lab, engine, range(8), 2))
-    values = {tag: lab.values(tag) for tag in ("own", "all ranks", "most", "late", "parts")}
+    values = {tag: lab.values(tag) for tag in ("own", "all ranks", "most", "late", "parts", "lead_step", "lead_epoch")}
     return values, lab.points("seen"), module.read, findings(lab)
 
 
 def test_ranks_that_share_their_batches_are_one_replica(on_ranks):
     engine_or_skip("tensor-parallel")
     values = {"own": [8], "all ranks": [2] * 4, "most": [1] * 4, "late": [8], "parts": [sum(range(8))]}
-    assert on_ranks(shared_batches)[0] == (values, [(2, 2), (4, 4), (6, 6), (8, 8)], [2, 4, 6, 8], [])
+    values |= {"lead_step": [2] * 4, "lead_epoch": [8]}
+    seen = [2, 4, 6, 8]
+    read = [[n, 2 * (n > 2), 2] for n in seen]  # a new key is this rank's own until the first step ends
+    assert on_ranks(shared_batches)[0] == (values, [(n, n) for n in seen], read, [])
 
 
 def unsynced_on_a_mesh(lab):

@@ -118,8 +118,10 @@ class Mending:
                 calls.in_batch = was_in_batch
 
     def end_batch(self) -> None:
-        self._calls.in_batch, self._calls.between_batches = False, True
-        self._calls.clear()
+        calls = self._calls
+        calls.in_batch, calls.between_batches = False, True
+        if calls.results or calls.means or calls.updates or calls.computed:
+            calls.clear()
 
     def take_back_batch(self) -> None:
         """The one that has just ended will run again."""

@@ -65,6 +65,7 @@ class BatchSizes:
         if self.usual and not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True):
             with suppress(TypeError, NotImplementedError):  # it has no length
                 self._samples = len(loader.batch_sampler.sampler) if len(loader) == len(loader.batch_sampler) else None
+        self._is_mixed = loader is None  # its parts may run short at different times
         self.index = index - 1
         self._counting: list[_Length] | None = None
         self._guess: Number | None = None
@@ -85,14 +86,17 @@ class BatchSizes:
             self._counting = self._choose(batch)
         if self._counting:
             return min(filter(None, [length.of(batch) for length in self._counting]), default=None)
-        return self._common_length(batch)
+        return self._common_length(batch) if self._is_mixed else None
 
     def _choose(self, batch: object) -> list[_Length]:
         """The lengths that count the samples, as far as the first batch shows."""
-        full = [length for length in _lengths(batch) if length.of(batch) == self.usual]
+        lengths = list(_lengths(batch))
+        full = [length for length in lengths if length.of(batch) == self.usual]
         # The pair `(x, y)` has the length of a batch of two.
         best = min((length.rank for length in full if length.path), default=_LIST)
-        return [length for length in full if length.rank == best or not length.path]
+        if full or self._is_mixed or self._common_length(batch) is None:
+            return [length for length in full if length.rank == best or not length.path]
+        return [next(length for length in lengths if length.rank in (_LABELS, _FIRST))]
 
     def _common_length(self, batch: object) -> int | None:
         """The first dimension of its tensors, if they agree on it and it cannot be time."""

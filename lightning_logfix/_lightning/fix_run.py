@@ -52,6 +52,7 @@ class FixRun(Run):
         super().__init__(view, callback, options, state, rules)
         self._resolver = Resolver(view, options, self.keys, warn, self.changes)
         self.capture = Capture(view, self._resolver, view.device)
+        self._is_alone = view.world_size == 1
         collectives = StrategyCollectives(view)
         self._exchange = Exchange(collectives, self.keys, self.findings)
         self._control = TrainerControl(view, partial(weights.tested_weights, view, state, options.x_axis))
@@ -109,6 +110,9 @@ class FixRun(Run):
     def start_batch(self, batch: object, loader: int | None) -> None:
         if self.engine.active.training:
             self._order.release_overdue()
+        if self._is_alone:
+            self.engine.active.start_batch(batch, loader)
+            return
         self._signals.release()
         self.engine.active.start_batch(batch, loader)
         if self.engine.active.training and self._step_has_collective():
@@ -118,7 +122,8 @@ class FixRun(Run):
     def end_batch(self) -> None:
         if self.engine.active.training:
             self._order.after_module_batch_end()
-        self._padding.note_batch(False)
+        if not self._is_alone:
+            self._padding.note_batch(False)
         self.engine.active.end_batch()
 
     def end_step(self) -> None:
@@ -214,18 +219,18 @@ class FixRun(Run):
     def _around_backward(self, call: Call, loss: Tensor) -> None:
         if loss.numel() != 1 and self.view.module.automatic_optimization and not self.view.overrides("backward"):
             check_loss(self.view.module, loss)
-        if self._step_has_collective():
+        if not self._is_alone and self._step_has_collective():
             self._signals.hold()
         call()
 
     def _step_has_collective(self) -> bool:
         """LogFix starts one at the end of the current batch."""
         training = self.engine.training
-        ends_step = self.view.world_size > 1 and not self.view.accumulating()
+        ends_step = not self.view.accumulating()
         return ends_step and bool(training.publisher.synced.keys or training.exchanges_after_batch())
 
     def _around_batch_end(self, call: Call, *arguments: object) -> None:
-        if self._step_has_collective():
+        if not self._is_alone and self._step_has_collective():
             self._signals.hold()  # for a batch without a backward pass
         if self.view.world_size > 1 and self.engine.training.epoch.batches == 0:
             join.refuse_if_uneven(self.view, self._exchange)

@@ -52,9 +52,15 @@ def _nothing() -> None:
     pass
 
 
-def _callback_hooks(stock: Callable[..., None]) -> Function:
+def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
+    """As with `_Patches._replace`, it only passes calls on once `undo` closes. It runs too often for a second layer."""
+    is_on = [True]
+    undo.callback(is_on.clear)
+
+    @wraps(stock, assigned=("__doc__", "__name__"), updated=())
     def call(trainer: Any, hook_name: str, *args: object, **kwargs: object) -> None:
-        if (run := run_of(trainer)) is None:
+        run: PatchedRun | None = getattr(trainer._logger_connector, "logfix_run", None)
+        if run is None or not is_on:
             stock(trainer, hook_name, *args, **kwargs)
             return
         if run.capture.traced is not None and hook_name != "on_exception":
@@ -145,7 +151,9 @@ class _Patches:
                 call, evaluation = find("trainer.call"), find("loops.evaluation_loop")._EvaluationLoop
                 routing.ROUTES[root.LightningModule.__module__].open(self._undo)
                 self._replace(root.Trainer, "save_checkpoint", _save_checkpoint)
-                self._replace(call, "_call_callback_hooks", _callback_hooks)
+                replace(
+                    call, "_call_callback_hooks", _callback_hooks(call._call_callback_hooks, self._undo), self._undo
+                )
                 self._replace(call, "_call_teardown_hook", _teardown_hook)
                 self._replace(find("loops.fit_loop")._FitLoop, "run", partial(_loop_run, training=True))
                 self._replace(evaluation, "run", partial(_loop_run, training=False))

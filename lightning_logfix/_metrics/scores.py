@@ -171,7 +171,7 @@ class EpochScore(Metric):
         if caller == ranks.rank:
             try:
                 by_rank = [pickle.loads(share.batches) for share in shares]
-                outcome = self._outcome(_each_once(by_rank, copies), is_sanity_check)
+                outcome = self._outcome(_each_once(self, by_rank, copies), is_sanity_check)
             except Exception as error:
                 outcome = Outcome(problem=f"the ranks' arguments could not be read: {error!r}")
         return next(filter(None, ranks.send(Topic.METRIC, outcome)), Outcome())
@@ -222,13 +222,13 @@ class EpochScore(Metric):
         """Of all ranks' saved states, after the epoch's last batch. None if there is none. It starts no collective."""
         if self._computed is not None or self.resumed is not None:
             return self.resumed if self._computed is None else self._computed.result
-        outcome = self._outcome(_each_once([s[""]["states"]["batches"] if s else [] for s in by_rank], copies))
+        outcome = self._outcome(_each_once(self, [s[""]["states"]["batches"] if s else [] for s in by_rank], copies))
         if len(by_rank) == 1 and outcome.result is not None:
             self._computed = outcome
         return outcome.result
 
 
-def _each_once(by_rank: Sequence[list[Batch]], copies: MetricCopies) -> list[Batch]:
+def _each_once(score: Metric, by_rank: Sequence[list[Batch]], copies: MetricCopies) -> list[Batch]:
     """All ranks' batches, without those of a rank that has the same as another of its replica."""
     states: list[MetricState | None] = []
     for batches in by_rank:
@@ -236,7 +236,7 @@ def _each_once(by_rank: Sequence[list[Batch]], copies: MetricCopies) -> list[Bat
         if copies.are_possible:
             mapped(batches, leaves.append)
         states.append({"": {"count": len(batches), "states": {"leaves": leaves, "batches": batches}, "extras": {}}})
-    return [batch for state in copies.originals(states) for batch in state[""]["states"]["batches"]]
+    return [batch for state in copies.originals(score, states) for batch in state[""]["states"]["batches"]]
 
 
 @contextmanager

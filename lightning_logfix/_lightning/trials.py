@@ -148,6 +148,7 @@ class Trials:
             run.attach(on_end=lambda: None)
 
         def start(callback: object, trainer: Any, module: object) -> None:
+            trainer.fit_loop.max_epochs = 1  # Lightning may have taken the user's, which the hooks are to see
             if subject.trainer is not None:  # not through the property, which can start one of stock's collectives
                 trainer.callback_metrics.update(subject.trainer._logger_connector._callback_metrics)
 

@@ -15,6 +15,7 @@ from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.randomness import random_state_kept, seed_all
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_COUNT = "num_batches_tracked"
 _CPU = torch.device("cpu")
 
 
@@ -23,7 +24,10 @@ class Steady(TorchFunctionMode):
 
     def __init__(self, module: Module) -> None:
         super().__init__()
-        for layer in modules(module).values():
+        layers = modules(module).values()
+        # Batch norm's count would make each step look like one that changes the model.
+        self._counts = {id(count) for layer in layers if (count := layer._buffers.get(_COUNT)) is not None}
+        for layer in layers:
             if isinstance(layer, RNNBase):
                 layer.dropout = 0.0  # the caller puts the module back
 
@@ -35,7 +39,7 @@ class Steady(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         name, args, kwargs = getattr(func, "__name__", ""), list(args), dict(kwargs or {})
-        if name.rstrip("_") in _DROPOUTS and args:
+        if args and (name.rstrip("_") in _DROPOUTS or (name == "add_" and id(args[0]) in self._counts)):
             return args[0]
         if name == "scaled_dot_product_attention":
             args[4:5] = [0.0] * len(args[4:5])

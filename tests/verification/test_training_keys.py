@@ -96,3 +96,25 @@ def test_a_score_of_each_batch_is_found_whatever_its_name(lab):
     whole = torch.tensor(NUMBERS)
     assert result.verdicts == {"quality": "unstable"}
     assert only(result).correct == approx(1 - rms((whole % 3).tolist()) ** 2 / whole.var(unbiased=False).item())
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 8}], ids=["epochs", "steps"])
+def test_a_longer_fit_is_checked_on_one_epoch_and_its_hooks_see_its_length(lab, length):
+    def step(self, batch, i):
+        seen.add((self.trainer.max_epochs, self.trainer.max_steps))
+        assert len(steps) < 200
+        steps.append(i)
+        self.log("error", batch.square().mean().sqrt(), **EPOCH_ONLY)
+
+    seen, steps = set(), []
+    lab.trainer(logfix={"verify": True}, **length).fit(lab.module(training_step=step), numbers())
+    (finding,) = lab.logfix.findings
+    assert "rms" in finding.fix and len(seen) == 1
+
+
+def test_a_score_of_each_batch_is_found_behind_batch_norm(lab):
+    def step(self, batch, i):
+        self.log("quality", r2_score(self.norm(batch[:, None])[:, 0] + batch % 3, batch), **EPOCH_ONLY)
+
+    module = lab.module(training_step=step, norm=torch.nn.BatchNorm1d(1))
+    assert verify(module, numbers(), stage="train").verdicts == {"quality": "unstable"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from lightning_logfix._audit.advice import has_code
 from lightning_logfix._audit.report_text import show
 from lightning_logfix._audit.rules import RULES
+from lightning_logfix._audit.rules.values import TRY_VERIFY
 from lightning_logfix._lightning import trial_subject
 from lightning_logfix._lightning.run import Run
 from lightning_logfix._model.findings import Finding, Revision
@@ -44,6 +45,9 @@ def _revise(findings: list[Finding], outcome: Outcome, revision: Revision) -> No
             for finding in filter(is_guess, _varying_with("batches", of_key)):
                 revision.withdrawn.append(finding)
                 outcome.notes.append(f"Withdrawn: the {finding.rule} finding for {key.tag!r}, which is stable.")
+        for old in (f for f in of_key if judgement.verdict in ("random", "unchecked") and TRY_VERIFY in f.fix):
+            revision.withdrawn.append(old)
+            revision.added.append(replace(old, fix=old.fix.replace(TRY_VERIFY, "")))
         for new in (f for f in measured if (f.key, f.location) == (key.tag, key.location) and f not in placed):
             placed.append(new)
             _put_in_place(new, _varying_with(RULES[new.rule].varies_with, of_key), revision)

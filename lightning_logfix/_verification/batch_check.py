@@ -23,6 +23,7 @@ from lightning_logfix._verification.rehearsal import first_that_work
 from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
+from lightning_logfix._verification.sizes import is_padded
 
 _NOISE_RANGE = 0.01  # a larger relative error is not taken for rounding
 _BEST = {"best", "min", "max", "lowest", "highest"}
@@ -201,10 +202,12 @@ class BatchCheck:
         return judgement._replace(is_arbitrary=remedy is None and (cause.is_arbitrary or self._may_count_padding(key)))
 
     def _may_count_padding(self, key: Key) -> bool:
-        """The batches differ in shape, and no layer shows that a sample's output stays the same."""
+        """One batch has the most padding, and a score may count it even if the model's outputs are the same."""
         runs = list(zip((self._plan, self._uneven_plan), self._runs, strict=False))
-        widths = ({w for plan, run in runs for w in run.widths(i, plan[i])} for i in self.probes.loaders(key))
-        return not self.rounding.layers.were_compared and any(len(own) > 1 for own in widths)
+        return any(
+            is_padded([pair for plan, run in runs for pair in zip(map(len, plan[i]), run.by_loader[i], strict=True)])
+            for i in self.probes.loaders(key)
+        )
 
     def _is_best_of_another(self, key: Key) -> bool:
         """In each run it has another key's value, or one old best."""

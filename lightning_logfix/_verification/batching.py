@@ -73,6 +73,14 @@ class Samples:
         self._loader = copy.copy(self._loader)
         vars(self._loader)["dataset"] = dataset
 
+    def can_be_rebatched(self) -> bool:
+        """A DataLoader's subclass may ignore its batch sampler, as one that zips others does."""
+        if iterates_as(self._loader, DataLoader):
+            return True
+        planned = Planned(self._batches[:1])
+        next(iter(self.loader(planned)), None)  # type: ignore[call-overload]
+        return planned.was_read
+
     def draw(self, count: int, among: Batches | None = None, widest: int | None = None) -> Batches:
         """At most this many from across the set, in the user's order and batch size. Always the same ones.
 

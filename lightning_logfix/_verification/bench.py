@@ -181,7 +181,7 @@ class Bench:
         if memory.is_out_of_memory(result.error):
             memory.release(self.subject.device)
         if result.error is None and not all(
-            b.was_read and len(result.entries[i]) == len(b) for i, b in planned.items()
+            b.was_read and len(result.by_loader[i]) == len(b) for i, b in planned.items()
         ):
             result.error = CannotRun("the dataloader or the step forms the batches in its own way")
         return result

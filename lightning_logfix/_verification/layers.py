@@ -48,6 +48,5 @@ class LayerComparison:
                     whole = one.rows[call][1].nan_to_num(0, 0, 0)
                     error = (rows.nan_to_num(0, 0, 0) - whole[chosen]).square().mean() / whole.square().mean()
                     errors.append(float(error.sqrt().nan_to_num(0)))
-        self.were_compared = len(errors) > 1
         self.mixes_samples = max(errors) > max(_MOST_ROUNDING, tolerance)
         self.rounding = 0.0 if self.mixes_samples else max(errors)

@@ -113,7 +113,7 @@ class RankCheck:
             return replace(run, calls={}, sizes=[])
         frames = [(frame, line) for frame, line in traceback.walk_tb(run.error.__traceback__) if is_users(frame)]
         place = Location(f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}") if frames else None
-        return _Stopped(describe(run.error), place, bool(frames or run.entries))
+        return _Stopped(describe(run.error), place, bool(frames or run.sizes))
 
     def _agree(self, key: Key, runs: list[Measurement], reference: Measurement) -> bool:
         """On each rank that has the value, as a monitor runs on all of them."""

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -48,8 +49,10 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
     batches: list[object] = []
     sizes: list[int] = []
     is_all = True
-    for batch in loader:
-        if len(batches) >= limit or not (is_all := not batches or sum(sizes) + _size(batch) <= most):
+    with suppress(TypeError, NotImplementedError):  # it has no length
+        limit = min(limit, len(loader))  # Lightning reads no further
+    for batch in islice(loader, int(min(limit, 2**62))):
+        if not (is_all := not batches or sum(sizes) + _size(batch) <= most):
             break
         batches.append(copy.deepcopy(batch))
         sizes.append(_size(batch))

@@ -17,6 +17,7 @@ from lightning_logfix._reduce.device import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._verification.batching import Batches
 from lightning_logfix._verification.layers import LayerOutputs
+from lightning_logfix._verification.sizes import entries
 
 
 class BatchValue(NamedTuple):
@@ -36,8 +37,7 @@ class Measurement:
     calls: dict[str, list[BatchValue]] = field(default_factory=dict)
     by_rank: dict[str, list[Number]] = field(default_factory=dict)  # each rank's value of its own share
     sizes: list[dict[str, float]] = field(default_factory=list)  # for each batch, what `batch_size` could be
-    # By dataloader, the number of entries in each batch's largest tensor.
-    entries: dict[int, list[float]] = field(default_factory=partial(defaultdict, list))
+    by_loader: dict[int, list[dict[str, float]]] = field(default_factory=partial(defaultdict, list))  # the same
     layers: LayerOutputs = field(default_factory=LayerOutputs)
     changes_weights: bool = False  # or buffers
     was_cut_short: bool = False  # a callback's hook was broken off
@@ -45,8 +45,9 @@ class Measurement:
     error: Exception | None = None
 
     def widths(self, loader: int, batches: Batches) -> list[float]:
-        """Each batch's entries for one sample. They differ where `collate_fn` pads."""
-        return [count / len(batch) for batch, count in zip(batches, self.entries[loader], strict=False)]
+        """Each batch's entries for one sample, in its largest tensor. They differ where `collate_fn` pads."""
+        pairs = zip(batches, self.by_loader[loader], strict=False)
+        return [max(entries(sizes).values(), default=0) / len(batch) for batch, sizes in pairs]
 
 
 class Recorder(Watcher):
@@ -77,7 +78,7 @@ class Recorder(Watcher):
                     weight = values.size if call.signature.sizing == "implicit" else values.step_weight(call)
                     into.calls.setdefault(key.id, []).append(BatchValue(values.value(call), weight, len(into.sizes)))
         into.sizes.append(sizes := self._measure(event.batch))
-        into.entries[self._loader].append(max((n for name, n in sizes.items() if name.endswith(".numel()")), default=0))
+        into.by_loader[self._loader].append(sizes)
 
     def on_epoch_end(self, event: events.EpochEnded) -> None:
         into = self._into

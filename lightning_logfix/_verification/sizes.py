@@ -1,6 +1,6 @@
 """The numbers in a batch that could be the right `batch_size`, each with its expression."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from itertools import islice
 
@@ -32,9 +32,25 @@ def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
     sizes |= {f"{path}.size(1)": part.size(1) for path, part in tensors if part.ndim > 1}
     sizes |= {f"{path}.numel()": part.numel() for path, part in tensors}
     shifted = [(f"{path}[:, 1:]", part[:, 1:]) for path, part in tensors if part.ndim == 2]  # next tokens
-    for path, part in (*tensors, *shifted):
+    # Lengths and masks are sure to count. A real number may be 0 without being padding.
+    for path, part in sorted((*tensors, *shifted), key=lambda pair: pair[1].is_floating_point()):
         sizes |= {expression: float(count) for expression, count in _counts(path, part, padding)}
     return sizes
+
+
+def entries(sizes: Mapping[str, float]) -> dict[str, float]:
+    """Of each tensor in a batch with these sizes, by its path."""
+    return {name.removesuffix(".numel()"): count for name, count in sizes.items() if name.endswith(".numel()")}
+
+
+def is_padded(batches: Sequence[tuple[int, Mapping[str, float]]]) -> bool:
+    """A tensor has a row or a column for each sample, whose width differs. Each batch is its samples and its sizes."""
+    return any(
+        len({sizes[f"{path}.numel()"] / count for count, sizes in batches}) > 1
+        for path in entries(batches[0][1])
+        for side in (f"len({path})", f"{path}.size(1)")
+        if all(sizes.get(side) == count for count, sizes in batches)
+    )
 
 
 def _attributes(part: object) -> Iterator[tuple[str, object]]:

@@ -132,3 +132,10 @@ def test_half_precision_that_may_hide_an_error_withdraws_nothing(lab):
 
     fit(lab, evaluating(lab, step), numbers(4, [10 + i / 8 for i in range(40)]))
     assert "likely" in found(lab)["batch-averaged-metric", "f1"].message
+
+
+def test_a_finding_for_a_random_key_does_not_send_the_user_to_verify(lab):
+    module = evaluating(lab, lambda self, batch: self.log("rmse", (batch + torch.rand(len(batch))).norm()))
+    lab.trainer(logfix={"verify": True}).validate(module, numbers())
+    (finding,) = lab.logfix.findings
+    assert "reduce_fx='rms'" in finding.fix and "verify" not in finding.fix

@@ -215,3 +215,34 @@ def test_a_fix_names_the_batch_whatever_the_module_is_called(lab):
 
     result = verify(Module(), numbers(3, [1, 0, 0, 5, 7, 9, 0, 2, 30]))
     assert "batch_size=(rows != 0).sum()" in only(result).fix
+
+
+def uneven_rows(collate):
+    return DataLoader([torch.arange(1.0, 2 + i // 2) ** 2 for i in range(11)], batch_size=3, collate_fn=collate)
+
+
+def padded(rows):
+    lengths = torch.tensor([len(row) for row in rows])
+    return {"x": torch.ones(len(rows), 20), "y": pad_sequence(rows, batch_first=True), "lengths": lengths}
+
+
+def test_a_score_may_count_the_padding_of_targets_that_no_layer_sees(lab):
+    def step(self, batch):
+        self.log("error", (self.layer(batch["x"]) - batch["y"]).abs().mean())
+
+    finding = only(verify(evaluating(lab, step, layer=torch.nn.Linear(20, 1)), uneven_rows(padded)))
+    assert finding.correct is None
+
+
+def test_rows_that_are_joined_end_to_end_have_no_padding(lab):
+    def step(self, batch):
+        self.log("loss", batch["first"].mean() + batch["all"].mean())
+
+    loader = uneven_rows(lambda rows: {"first": torch.stack([row[0] for row in rows]), "all": torch.cat(rows)})
+    finding = only(verify(evaluating(lab, step), loader))
+    assert finding.correct == approx(1 + torch.cat(loader.dataset).mean().item())
+
+
+def test_lengths_are_the_batch_size_rather_than_targets_that_happen_not_to_be_0(lab):
+    module = evaluating(lab, lambda self, batch: self.log("loss", batch["y"].sum() / batch["lengths"].sum()))
+    assert "batch['lengths'].sum()" in only(verify(module, uneven_rows(padded))).fix

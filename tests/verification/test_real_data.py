@@ -167,3 +167,16 @@ def test_outputs_that_a_single_test_never_clears_are_no_finding(lab):
     assert lab.logfix.findings == []
     lab.trainer(logfix={"verify": True}).test(module, numbers(2, [1, 3, 8]), verbose=False)
     assert (only(lab.logfix).rule, only(lab.logfix).correct) == ("carried-over-value", 4)
+
+
+def test_a_dataloader_that_zips_others_is_split_like_ready_made_batches(lab):
+    class Zipped(DataLoader):
+        def __iter__(self):
+            return zip(self.dataset, itertools.cycle(self.dataset), strict=True)  # it fails beyond its length
+
+        def __len__(self):
+            return len(self.dataset)
+
+    result = verify(evaluating(lab, lambda self, batch: mean_and_rmse(self, batch[1])), Zipped(numbers()))
+    assert result.verdicts == {"mean": "stable", "error": "unstable"}
+    assert only(result).correct == approx(rms(NUMBERS))

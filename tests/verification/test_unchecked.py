@@ -13,7 +13,7 @@ BOTH = {"mean": "unchecked", "error": "unchecked"}
 
 class OwnBatches(DataLoader):
     def __iter__(self):
-        return iter(torch.tensor(NUMBERS).split(4))
+        return iter(list(super().__iter__())[::2])
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ _BESIDE_MAP = {
     "segm",
     "coco",
 }
+TRY_VERIFY = "# `LogFix(verify=True)` measures whether it is wrong, and prints the whole call.\n"
 _EXACT_REDUCTIONS = {"an RMSE": ("root", "rms"), "a perplexity": ("exponential", "geomean")}
 
 
@@ -162,8 +163,7 @@ class BatchAveragedMetric(Rule):
             return fix
         function, reduce_fx = _EXACT_REDUCTIONS[kind]
         # As code, the reduction would spoil a mean of the samples' scores, or hide that the weights are wrong.
-        return (
-            "# `LogFix(verify=True)` measures whether it is wrong, and prints the whole call.\n"
+        return TRY_VERIFY + (
             f"# The {function} of a batch's mean needs reduce_fx={reduce_fx!r}, and as batch_size the number of\n"
             "# samples or tokens that the mean is over. A mean of each sample's own score is right as it is."
         )

@@ -43,7 +43,7 @@ class BatchCheck:
         self._audits = [finding for run in self._runs for finding in run.findings]
         self._without_remedy: set[str] = set()  # the unstable keys that no arguments mend
         self._mended: list[Measurement] = []  # with the overrides that were found
-        self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], bench.subject.precision)
+        self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], self._repeats[0], bench.subject.precision)
         self.probes = Probes(bench, growth.plan, growth.one, self.rounding)
         self.advice = Advice(list(users.keys.values()), fixes, bench.subject.module, bench.overrides)
 

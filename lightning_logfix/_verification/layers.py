@@ -1,7 +1,7 @@
 """Notes what the model's layers give each sample, which shows the device's rounding, and outputs that mix samples."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -36,17 +36,23 @@ class LayerOutputs:
 
 
 class LayerComparison:
-    """Of the same samples in one large batch and in smaller ones."""
+    """Of the same samples in one large batch and in smaller ones. `repeat` is the same batches with two seeds."""
 
-    def __init__(self, one: LayerOutputs, others: Sequence[LayerOutputs], tolerance: float) -> None:
-        places = {repr(sample): place for place, sample in enumerate(one.samples)}
-        errors = [0.0]
-        for other in others:
-            chosen = [places.get(repr(sample), -1) for sample in other.samples]
-            for call, (shape, rows) in other.rows.items() if -1 not in chosen else ():
-                if call in one.rows and one.rows[call][0] == shape and rows.numel():
-                    whole = one.rows[call][1].nan_to_num(0, 0, 0)
-                    error = (rows.nan_to_num(0, 0, 0) - whole[chosen]).square().mean() / whole.square().mean()
-                    errors.append(float(error.sqrt().nan_to_num(0)))
-        self.mixes_samples = max(errors) > max(_MOST_ROUNDING, tolerance)
-        self.rounding = 0.0 if self.mixes_samples else max(errors)
+    def __init__(
+        self, one: LayerOutputs, others: Sequence[LayerOutputs], repeat: Sequence[LayerOutputs], tolerance: float
+    ) -> None:
+        random = {call for call, error in _errors(*repeat) if error > _MOST_ROUNDING / 10}  # as a VAE's decoder is
+        worst = max((error for other in others for call, error in _errors(one, other) if call not in random), default=0)
+        self.mixes_samples = worst > max(_MOST_ROUNDING, tolerance)
+        self.rounding = 0.0 if self.mixes_samples else worst
+
+
+def _errors(one: LayerOutputs, other: LayerOutputs) -> Iterator[tuple[tuple[int, int], float]]:
+    """For each call of a layer, how far the other's outputs are from those of the same samples in `one`."""
+    places = {repr(sample): place for place, sample in enumerate(one.samples)}
+    chosen = [places.get(repr(sample), -1) for sample in other.samples]
+    for call, (shape, rows) in other.rows.items() if -1 not in chosen else ():
+        if call in one.rows and one.rows[call][0] == shape and rows.numel():
+            whole = one.rows[call][1].nan_to_num(0, 0, 0)
+            error = (rows.nan_to_num(0, 0, 0) - whole[chosen]).square().mean() / whole.square().mean()
+            yield call, float(error.sqrt().nan_to_num(0))

@@ -17,16 +17,21 @@ NEGLIGIBLE = 1e-6  # a smaller difference needs a cause, as the value may be not
 class Rounding:
     """The tolerance follows the coarsest dtype that a layer has given or a call has logged.
 
-    It grows with what the layers are seen to round, as kernels may differ with the batch's shape.
+    It grows with what the layers are seen to round, as kernels may differ with the batch's shape. `repeat` is the same
+    batches with two seeds.
     """
 
-    def __init__(self, one: Measurement, others: Sequence[Measurement], precision: str) -> None:
+    def __init__(
+        self, one: Measurement, others: Sequence[Measurement], repeat: Sequence[Measurement], precision: str
+    ) -> None:
         runs = [one, *others]
         dtypes = {dtype for run in runs for dtype in run.layers.dtypes}
         if "16" in precision:
             dtypes.add(torch.bfloat16 if "bf16" in precision else torch.float16)
         self.relative = max((_HALF.get(dtype, _FLOAT32) for dtype in dtypes), default=_FLOAT32)
-        self.layers = LayerComparison(one.layers, [run.layers for run in others], 2 * self.relative)
+        self.layers = LayerComparison(
+            one.layers, [r.layers for r in others], [r.layers for r in repeat], 2 * self.relative
+        )
         self.relative = max(self.relative, min(5 * self.layers.rounding, max(_HALF.values())))
         # Where terms cancel, the error goes by their size, which single batches and small sets show.
         self._scales: dict[str, float] = {}

@@ -246,3 +246,13 @@ def test_rows_that_are_joined_end_to_end_have_no_padding(lab):
 def test_lengths_are_the_batch_size_rather_than_targets_that_happen_not_to_be_0(lab):
     module = evaluating(lab, lambda self, batch: self.log("loss", batch["y"].sum() / batch["lengths"].sum()))
     assert "batch['lengths'].sum()" in only(verify(module, uneven_rows(padded))).fix
+
+
+def test_a_layer_behind_sampled_noise_does_not_pass_for_one_that_mixes_samples(lab):
+    def step(self, batch):
+        self.log("sampled", self.decoder(batch[:, None] + torch.randn(len(batch), 1)).mean())
+        self.log("median", batch.median())
+
+    result = verify(evaluating(lab, step, decoder=torch.nn.Linear(1, 2)), numbers())
+    assert result.verdicts == {"sampled": "random", "median": "unstable"}
+    assert "layer" not in only(result).message and only(result).correct == torch.tensor(NUMBERS).median()

@@ -23,6 +23,7 @@ from lightning_logfix._verification.rehearsal import first_that_work
 from lightning_logfix._verification.remedies import Remedy, find_remedy
 from lightning_logfix._verification.result import Judgement, shown
 from lightning_logfix._verification.rounding import NEGLIGIBLE, Rounding, gap
+from lightning_logfix._verification.sizes import is_padded
 
 _NOISE_RANGE = 0.01  # a larger relative error is not taken for rounding
 _BEST = {"best", "min", "max", "lowest", "highest"}
@@ -42,7 +43,7 @@ class BatchCheck:
         self._audits = [finding for run in self._runs for finding in run.findings]
         self._without_remedy: set[str] = set()  # the unstable keys that no arguments mend
         self._mended: list[Measurement] = []  # with the overrides that were found
-        self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], bench.subject.precision)
+        self.rounding = Rounding(growth.one, [*growth.smaller, *self._runs], self._repeats[0], bench.subject.precision)
         self.probes = Probes(bench, growth.plan, growth.one, self.rounding)
         self.advice = Advice(list(users.keys.values()), fixes, bench.subject.module, bench.overrides)
 
@@ -207,10 +208,12 @@ class BatchCheck:
         return judgement._replace(is_arbitrary=remedy is None and (cause.is_arbitrary or self._may_count_padding(key)))
 
     def _may_count_padding(self, key: Key) -> bool:
-        """The batches differ in shape, and no layer shows that a sample's output stays the same."""
+        """One batch has the most padding, and a score may count it even if the model's outputs are the same."""
         runs = list(zip((self._plan, self._uneven_plan), self._runs, strict=False))
-        widths = ({w for plan, run in runs for w in run.widths(i, plan[i])} for i in self.probes.loaders(key))
-        return not self.rounding.layers.were_compared and any(len(own) > 1 for own in widths)
+        return any(
+            is_padded([pair for plan, run in runs for pair in zip(map(len, plan[i]), run.by_loader[i], strict=True)])
+            for i in self.probes.loaders(key)
+        )
 
     def _is_best_of_another(self, key: Key) -> bool:
         """In each run it has another key's value, or one old best."""

@@ -222,3 +222,44 @@ def test_a_score_of_each_image_or_query_is_no_finding(lab):
     for arguments in ({"batch_size": 1}, {"batch_sampler": [[0, 1, 2], [3, 4], [5, 6, 7, 8]]}):
         result = verify(module, DataLoader(torch.tensor(NUMBERS), **arguments))
         assert (result.verdicts, result.findings) == ({"psnr": "unchecked"}, [])
+
+
+def uneven_rows(collate):
+    return DataLoader([torch.arange(1.0, 2 + i // 2) ** 2 for i in range(11)], batch_size=3, collate_fn=collate)
+
+
+def padded(rows):
+    lengths = torch.tensor([len(row) for row in rows])
+    return {"x": torch.ones(len(rows), 20), "y": pad_sequence(rows, batch_first=True), "lengths": lengths}
+
+
+def test_a_score_may_count_the_padding_of_targets_that_no_layer_sees(lab):
+    def step(self, batch):
+        self.log("error", (self.layer(batch["x"]) - batch["y"]).abs().mean())
+
+    finding = only(verify(evaluating(lab, step, layer=torch.nn.Linear(20, 1)), uneven_rows(padded)))
+    assert finding.correct is None
+
+
+def test_rows_that_are_joined_end_to_end_have_no_padding(lab):
+    def step(self, batch):
+        self.log("loss", batch["first"].mean() + batch["all"].mean())
+
+    loader = uneven_rows(lambda rows: {"first": torch.stack([row[0] for row in rows]), "all": torch.cat(rows)})
+    finding = only(verify(evaluating(lab, step), loader))
+    assert finding.correct == approx(1 + torch.cat(loader.dataset).mean().item())
+
+
+def test_lengths_are_the_batch_size_rather_than_targets_that_happen_not_to_be_0(lab):
+    module = evaluating(lab, lambda self, batch: self.log("loss", batch["y"].sum() / batch["lengths"].sum()))
+    assert "batch['lengths'].sum()" in only(verify(module, uneven_rows(padded))).fix
+
+
+def test_a_layer_behind_sampled_noise_does_not_pass_for_one_that_mixes_samples(lab):
+    def step(self, batch):
+        self.log("sampled", self.decoder(batch[:, None] + torch.randn(len(batch), 1)).mean())
+        self.log("median", batch.median())
+
+    result = verify(evaluating(lab, step, decoder=torch.nn.Linear(1, 2)), numbers())
+    assert result.verdicts == {"sampled": "random", "median": "unstable"}
+    assert "layer" not in only(result).message and only(result).correct == torch.tensor(NUMBERS).median()

@@ -98,15 +98,6 @@ def test_a_score_of_each_batch_is_found_whatever_its_name(lab):
     assert only(result).correct == approx(1 - rms((whole % 3).tolist()) ** 2 / whole.var(unbiased=False).item())
 
 
-@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 12}], ids=str)
-def test_each_run_is_one_epoch_however_long_the_fit_was(lab, length):
-    def step(self, batch, i):
-        self.log("error", batch.square().mean().sqrt(), **EPOCH_ONLY)
-
-    lab.trainer(logfix={"verify": True}, **length).fit(lab.module(training_step=step), numbers())
-    assert only(lab.logfix).correct == approx(rms(NUMBERS))
-
-
 def test_a_warm_up_that_counts_the_steps_is_no_finding(lab):
     def step(self, batch, i):
         self.steps += 1
@@ -117,3 +108,25 @@ def test_a_warm_up_that_counts_the_steps_is_no_finding(lab):
     trainer = lab.trainer(logfix={"strict": True}, max_epochs=2)
     trainer.fit(lab.module(training_step=step, steps=0), numbers())
     assert lab.logfix.findings == [] and lab.values("batches") == [6, 6]
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_epochs": None, "max_steps": 8}], ids=["epochs", "steps"])
+def test_a_longer_fit_is_checked_on_one_epoch_and_its_hooks_see_its_length(lab, length):
+    def step(self, batch, i):
+        seen.add((self.trainer.max_epochs, self.trainer.max_steps))
+        assert len(steps) < 200
+        steps.append(i)
+        self.log("error", batch.square().mean().sqrt(), **EPOCH_ONLY)
+
+    seen, steps = set(), []
+    lab.trainer(logfix={"verify": True}, **length).fit(lab.module(training_step=step), numbers())
+    (finding,) = lab.logfix.findings
+    assert "rms" in finding.fix and len(seen) == 1
+
+
+def test_a_score_of_each_batch_is_found_behind_batch_norm(lab):
+    def step(self, batch, i):
+        self.log("quality", r2_score(self.norm(batch[:, None])[:, 0] + batch % 3, batch), **EPOCH_ONLY)
+
+    module = lab.module(training_step=step, norm=torch.nn.BatchNorm1d(1))
+    assert verify(module, numbers(), stage="train").verdicts == {"quality": "unstable"}

@@ -23,6 +23,7 @@ from lightning_logfix._lightning.interruptions import current_frames, module_of
 from lightning_logfix._lightning.overriding import replace
 
 _CSV_WRITER = type(csv.writer(io.StringIO()))
+_WITH_CACHES = ("torch.utils.data", "torch._inductor", "multiprocessing.util")  # they remember their files
 _CHANGES = {
     os: ("remove", "unlink", "rmdir", "mkdir", "makedirs"),
     shutil: ("rmtree",),
@@ -64,8 +65,7 @@ def harmless(folder: Path, owners: Iterable[object]) -> Iterator[None]:
                     held.writer = csv.writer(io.StringIO())
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()  # a handler may have a file
-        undo.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
-        tempfile.tempdir = str(folder)
+        stand_in(tempfile, "gettempdir", guard.temporary_folder)
         for owner in (builtins, io, Path):
             stand_in(owner, "open", guard.open)
         stand_in(torch, "save", guard.save)
@@ -98,8 +98,11 @@ class _Guard:
         self._copies: dict[str, str] = {}  # by the path that a hook has written
 
     def _is_hook(self) -> bool:
-        loads_data = (module_of(frame).startswith("torch.utils.data") for frame in current_frames())
-        return threading.get_ident() == self._thread and not any(loads_data)
+        is_cache = (module_of(frame).startswith(_WITH_CACHES) for frame in current_frames())
+        return threading.get_ident() == self._thread and not any(is_cache)
+
+    def temporary_folder(self, stock: Callable[..., object]) -> object:
+        return self._folder if self._is_hook() else stock()
 
     def _users(self, path: object) -> str | None:
         """The full path, if a hook must not change it."""

@@ -4,6 +4,8 @@ import csv
 import logging
 import shutil
 import socket
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -156,3 +158,17 @@ def test_files_that_are_already_open_get_no_line(lab):
         lab.trainer(logfix={"verify": True}).validate(module, numbers(11), verbose=False)
     logger.removeHandler(handler)
     assert [len(Path(name).read_text().split()) for name in ("lines.txt", "rows.csv", "log.txt")] == [2, 2, 2]
+
+
+def test_a_hook_may_use_temporary_files_and_another_threads_outlast_the_runs(lab):
+    def step(self, batch):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder) / "batch").write_text(str(batch.mean().item()))
+            assert path.exists()
+            self.log("mean", float(path.read_text()))
+        others.append(pool.submit(tempfile.TemporaryDirectory).result())
+
+    others = []
+    with ThreadPoolExecutor(1) as pool:
+        assert verify(evaluating(lab, step), numbers(11)).verdicts == {"mean": "stable"}
+    assert all(Path(folder.name).is_dir() for folder in others)

@@ -167,8 +167,8 @@ class BatchCheck:
         bench, mixes = self._bench, self.rounding.layers.mixes_samples
         if remedy is None and mixes and any(bench.samples[index].is_split for index in self.probes.loaders(key)):
             return "its ready-made batches cannot be split without changing the model's outputs"
-        if remedy is None and self._is_a_mean_of_units(key):
-            return "each batch is one sample or one group, whose mean score may be meant"
+        if (remedy is None or key.reduction != "mean") and self._has_one_value_a_unit(key):
+            return "each batch is one sample or one group, whose own score may be meant"
         if self.probes.follows_the_position(key, error):
             return "it changes from step to step on the same batch, as a count or a schedule does"
         if not bench.subject.training:
@@ -181,7 +181,7 @@ class BatchCheck:
             return "training makes it depend on its batch, as batch statistics or a contrastive loss do"
         return "the step changes the model's weights or buffers" if self._users.changes_weights else None
 
-    def _is_a_mean_of_units(self, key: Key) -> bool:
+    def _has_one_value_a_unit(self, key: Key) -> bool:
         """Such as a Dice score for each image, or a ranking score for each query of a batch sampler."""
         own = [self._bench.samples[index] for index in self.probes.loaders(key)]
         weights = {call.weight for call in self._users.calls.get(key.id, ())}

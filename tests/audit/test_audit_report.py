@@ -81,10 +81,10 @@ def test_a_key_mended_by_keys_is_silent(lab):
 def test_strict_raises_after_everything_is_saved(lab):
     table = lab.loggers.CSVLogger(lab.folder)
     with pytest.raises(LogFixError, match=r"1 finding\.\n.*batch-averaged-metric"):
-        fit(lab, mistake, 2, lab.checkpoint(), logger=table, logfix={"strict": True})
+        fit(lab, mistake, 2, lab.checkpoint(), logger=table, logfix={"strict": True, "verify": False})
     assert (csv_rows(table)[0]["f1"], (lab.folder / "2.ckpt").exists()) == (0.5, True)
     with pytest.raises(LogFixError):
-        fit(lab, mistake, 2, fast_dev_run=2, logfix={"strict": True})
+        fit(lab, mistake, 2, fast_dev_run=2, logfix={"strict": True, "verify": False})
 
 
 @pytest.mark.filterwarnings("error::lightning_logfix.LogFixWarning")

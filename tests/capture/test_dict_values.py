@@ -54,7 +54,7 @@ def test_a_printed_fix_does_not_take_the_dict_for_the_entry(lab):
     def step(self, batch, i):
         self.log("scores", {"rmse": batch.square().mean().sqrt(), "n": batch.mean()})
 
-    fit(lab, losses, 1, validation=[1, 7], module={"validation_step": step})
+    fit(lab, losses, 1, validation=[1, 7], module={"validation_step": step}, logfix={"verify": True})
     assert [finding.fix for finding in lab.logfix.findings] == ["LogFix(keys={'scores/rmse': {'reduce_fx': 'rms'}})"]
     keys = {"scores/rmse": {"reduce_fx": "rms"}}
     fit(lab, losses, 1, validation=[1, 7], module={"validation_step": step}, logfix={"keys": keys})

@@ -65,7 +65,7 @@ def test_github_gets_an_annotation_on_the_line(lab, capsys, monkeypatch, strict)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_WORKSPACE", __file__.rsplit("/", 2)[0])
     with pytest.raises(LogFixError) if strict else warnings.catch_warnings():
-        fit(lab, step, 2, logfix={"strict": strict})
+        fit(lab, step, 2, logfix={"strict": strict, "verify": False})
     (command,) = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("::")]
     level = "error" if strict else "warning"
     assert command.startswith(f"::{level} file=output/test_summary.py,line={LINE},title=LogFix batch-averaged-metric::")

@@ -102,3 +102,8 @@ class StatefulBatches:
 
     def load_state_dict(self, state):
         self.position = state["position"]
+
+
+needs_exact_loader_state = pytest.mark.skipif(
+    RELEASE < (2, 5), reason="older releases resume a dataloader's state one batch off, or not at all"
+)

@@ -5,13 +5,14 @@ import textwrap
 import pytest
 from applying import Script, is_comment, mend
 from sklearn.metrics import precision_score, r2_score
+from support import needs_torchmetrics_1
 from torchmetrics import R2Score
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 HEADER = """
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import *
-from torchmetrics.classification import *
+from torchmetrics.classification import BinaryAccuracy, BinaryPrecision
 grad_norm = L.utilities.grad_norm
 """
 
@@ -46,6 +47,7 @@ def errors(end, training=False):
     ],
 )
 @pytest.mark.parametrize(("mode", "training"), [("fix", True), ("audit", True), ("fix", False)])
+@needs_torchmetrics_1
 def test_a_value_made_from_a_metric_that_is_never_reset(lab, mode, training, value, stale, right):
     source = errors(f"self.log('v', {value})", training)
     assert [finding.key for finding in Script(source, mode, path=None)(lab).findings] == ["v"]  # with no source to read
@@ -271,6 +273,7 @@ def test_gradients_of_the_batch_itself(lab, step, fit, init):
 
 
 @pytest.mark.parametrize("value", ["self.m.compute()", "self.m.compute().clone()"])
+@needs_torchmetrics_1
 def test_a_per_class_result_is_refused_with_the_way_to_log_it(lab, value):
     with pytest.raises(ValueError, match=r"(?i)log the Metric object itself") as error:
         Script(errors(f"self.log('v', {value})"))(lab)

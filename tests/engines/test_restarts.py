@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pytest import approx
-from support import EPOCH_ONLY, NAMESPACE, RELEASE, ROOT, StatefulBatches, csv_rows
+from support import EPOCH_ONLY, NAMESPACE, ROOT, StatefulBatches, csv_rows, needs_exact_loader_state
 from torchmetrics import SumMetric
 
 from lightning_logfix._regression.lab import data
@@ -22,7 +22,7 @@ from lightning_logfix._regression.lab import data
 SAMPLES = [float(n * n) for n in range(1, 17)]
 MEAN, TOTAL = sum(SAMPLES) / 16, sum(SAMPLES)
 VALIDATION = [10.0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 33]  # its mean is 8, and two ranks repeat the 10
-pytestmark = pytest.mark.skipif(RELEASE < (2, 2), reason="Lightning restores a dataloader's state from 2.2 on")
+pytestmark = needs_exact_loader_state
 
 
 def module_for(lab, **hooks):

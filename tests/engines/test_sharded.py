@@ -9,7 +9,7 @@ import pytest
 import torch
 from engines.strategies import ENGINES, engine_or_skip
 from pytest import approx
-from support import EPOCH_ONLY, StatefulBatches, logs
+from support import EPOCH_ONLY, StatefulBatches, logs, needs_exact_loader_state
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
@@ -140,6 +140,7 @@ def resumes(name, lab):
 
 
 @ALL
+@needs_exact_loader_state
 def test_a_resume_in_mid_epoch_and_a_requeue_are_exact(on_ranks, name):
     right = [[(16, sum(SAMPLES) / 16)], [(16, 16)], [(16, sum(SAMPLES))]]
     assert on_ranks(partial(resumes, name), engine_or_skip(name).ranks)[0] == (right, right, right)
@@ -216,6 +217,7 @@ def changes_mesh(lab):
     return seen
 
 
+@needs_exact_loader_state
 def test_a_resume_on_another_mesh_is_exact(on_ranks):
     engine_or_skip("fsdp2")
     assert on_ranks(changes_mesh)[0] == [[[(16, sum(SAMPLES) / 16)], [(16, 16)], [(16, sum(SAMPLES))]]] * 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytest import approx
 from sklearn.metrics import confusion_matrix, f1_score, log_loss, precision_recall_fscore_support, roc_auc_score
-from support import StatefulBatches
+from support import StatefulBatches, needs_exact_loader_state
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_f1_score
@@ -217,6 +217,7 @@ def test_a_sanity_check_that_lacks_a_class_only_warns(lab, mode):
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])
+@needs_exact_loader_state
 def test_a_resumed_epoch_has_all_its_samples(lab, step):
     def logging(self, batch, i):
         names = np.array([f"n{x:.0f}" for x in batch])
@@ -233,6 +234,7 @@ def test_a_resumed_epoch_has_all_its_samples(lab, step):
     assert [lab.values(f"k/{name}") for name in "xnr"] == [[9, 9], [5, 5], [92, 92]]
 
 
+@needs_exact_loader_state
 def test_a_checkpoint_that_cannot_hold_the_arguments_gives_no_partial_value(lab):
     def module():
         return lab.module(training_step=lambda self, batch, i: self.log("k", over_epoch(len, [{i}])))

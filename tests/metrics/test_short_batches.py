@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EPOCH_ONLY, StatefulBatches, found
+from support import EPOCH_ONLY, StatefulBatches, found, needs_exact_loader_state
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 from torchmetrics import MeanMetric, MinMetric
 
@@ -149,7 +149,7 @@ def test_batches_of_any_size_and_dataloaders_with_different_ones(lab):
     assert validated(lab, pooled, [data([1] * 8, 4), data([6, 6], 2)], loss=MeanMetric()) == {"v": 2}
 
 
-@pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.parametrize("step", [1, 2, pytest.param(3, marks=needs_exact_loader_state)])
 def test_a_mean_metric_through_a_resume(lab, step):
     def fit(*callbacks, **arguments):
         loader = StatefulBatches([2] * 6 + [16], 3)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import StatefulBatches
+from support import StatefulBatches, needs_exact_loader_state
 from torchmetrics import SumMetric
 
 from lightning_logfix import LogFixError, over_epoch
@@ -112,6 +112,7 @@ def resumed(lab):
     ]
 
 
+@needs_exact_loader_state
 def test_a_resume_keeps_each_ranks_samples(on_ranks):
     assert on_ranks(resumed)[0] == [[70], [70, 70], [70, 70]]
 

@@ -125,7 +125,7 @@ def _refilled(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[
     filled = {name: _refilled(own, first[name], source[name], sizes) for name, own in inner.items()}
     if all(filled[name] is own for name, own in inner.items()):
         return parts
-    return [_rebuilt(part, {name: own[index] for name, own in filled.items()}) for index, part in enumerate(parts)]
+    return [rebuilt(part, {name: own[index] for name, own in filled.items()}) for index, part in enumerate(parts)]
 
 
 def _refilled_array(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[Any]:
@@ -156,7 +156,8 @@ def _names(container: Any) -> list[Any]:
     return list(container if isinstance(container, Mapping) else range(len(container)))
 
 
-def _rebuilt(container: Any, entries: dict[Any, Any]) -> object:
+def rebuilt(container: Any, entries: dict[Any, Any]) -> object:
+    """A tuple, list or mapping of the same type, with these entries in place of its own."""
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(entries.values())
     container = copy.copy(container)

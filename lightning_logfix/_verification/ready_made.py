@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_logfix._lightning.refilling import rebuilt
 from lightning_logfix._verification.result import CannotRun
 
 
@@ -48,14 +49,15 @@ class _Copies(list[Any]):
 def _of_batches(loader: Any, most: int, limit: float) -> Collected:
     batches: list[object] = []
     sizes: list[int] = []
-    is_all = True
+    is_all, count = True, 0
     with suppress(TypeError, NotImplementedError):  # it has no length
         limit = min(limit, len(loader))  # Lightning reads no further
     for batch in islice(loader, int(min(limit, 2**62))):
-        if not (is_all := not batches or sum(sizes) + _size(batch) <= most):
+        count += (size := _size(batch))
+        if not (is_all := not batches or count <= most):
             break
         batches.append(copy.deepcopy(batch))
-        sizes.append(_size(batch))
+        sizes.append(size)
     # Batches that are padded to different lengths cannot be joined, so the commonest shape stands for all.
     shapes = [repr(_shape(batch, size)) for batch, size in zip(batches, sizes, strict=True)]
     samples_of: Counter[str] = Counter()
@@ -118,11 +120,7 @@ def _joined(rows: Sequence[tuple[Any, int, int]]) -> object:
     first, size, _ = rows[0]
     if (children := _children(first)) is not None:
         joined = {name: _joined([(part[name], *place) for part, *place in rows]) for name in children}  # type: ignore[misc]
-        if not isinstance(first, Mapping):
-            return getattr(first, "_make", type(first))(joined.values())
-        batch: Any = copy.copy(first)
-        batch.update(joined)
-        return batch
+        return rebuilt(first, joined)
     if not _has_rows(first, size):
         return copy.deepcopy(first)
     entries = [part[row] for part, _, row in rows]

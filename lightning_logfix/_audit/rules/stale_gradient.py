@@ -75,9 +75,10 @@ class StaleGradient(Rule):
         if values:  # a key may be logged only every so many batches
             self._last, self._due = self._batch, self._batch + (self._batch - self._last if self._last >= 0 else 1)
         self._batch += 1
-        if (values and before) or self._batch == max(self._due, 1):
+        next_is_due = self._batch == max(self._due, 1)
+        if (values and before) or next_is_due:
             now, self._taken = self._measure(), self._taken + bool(before)
-            self._before = now if self._batch == max(self._due, 1) else []
+            self._before = now if next_is_due else []
         if values and before and now:
             self._samples.append(_Sample(values, before, now))
         self._update_watch()
@@ -107,10 +108,8 @@ class StaleGradient(Rule):
 
     def _fix(self, key: Key, is_norm: bool) -> str:
         """Moves the call. It cannot take the step's variables along, but the norm of all gradients needs none."""
-        site, words = (
-            self.advice.site(key),
-            self.advice.in_words(key, f"work {key.name!r} out, and log it, in `{_HOOK}`"),
-        )
+        site = self.advice.site(key)
+        words = self.advice.in_words(key, f"work {key.name!r} out, and log it, in `{_HOOK}`")
         if not (site and site.function and site.owner and site.is_statement and site.receiver == "self"):
             return words
         is_own = is_norm and site.method == "log" and len(self.advice.siblings(key)) == 1

@@ -183,7 +183,14 @@ def oldest(session):
         session.error("expected stock 0 and LogFix 1")
     run(*PYTEST, *(session.posargs or QUICK))
     if not session.posargs:  # these lean most on torch.distributed
-        run(*PYTEST, "-m", "slow", "tests/sync/test_signal_handlers.py", "tests/sync/test_padding.py")
+        run(
+            *PYTEST,
+            "-m",
+            "slow",
+            "tests/sync/test_signal_handlers.py",
+            "tests/sync/test_padding.py",
+            "tests/sync/test_padding_outputs.py",
+        )
 
 
 @nox.session

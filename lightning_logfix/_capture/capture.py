@@ -66,6 +66,8 @@ class Capture:
         self.batch: object = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
         self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # mends Lightning's guess of it
+        self._unweighed: Number | None = None  # that guess, until `pack` has passed it through `weight`
+        self._last_guess: Number | None = None
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
         self.watches_state = False  # only with accumulation, to keep the cost off other runs
         self.watches_metrics = False  # a value may be a Metric's result
@@ -79,7 +81,7 @@ class Capture:
         """The calls that follow belong to this stage and dataloader."""
         self._listener, self._training, self._loader = listener, training, loader
         self._sites = self._scopes.setdefault((training, loader), Sites())
-        self._fast, self._latest = self._sites.fast, self._sites.latest
+        self._fast, self._latest, self._last_guess = self._sites.fast, self._sites.latest, None
 
     def name_loaders(self, names: dict[int, str]) -> None:
         """For the evaluation that follows."""
@@ -254,14 +256,25 @@ class Capture:
         """The calls made since the last `pack`. The caller holds the lock."""
         if self.traced is not None:
             self.take_traced()
+        if (guess := self._unweighed) is not None:
+            self.size, self._unweighed = self.weight(self.batch, guess), None
         return self.buffer.pack(self.size)
 
-    @dynamo.eager
+    @dynamo.never_compiled
     def _infer_size(self, key: Key | None) -> None:
-        if key is None or self.batch is None:
+        """Get Lightning's guess of the batch size. It is the first tensor's length, so a repeat needs no search."""
+        if key is None or (batch := self.batch) is None:
             return
+        first = batch[0] if type(batch) in (list, tuple) and batch else batch
+        if type(first) is Tensor and first.ndim and not first.is_nested and first.size(0) == self._last_guess:
+            self.size = self._unweighed = self._last_guess
+        else:
+            self._search_size(key)
+
+    @dynamo.eager
+    def _search_size(self, key: Key) -> None:
         try:
-            self.size = self.weight(self.batch, self._module.batch_size(self.batch))
+            self.size = self._unweighed = self._last_guess = self._module.batch_size(self.batch)
         except self._module.misconfiguration as error:
             if key.on_epoch:  # else a synced step key, which stock accepts
                 place = f" ({key.location})" if key.location else ""
@@ -384,9 +397,9 @@ class SideCapture(Capture):
                 pass
 
     @dynamo.eager
-    def _infer_size(self, key: Key | None) -> None:
+    def _search_size(self, key: Key) -> None:
         with suppress(Exception):
-            super()._infer_size(key)
+            super()._search_size(key)
 
     @dynamo.eager
     def _log_slowly(self, raw: RawCall, value: object, batch_size: object, step_value: object = ...) -> None:

@@ -247,9 +247,20 @@ class Mending:
             # All ranks must treat it alike, since it syncs.
             if not metric_state.updates(source.metric) and all(key_id in totals for totals in by_rank):
                 self._note_logged(source.metric)
+        self._note_unlogged_means()
         self._sources.clear()
         self.results.end_epoch()
         self._computed, self._offered, self._mended, self.made = {}, {}, {}, set()
+
+    def _note_unlogged_means(self) -> None:
+        """List each weighed `MeanMetric` that no key holds, as a key may have been derived from it."""
+        stage = self._stage
+        held = [*stage.metrics.objects(), *(found.source.metric for found in self._computed_keys().values())]
+        unlogged = set(self.means.known()) - set(map(id, metric_state.holders(held)))
+        if unlogged and not (stage.training or stage.at.sanity):
+            for path, metric in self._control.all_metrics().items():
+                if id(metric) in unlogged and self.means.is_uneven(metric):
+                    self._changes.note_other(f"self.{path}", "weight", _BY_SAMPLES)
 
     def saved_results(self) -> tuple[dict[str, SavedResult], list[str]]:
         """For a checkpoint, and the keys whose state it cannot hold."""
@@ -280,6 +291,6 @@ class Mending:
             if path in metrics and (state := metric_state.joined(metrics[path], [state for *_, state in parts])):
                 with metric_state.preserved(metric := metrics[path]):  # this brings it to the Metric's device
                     metric_state.load(metric, state)
-                    self.results.sources[key_id] = Source(metric, tuple(entry), metric_state.snapshot(metric))
+                    self.results.take_over(key_id, Source(metric, tuple(entry), metric_state.snapshot(metric)))
             else:
                 self._stage.withhold(key_id, "its Metric has changed, is gone, or cannot be merged over ranks")

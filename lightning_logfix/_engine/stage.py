@@ -161,8 +161,9 @@ class Stage(ABC):
             if self.training and self.steps.open is not None:
                 self.steps.open.ran = False
             self._close_batch()
-        self._collect()
-        self.capture.buffer.rewind()
+        if self.capture.buffer.calls or self.capture.traced is not None:
+            self._collect()
+            self.capture.buffer.rewind()
 
     @changes_everything
     def end_batch(self) -> None:

@@ -109,8 +109,8 @@ class LogFolders:
                 if (writer := csv_writer.writer_of(logger)) is None:
                     continue
                 if writer.earlier_rows():
-                    changes.note_file(
-                        os.path.basename(writer.files.path), "kept the rows of earlier runs, which stock erases"
+                    changes.note_other(
+                        os.path.basename(writer.files.path), "file", "kept the rows of earlier runs, which stock erases"
                     )
                 if view.fitting:
                     self._files.append(CsvRewind(writer, view, continues, undo))

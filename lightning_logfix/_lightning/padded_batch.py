@@ -87,11 +87,12 @@ def restorer(metrics: Iterable[Metric]) -> Callable[[], None]:
 
 @contextmanager
 def without_last_sample(
-    module: Module, metrics: Mapping[str, Metric], size: int, spared: dict[str, bool]
+    module: Module, metrics: Mapping[str, Metric], size: int, spared: dict[str, bool], void: set[int]
 ) -> Iterator[None]:
     """In a whole batch of this size, updates lose their last sample, if each argument has one entry for each sample.
 
-    `spared` gets, by each Metric's path, whether all its updates have.
+    `spared` gets, by each Metric's path, whether all its updates have. `void` gets the ids of those that have
+    been given nothing but that sample.
     """
     restorers = {path: restorer([metric]) for path, metric in metrics.items() if size == 1}
     is_cut = False  # a wrapper passes its arguments on to the Metrics inside
@@ -103,6 +104,8 @@ def without_last_sample(
             cut = None if is_cut else _cut(metric, args, kwargs, size)
             if is_cut or cut or metric._defaults:
                 spared[path] = spared.get(path, True) and (is_cut or cut is not None)
+            if size == 1:
+                (void.add if spared.get(path) else void.discard)(id(metric))
             if cut is None or size == 1:  # a Metric may not take no sample, so its state is put back instead
                 return update(*args, **kwargs)
             is_cut = True

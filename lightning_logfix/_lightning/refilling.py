@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import CatMetric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_logfix._lightning.evening import placed
 
@@ -34,6 +36,13 @@ class Batch(NamedTuple):
 
     samples: int
     added: dict[_Path, Added]
+
+    def has_samples(self) -> bool:
+        """Tell whether a list has got an entry, or a row, for each sample."""
+        lengths: list[int] = []
+        for entries, start, stop in self.added.values():
+            lengths += [stop - start, *_lengths(entries[start:stop][:1])]
+        return any(length and length % self.samples == 0 for length in lengths)
 
 
 class _Sizes(NamedTuple):
@@ -164,3 +173,30 @@ def rebuilt(container: Any, entries: dict[Any, Any]) -> object:
     for name, entry in entries.items():
         container[name] = entry
     return container
+
+
+def _lengths(outputs: Iterable[Any]) -> Iterator[int]:
+    for output in outputs:
+        if isinstance(output, Tensor | np.ndarray):
+            yield from output.shape[:1]
+        elif isinstance(output, list | tuple | Mapping):
+            yield from [len(output)] * isinstance(output, list)
+            yield from _lengths(output.values() if isinstance(output, Mapping) else output[:_MAX_WIDTH])
+
+
+def first_rows(metrics: Mapping[str, CatMetric], samples: int) -> dict[str, Tensor]:
+    """By path, the first sample's rows in each Metric that has equally many for each of the samples."""
+    rows = {path: _rows(metric) for path, metric in metrics.items()}
+    fitting = {path: count // samples for path, count in rows.items() if count and samples and count % samples == 0}
+    return {path: dim_zero_cat(metrics[path].value)[:each].to("cpu", copy=True) for path, each in fitting.items()}
+
+
+def refill_metrics(metrics: Mapping[str, CatMetric], samples: int, repeat: Mapping[str, Tensor]) -> None:
+    """Add the repeat's rows to the Metrics that lack just those. Their results may be paired with a list."""
+    for path, rows in repeat.items():
+        if path in metrics and _rows(metrics[path]) == len(rows) * (samples - 1):
+            metrics[path].update(rows.to(metrics[path].device))
+
+
+def _rows(metric: CatMetric) -> int:
+    return sum(len(entry) if entry.ndim else 1 for entry in metric.value)

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
+from torchmetrics import CatMetric
 
 from lightning_logfix._engine.evaluation import Evaluation
 from lightning_logfix._engine.state import IN_BATCH, Phase
@@ -130,6 +131,21 @@ class PaddingDropper:
             self._take_gathers()
             self.is_uneven = GATHERS.is_uneven = True
             self._refill_outputs()
+        if self._stage.repeats.may_be_paired:
+            self._refill_metrics()
+
+    def _refill_metrics(self) -> None:
+        """Give each `CatMetric` the repeat that the lists have, so that their lengths match as in stock."""
+        metrics, paddings = self._cat_metrics(), {loader: now.padding for loader, now in self._passes.items()}
+        sources = {(loader, p.rank): p.samples - p.mine for loader, p in paddings.items() if p.rank < p.repeats}
+        own = {place: refilling.first_rows(metrics, samples) for place, samples in sources.items()}
+        firsts = {place: rows for sent in self._exchange.send(Topic.OUTPUTS, own) for place, rows in sent.items()}
+        for loader, padding in paddings.items():
+            if padding.mine:
+                refilling.refill_metrics(metrics, padding.samples, firsts.get((loader, padding.source), {}))
+
+    def _cat_metrics(self) -> dict[str, CatMetric]:
+        return {path: metric for path, metric in self._view.all_metrics().items() if isinstance(metric, CatMetric)}
 
     def _refill_outputs(self) -> None:
         """The ranks whose first sample is repeated send their first batch's outputs to the others."""
@@ -247,6 +263,8 @@ class PaddingDropper:
         if lists is not None:
             added = refilling.added_since(lists, refilling.lists_of(self._owners()))
             now.outputs[now.index] = refilling.Batch((now.sampler or now.padding).size_of(now.index), added)
+            if now.index == 0 and now.outputs[0].has_samples() and self._cat_metrics():
+                self._stage.repeats.may_be_paired = True
         if GATHERS.evener.fills != fills:  # it was too late to break the short batch off
             now.habits.needs_whole = _GATHERS
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)
@@ -272,7 +290,7 @@ class PaddingDropper:
         progress = view.trainer._evaluation_loop.batch_progress
         outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
         self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
-        before, remaining = dict(left_out), sum(map(padding.size_of, range(padding.batches))) - 1
+        before, remaining = dict(left_out), padding.samples - 1
         left_out[remaining] = padding.repeats
         self._is_short = self._may_repeat = True
         try:
@@ -333,7 +351,8 @@ class PaddingDropper:
             self._stage.padded_batches[loader] = now.index
             run()
         else:
-            trimming = without_last_sample(view.module, view.all_metrics(), padding.last_batch_size, spared)
+            void = self._stage.mending.results.void
+            trimming = without_last_sample(view.module, view.all_metrics(), padding.last_batch_size, spared, void)
             self._stage.epoch.repeat = padding.last_batch_size
             with ExitStack() as undo:
                 self._on_open = [partial(undo.enter_context, trimming)]

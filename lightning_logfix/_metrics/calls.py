@@ -126,9 +126,10 @@ class _MeanUpdate(_Update):
     def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value = args[0] if args else kwargs.get("value")
         weight = args[1] if len(args) > 1 else kwargs.get("weight")
-        is_one = isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
+        is_one = isinstance(value, (int, float)) or getattr(value, "shape", None) in ((), (1,), (1, 1))
         given = self.compute.given = _copied(value) if is_one and weight is None else None
-        self.calls.means.append((self.metric, given))
+        # With a dimension, it may be the one sample that a mask has picked.
+        self.calls.means.append((self.metric, None if getattr(given, "ndim", 0) else given))
 
 
 def _kept(state: object, can_merge: bool) -> object:

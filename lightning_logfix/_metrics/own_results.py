@@ -123,7 +123,9 @@ class OwnResults:
         self.plain: set[str] = set()  # the keys that have had any other value, in any epoch
         self.sources: dict[str, Source] = {}
         self.partial: set[str] = set()  # their states lack a batch of this epoch
+        self.void: set[int] = set()  # the ids of the Metrics to which this batch has given only a repeated sample
         self._open: list[_Call] = []
+        self._several: set[str] = set()  # the keys of a `MeanMetric` that has got several values, or a weight, at once
         self._altered: dict[str, Tensor] = {}  # whether the user changed the value in place before logging it
         self._looked_at = 0
 
@@ -141,7 +143,14 @@ class OwnResults:
             self._altered[key.id] = altered | self._altered[key.id] if key.id in self._altered else altered
             self.sources.setdefault(key.id, Source(metric, entry))
             self._open.append(_Call(key, result))
+            if is_plain_mean(metric) and result[4] is None:
+                self._several.add(key.id)
         return True
+
+    def take_over(self, key_id: str, source: Source) -> None:
+        """Go on from a checkpoint's state."""
+        self.sources[key_id] = source
+        self._several.add(key_id)
 
     def drop_batch(self) -> None:
         self._open = []
@@ -159,8 +168,9 @@ class OwnResults:
         """Merge the batch's states into the epoch's. Keys that come from the same calls keep sharing one."""
         calls, self._open, self._looked_at = self._open, [], 0
         merged: dict[tuple[int, int], tuple[MetricState | None, MetricState]] = {}
+        void, self.void = self.void, set()
         for key, result in calls:
-            if (source := self.sources.get(key.id)) is None or key.id in self.partial:
+            if (source := self.sources.get(key.id)) is None or key.id in self.partial or id(source.metric) in void:
                 continue
             try:
                 if (slot := (id(source.state), id(result))) not in merged:
@@ -173,6 +183,8 @@ class OwnResults:
     def whole(self) -> dict[str, Source]:
         """The keys whose state stands for all that was logged. Reads the device."""
         ids = [i for i, source in self.sources.items() if source.state is not None and i not in self.partial]
+        # One value a batch may be the batch's mean, and the key's own weights are then right.
+        ids = [i for i in ids if i in self._several or not is_plain_mean(self.sources[i].metric)]
         flags = [self._altered[i] for i in ids if i in self._altered]
         altered = iter(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else ())
         return {i: self.sources[i] for i in ids if not (i in self._altered and next(altered))}
@@ -185,13 +197,13 @@ def _is_a_score(result: BatchResult) -> bool:
     """An aggregation only passes a value through. Retrieval indexes often start anew in each batch."""
     metric, unweighted_value = result[0], result[4]
     if is_plain_mean(metric):
-        return unweighted_value is None
+        return not isinstance(unweighted_value, int | float) and getattr(unweighted_value, "ndim", 1) > 0
     return not isinstance(metric, BaseAggregator | RetrievalMetric) and metric_state.has_only_states(metric)
 
 
 def _with_batch(source: Source, states: dict[str, Any], arguments: Arguments | None) -> MetricState:
     metric, earlier = source.metric, source.state
-    if earlier is not None and arguments is not None:
+    if earlier is not None and arguments is not None and not is_plain_mean(metric):
         return metric_state.after_updates(metric, earlier, [arguments])
     batch = metric_state.of_one_update(metric, states)
     if (state := batch if earlier is None else metric_state.merged(metric, [earlier, batch])) is None:

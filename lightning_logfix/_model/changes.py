@@ -34,7 +34,8 @@ class Change:
     """One way in which a key differs from what stock Lightning would have given.
 
     Attributes:
-        key: The logged name, with its dataloader suffix. For a change to a log file, the file's name.
+        key: The logged name, with its dataloader suffix. Or the name of a log file, or the attribute
+            of a Metric that is not logged itself.
         reason: What LogFix did, such as "averaged over 4 micro-batches".
     """
 
@@ -55,8 +56,9 @@ class ChangeLog:
     def note(self, key: Key, kind: Kind, reason: str) -> None:
         self.of_run[key.tag, kind] = self._store[key.tag, kind] = Change(key.tag, reason)
 
-    def note_file(self, name: str, reason: str) -> None:
-        self.of_run[name, "file"] = self._store[name, "file"] = Change(name, reason)
+    def note_other(self, name: str, kind: Kind, reason: str) -> None:
+        """Note a change to a file or a Metric."""
+        self.of_run[name, kind] = self._store[name, kind] = Change(name, reason)
 
     def adopt(self, changes: Changes) -> None:
         """Rank 0's, since the loggers get its values."""

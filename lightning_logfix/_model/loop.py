@@ -118,6 +118,11 @@ class Padding(NamedTuple):
         """The index of the batch that loses a sample: the one before the last, if that spares a batch of one."""
         return self.batches - 1 - (self.last_batch_size == 2 and self.batch_size > 2 and self.batches > 1)
 
+    @property
+    def samples(self) -> int:
+        """The number of samples that stock gives each rank."""
+        return (self.batches - 1) * self.batch_size + self.last_batch_size
+
     def size_of(self, index: int) -> int:
         """The number of samples in stock's batch."""
         return self.last_batch_size if index == self.batches - 1 else self.batch_size
@@ -136,12 +141,14 @@ class Repeats:
     counted_twice: dict[int, Padding] = field(default_factory=dict)
     is_short: bool = False  # a batch has lost a sample
     is_in_outputs: bool = False  # what the hooks have kept has a repeat
+    may_be_paired: bool = False  # the module collects samples in a list, and has a `CatMetric`
 
     @staticmethod
     def merged(by_rank: Sequence["Repeats"]) -> "Repeats":
         twice = {index: padding for own in by_rank for index, padding in own.counted_twice.items()}
         mended = {index for own in by_rank for index in own.mended} - twice.keys()
-        return Repeats(mended, twice, any(own.is_short for own in by_rank), any(own.is_in_outputs for own in by_rank))
+        flags = zip(*((own.is_short, own.is_in_outputs, own.may_be_paired) for own in by_rank), strict=True)
+        return Repeats(mended, twice, *map(any, flags))
 
 
 class SaveMoment(NamedTuple):

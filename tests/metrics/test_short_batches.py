@@ -114,7 +114,8 @@ def test_a_mean_metric_that_is_logged_at_the_epochs_end(lab):
     metrics = {name: MeanMetric() for name in ("logged", "computed", "scaled", "unlogged")}
     result = validated(lab, step, data(SAMPLES, 3), on_validation_epoch_end=hook, **metrics)
     assert result == {"object": 5, "result": 5, "percent": 500}
-    assert (float(metrics["unlogged"].compute()), reasons(lab)) == (5, {"object", "result"})
+    assert float(metrics["unlogged"].compute()) == 5
+    assert reasons(lab) == {"object", "result", "self.scaled", "self.unlogged"}
 
 
 def test_a_mean_metric_that_training_does_not_log_stays_as_it_is(lab):
@@ -228,3 +229,12 @@ def test_one_dataloaders_short_batch_does_not_weigh_anothers_values(lab, mode):
     loaders = {"short": data(4, 3), "full": data([2, 2, 2, 8, 8, 8], 3)}
     lab.trainer(logfix={"mode": mode}).fit(lab.module(training_step=step, mean=MeanMetric()), loaders)
     assert (lab.values("m"), found(lab)) == ([5], {})
+
+
+def test_a_mean_metrics_batch_value_of_one_element_keeps_the_keys_weights(lab):
+    def step(self, batch, i):
+        self.log("one", self.one(batch.mean(0, keepdim=True)))
+        self.log("picked", self.picked(batch[1:] if i == 0 else batch))
+
+    metrics = {"one": MeanMetric(), "picked": MeanMetric()}
+    assert validated(lab, step, data(SAMPLES, 3), **metrics) == {"one": 5, "picked": 6}

@@ -380,3 +380,19 @@ def logged_by_rank_zero(lab):
 
 def test_a_mean_metric_whose_result_only_rank_zero_logs(on_ranks):
     assert on_ranks(logged_by_rank_zero)[0] == ([7.5, 7.5], approx([9, 9]))
+
+
+def gathering_batch_of_one(lab):
+    def step(self, batch, i):
+        x, y = batch
+        self.all_gather(x)
+        self.log("f1", self.f1((x % 3 == 0).long(), y))
+
+    loader = DataLoader([(torch.tensor(float(n)), LABELS[n]) for n in range(17)], 4)
+    return evaluate(lab, lab.module(validation_step=step, f1=BinaryF1Score()), loader)
+
+
+def test_a_metrics_batch_values_leave_out_a_gathering_batch_that_is_only_the_repeat(on_ranks):
+    assert (
+        on_ranks(gathering_batch_of_one) == [{"f1": approx(f1_score(LABELS[:17], [n % 3 == 0 for n in range(17)]))}] * 2
+    )

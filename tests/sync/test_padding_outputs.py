@@ -9,7 +9,7 @@ import torch.distributed.nn
 from pytest import approx
 from test_padding import STOCK_METHODS, TWO_AND_THREE, Pair, evaluate, functional, keeping, mean, rules, squares
 from torch.distributed import all_gather
-from torchmetrics import MeanMetric
+from torchmetrics import CatMetric, MeanMetric
 
 from lightning_logfix._regression.lab import data
 
@@ -174,3 +174,30 @@ def unfit_outputs(lab):
 
 def test_lists_still_match_each_other_if_one_cannot_take_the_repeat(on_ranks):
     assert on_ranks(unfit_outputs) == [(7, 7), (6, 6)]
+
+
+def paired(lab):
+    def step(self, batch, i):
+        self.predictions(-batch)
+        if self.keeps:
+            self.targets.append(batch)
+        if self.gathers:
+            self.all_gather(batch)
+
+    def end(self):
+        predictions = self.predictions.compute()
+        targets = self.all_gather(torch.cat(self.targets)).flatten() if self.keeps else -predictions
+        self.log_dict({"error": (predictions + targets).abs().sum(), "samples": float(len(predictions))})
+
+    def run(count, batch_size, **flags):
+        hooks = {"validation_step": step, "on_validation_epoch_end": end}
+        module = lab.module(**hooks, predictions=CatMetric(), targets=[], **{"keeps": True, "gathers": False, **flags})
+        return evaluate(lab, module, data(squares(count), batch_size))
+
+    return [run(19, 4), run(19, 3), run(19, 1), run(19, 4, gathers=True), run(19, 4, keeps=False)]
+
+
+@TWO_AND_THREE
+def test_a_cat_metric_beside_a_list_is_as_long_as_that(on_ranks, ranks):
+    padded = 19 + -19 % ranks
+    assert on_ranks(paired, ranks)[0] == [{"error": 0, "samples": count} for count in [padded] * 4 + [19]]

@@ -263,7 +263,8 @@ class Capture:
     @dynamo.never_compiled
     def _infer_size(self, key: Key | None) -> None:
         """Get Lightning's guess of the batch size. It is the first tensor's length, so a repeat needs no search."""
-        if key is None or (batch := self.batch) is None:
+        batch: Any = self.batch
+        if key is None or batch is None:
             return
         first = batch[0] if type(batch) in (list, tuple) and batch else batch
         if type(first) is Tensor and first.ndim and not first.is_nested and first.size(0) == self._last_guess:

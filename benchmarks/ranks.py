@@ -9,7 +9,7 @@ from harness import Step, compared, in_turn, seconds_per_step
 from per_key import log, values
 
 from lightning_logfix._regression import isolate
-from lightning_logfix._regression.distributed import counted_collectives
+from lightning_logfix._regression.cases.distributed import counted_collectives
 
 STEPS = 50
 

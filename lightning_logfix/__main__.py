@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_logfix._lightning import namespace
+from lightning_logfix._patching import inventory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     explain = commands.add_parser("explain", help="describe an audit rule")
     explain.add_argument("rule", nargs="?", help="default: list them all")
     explain.add_argument("--markdown", action="store_true", help="print the page of all rules")
+    explain.add_argument("--patches", action="store_true", help="print the page of all that LogFix patches")
     explain.set_defaults(action=_explain)
     arguments = parser.parse_args(argv)
     return arguments.action(arguments, commands.choices[arguments.command])
@@ -47,15 +49,17 @@ def _check(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> in
 
 
 def _explain(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    from lightning_logfix._audit import manual
+    from lightning_logfix._audit import rule_pages
     from lightning_logfix._audit.rules import RULES, unknown_rule
 
     if arguments.markdown:
-        print(manual.page())
+        print(rule_pages.page())
+    elif arguments.patches:
+        print(inventory.page())
     elif arguments.rule is None:
-        print("\n".join(f"{name:27}{manual.summary(rule)}" for name, rule in sorted(RULES.items()) if rule.modes))
+        print("\n".join(f"{name:27}{rule_pages.summary(rule)}" for name, rule in sorted(RULES.items()) if rule.modes))
     elif arguments.rule in RULES:
-        print(manual.explanation(RULES[arguments.rule]))
+        print(rule_pages.explanation(RULES[arguments.rule]))
     else:
         parser.error(unknown_rule(arguments.rule))
     return 0

@@ -1,6 +1,5 @@
 """The callback that users add."""
 
-import copy
 import os
 import uuid
 import weakref
@@ -10,18 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_logfix import _settings
 from lightning_logfix._audit.rules import RULES, checked_ignores
-from lightning_logfix._capture.overrides import checked_overrides
+from lightning_logfix._capture.key_overrides import checked_overrides
 from lightning_logfix._checkpoint import codec
-from lightning_logfix._lightning import log_folders, namespace, spawn
-from lightning_logfix._lightning.audit_run import AuditRun
+from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.callback_state import CallbackState
-from lightning_logfix._lightning.check import check
-from lightning_logfix._lightning.fix_run import FixRun
-from lightning_logfix._lightning.patches import run_of
-from lightning_logfix._lightning.routing import trainer_of
-from lightning_logfix._lightning.run import Run
-from lightning_logfix._lightning.view import TrainerView
-from lightning_logfix._lightning.weights import tested_weights
+from lightning_logfix._lightning.compat.release_check import check
+from lightning_logfix._lightning.distributed import spawn
+from lightning_logfix._lightning.loggers import log_folders
+from lightning_logfix._lightning.patching.log_routing import trainer_of
+from lightning_logfix._lightning.patching.trainer_hooks import run_of
+from lightning_logfix._lightning.run.audit_mode import AuditRun
+from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._lightning.run.fix_mode import FixRun
+from lightning_logfix._lightning.run.tested_weights import tested_weights
+from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.findings import Finding, Revision
@@ -60,9 +61,11 @@ class LogFix(Callback):
         drop_padding: Count the samples that `DistributedSampler` repeats in validation and test once. With
             False, all ranks run stock's batches and the repeats count. By default it is on in fix mode.
         ignore: Findings to leave out, as "rule" or "rule:key-glob".
-        strict: Raise `LogFixError` when a run ends with findings. This turns `verify` on, unless that is False.
-        verify: When a fit ends, run `verify` on its validation dataloaders, and add to the findings.
+        strict: Raise `LogFixError` when a run ends with a certain finding. It turns `verify` on, unless that is False.
+        verify: When a run ends, run `verify` on its dataloaders, and add to the findings.
     """
+
+    __module__ = "lightning_logfix"  # where a pickle finds it
 
     def __init__(
         self,
@@ -204,11 +207,17 @@ class LogFix(Callback):
 
     def __getstate__(self) -> dict[str, object]:
         # Lightning's `log` and `log_dict` attributes would drag the whole module along.
-        return {**{name: v for name, v in vars(self).items() if name not in ("log", "log_dict")}, "_runs": []}
+        attributes = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**attributes, "_runs": [], "_options": dict(vars(self._options)), "_state": self._state.to_plain()}
 
-    def __setstate__(self, attributes: dict[str, object]) -> None:
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self._state = copy.deepcopy(vars(self).pop("_memory", None) or self._state)  # its name in 0.1.0
+        if isinstance(attributes["_options"], dict):
+            self._options, self._state = Options(**attributes["_options"]), CallbackState.of(attributes["_state"])
+        else:  # from 0.2.0, or from 0.1.0, which called it `_memory`
+            self._state = vars(self).pop("_memory", None) or self._state
+        if vars(self).pop("_from_environment", False):
+            self.__class__ = LogFixFromEnvironment
         self._register(copied_from=self._token)
 
 
@@ -218,7 +227,7 @@ def _in_charge(trainer: Any) -> LogFix | None:
 
 
 def _verify(run: Run) -> Revision:
-    from lightning_logfix._verification.after_run import verify_run  # few runs need it
+    from lightning_logfix._verify.after_run import verify_run  # few runs need it
 
     return verify_run(run)
 
@@ -253,6 +262,9 @@ class LogFixFromEnvironment(LogFix):
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
             if trainer.is_global_zero:
                 self._warn_of_a_changed_gate(in_charge)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LogFix, (), {**self.__getstate__(), "_from_environment": True}  # a pickle names only public classes
 
     def _warn_of_a_changed_gate(self, callback: LogFix) -> None:
         """The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_logfix._audit.rules import RULES, checked_ignores
-from lightning_logfix._capture.overrides import checked_overrides
+from lightning_logfix._capture.key_overrides import checked_overrides
 from lightning_logfix._model.errors import nearest
 from lightning_logfix._model.options import CHOICES
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import get_args, get_type_hints
 
-from lightning_logfix._audit.facts import TrainerFacts
-from lightning_logfix._audit.findings import FindingLog
-from lightning_logfix._audit.metric_watch import MetricWatch
+from lightning_logfix._audit.fixes.call_edits import CallEdits
+from lightning_logfix._audit.observe.metric_history import MetricHistory
+from lightning_logfix._audit.observe.sequences import Sequences
+from lightning_logfix._audit.observe.trainer_facts import TrainerFacts
+from lightning_logfix._audit.observe.watcher import Context, Watcher
+from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Context, Watcher
 from lightning_logfix._model.errors import report_fault
 from lightning_logfix._model.events import BatchEnded, Difference, Event
 from lightning_logfix._model.findings import Finding
@@ -34,11 +36,13 @@ class Auditor:
         self.failed: list[str] = []  # the names of those that have raised
         self._told: set[str] = set()
         self._at = LoopPosition()  # of the latest event that has one
-        with self.checking(MetricWatch.name):  # the rules cannot do without it
-            self.add(metrics := MetricWatch(self.context))
+        with self.checking(MetricHistory.name):  # the rules cannot do without it
+            self.add(metrics := MetricHistory(self.context))
+            self.add(sequences := Sequences(self.context))
+            fixes = CallEdits(keys, options.fixes, trainer.module, options.keys)
             for rule in rules:
                 with self.checking(rule.name):
-                    self.add(rule(self.context, metrics))
+                    self.add(rule(self.context, metrics, sequences, fixes))
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:

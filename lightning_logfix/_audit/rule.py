@@ -1,23 +1,37 @@
-"""The base of all rules."""
+"""The base of all rules, and the two kinds of finding that a rule makes."""
 
 import inspect
-from dataclasses import replace
 from typing import ClassVar, Literal
 
-from torchmetrics import Metric
-
-from lightning_logfix._audit.advice import Advice
-from lightning_logfix._audit.advice_counters import as_cumsum
-from lightning_logfix._audit.advice_metrics import MetricAdvice
-from lightning_logfix._audit.metric_watch import MetricWatch
-from lightning_logfix._audit.watcher import Context, Watcher
-from lightning_logfix._model.errors import contained
+from lightning_logfix._audit.fixes.call_edits import CallEdits
+from lightning_logfix._audit.observe.metric_history import MetricHistory
+from lightning_logfix._audit.observe.sequences import Sequences
+from lightning_logfix._audit.observe.watcher import Context, Watcher
+from lightning_logfix._model.edits import Fix
 from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._source.editing import fix_text
+
+BY_VERIFY = "To measure it, pass verify=True to LogFix."
+BY_VERIFY_ON_RANKS = "To measure it, call verify with ranks=2."
+
+
+def certain_finding(
+    rule: str,
+    tag: str,
+    message: str,
+    fix: Fix,
+    location: Location | None = None,
+    logged: float | None = None,
+    correct: float | None = None,
+) -> Finding:
+    """A finding that the run or `verify` has shown, with its fix as edits and as their text."""
+    logged, correct = (None if number is None else float(number) for number in (logged, correct))
+    return Finding(rule, tag, message, fix_text(fix), location, logged, correct, edits=fix.edits)
 
 
 class Rule(Watcher):
-    """Any subclass with a `name`, in any module of `rules`, is found by itself.
+    """Watches a run for one mistake. Any subclass with a `name`, in any module of `rules`, is found by itself.
 
     Its docstring is the rule's page: one line on what it finds, then why that matters.
     """
@@ -29,9 +43,8 @@ class Rule(Watcher):
     # What makes the value move, if `verify` can measure that. Its result then takes the place of this finding.
     varies_with: ClassVar[Literal["batches", "ranks", "evaluations", None]] = None
 
-    def __init__(self, context: Context, metrics: MetricWatch) -> None:
-        self.metrics = metrics
-        self.advice = Advice(context.keys, context.options.fixes, context.trainer.module, context.options.keys)
+    def __init__(self, context: Context, metrics: MetricHistory, sequences: Sequences, fixes: CallEdits) -> None:
+        self.metrics, self.sequences, self.fixes = metrics, sequences, fixes
         super().__init__(context)
 
     @classmethod
@@ -39,25 +52,19 @@ class Rule(Watcher):
         return inspect.cleandoc(cls.__doc__ or "")
 
     def finding(
-        self, key: Key, message: str, fix: str, logged: float | None = None, correct: float | None = None
+        self, key: Key, message: str, fix: Fix, logged: float | None = None, correct: float | None = None
     ) -> Finding:
-        logged, correct = (None if number is None else float(number) for number in (logged, correct))
-        return Finding(self.name, key.tag, message, fix, key.location, logged, correct)
+        """Report what the run has shown."""
+        return certain_finding(self.name, key.tag, message, fix, key.location, logged, correct)
 
-    def for_counters(self, key: Key, finding: Finding, total: float | None = None) -> Finding:
-        """If the key is a counter kept by hand, the fix is "cumsum" and the right number its `total` over all ranks."""
-        if self.is_open(key):
-            with contained("work out a fix"):
-                if fix := as_cumsum(self.advice, key, synced=not key.rank_zero_only or bool(self.monitors_of(key))):
-                    return replace(finding, fix=fix, correct=None if total is None else float(total))
-        return finding
-
-    def advice_on(self, key: Key, metric: Metric) -> MetricAdvice:
-        watch = self.metrics
-        return MetricAdvice(self.advice, key, self.trainer.module, watch.path(metric, key), watch.route(metric))
+    def hint(self, key: Key, message: str, how_to_measure: str = BY_VERIFY) -> Finding:
+        """Report a guess from a name, or from what a batch holds. It has no numbers and no code."""
+        return Finding(
+            self.name, key.tag, f"{message} {how_to_measure}", f"# {how_to_measure}", key.location, certain=False
+        )
 
     def is_open(self, key: Key) -> bool:
-        """Neither reported nor ignored yet, so a measurement is worth its cost."""
+        """Tell whether the key is neither reported nor ignored yet, so that a measurement is worth its cost."""
         return self.findings.is_open(self.name, key.tag)
 
 

@@ -16,8 +16,8 @@ from lightning_logfix._capture import cuda_graphs, dynamo
 from lightning_logfix._capture.buffer import MAX_CACHED, CallBuffer
 from lightning_logfix._capture.convert import BadArgument, plain_number, plain_size, plain_value
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
+from lightning_logfix._capture.dict_values import OWNER, has_entries, split
 from lightning_logfix._capture.dynamo import set_grad_enabled
-from lightning_logfix._capture.entries import OWNER, has_entries, split
 from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, check_function, signature_of
 from lightning_logfix._capture.running_state import StateWatch
 from lightning_logfix._capture.sites import Sites, metric_site
@@ -27,7 +27,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.over_epoch import OverEpoch
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.expand import expand
+from lightning_logfix._reduce.result_entries import expand
 
 # `extra` is a Metric's step value, or the tensor that the value is a copy of: in a tuple if it had a gradient.
 TracedCall = tuple[RawCall, object, object, object]  # also copies of the value and the batch size, and `extra`

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,10 +11,10 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture import location
 from lightning_logfix._capture.convert import not_scalar
-from lightning_logfix._capture.overrides import Overrides
+from lightning_logfix._capture.key_overrides import Overrides
 from lightning_logfix._capture.running_state import Holder
 from lightning_logfix._model.batches import CallSignature, Sizing
-from lightning_logfix._model.changes import ChangeLog
+from lightning_logfix._model.events import Changed, Emit
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import AXIS, OVER_EPOCH, Key, Location, ends_run, is_batch_hook
 from lightning_logfix._model.options import Options
@@ -50,7 +49,6 @@ class LoggingModule(Protocol):
         """`training_step` takes `dataloader_iter`."""
 
     def has_logger(self) -> bool: ...
-    def hooks(self) -> list[str]: ...
     def logging_levels(self, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]: ...
     def batch_size(self, batch: object) -> int: ...
     def metrics(self) -> dict[str, Metric]: ...
@@ -92,9 +90,9 @@ class Resolver:
         options: Options,
         keys: KeyTable,
         warn: Callable[[str], None],
-        changes: ChangeLog | None = None,
+        emit: Emit = lambda event: None,
     ) -> None:
-        self._changes = changes or ChangeLog()
+        self._emit = emit
         self._module = module
         self._pools_unasked = options.sync == "auto"
         self._keys = keys
@@ -155,7 +153,7 @@ class Resolver:
             overridden = self._note_overrides(key, written, overrides)
             key.needs_fix_mode = reduction in NEAREST_IN_STOCK or not set(overridden) <= _FOR_DISPLAY
             if call.whole is not None and not key.owner:
-                self._changes.note(key, "refused", f"an entry of the dict {call.whole!r}, which stock refuses")
+                self._emit(Changed(key.tag, "refused", f"an entry of the dict {call.whole!r}, which stock refuses"))
             return key
         if changed := [
             f"{name}: {getattr(known, name)!r}, then {getattr(key, name)!r}"
@@ -168,20 +166,12 @@ class Resolver:
         return known
 
     def _winner_over(self, key: Key) -> Key | None:
-        """What keeps a nested module from having this name. A logger forgets nothing, so the source is asked too."""
+        """The key that keeps a nested module from having this name."""
         if key.root in self._keys.shadowed:
             return key
-        if (rival := self._keys.rival_of(key, self._keys)) is not None:
-            return rival
-        for name, place in ((AXIS, None), ("epoch", None), *self._written_names):
-            # The call's own line may be in a class that both modules have, and need not run for the outer one.
-            if name in (key.name, key.step_tag, key.epoch_tag) and (place is None or place != key.location):
-                return replace(key, owner="", location=place)
-        return None
-
-    @cached_property
-    def _written_names(self) -> list[tuple[str, Location]]:
-        return location.written_names(self._module.module, self._module.hooks())
+        if not {AXIS, "epoch"}.isdisjoint((key.name, key.step_tag, key.epoch_tag)):
+            return replace(key, owner="", location=None)
+        return self._keys.rival_of(key)
 
     def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> list[str]:
         """Note and return the overrides that change what the call means."""
@@ -195,7 +185,7 @@ class Resolver:
         idle = {"enable_graph", *(("sync_dist", "sync_dist_group", "rank_zero_only") * (self._module.world_size == 1))}
         if changed := [name for name in overrides if name not in idle and was.get(name) != now[name]]:
             listed = ", ".join(f"{name}={now[name]!r}" for name in changed)
-            self._changes.note(key, "override", f"overridden by keys: {listed}")
+            self._emit(Changed(key.tag, "override", f"overridden by keys: {listed}"))
         return changed
 
     def adopt(self, children: list[Key]) -> None:
@@ -257,7 +247,7 @@ class Resolver:
         if self.has_frames:
             return location.caller(module or self._module.module)
         name, hook = call.whole or call.name, "forward" if call.owner else call.hook or ""
-        return location.search(module, hook, f'"{name}"', f"'{name}'", ".log")
+        return location.search(module, hook, name)
 
     def misuse(self, call: Arguments, problem: str) -> Exception:
         return self.refusal(self._module.misconfiguration, call, problem)
@@ -293,7 +283,7 @@ def check_function(resolver: Resolver, call: Arguments, value: OverEpoch) -> Non
 def check_loss(module: object, loss: object) -> None:
     """Refuse a non-scalar loss before autograd does, with the user's line."""
     if isinstance(loss, Tensor) and loss.numel() != 1:
-        place = location.search(module, "training_step", "return ")
+        place = location.first_return(module, "training_step")
         where = f" ({place})" if place else ""
         raise ValueError(
             f"The loss returned from `training_step`{where}: {not_scalar(loss.shape, 'return loss.mean()')}"

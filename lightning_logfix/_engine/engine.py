@@ -2,9 +2,9 @@
 
 from typing import Generic, TypeVar
 
-from lightning_logfix._engine.evaluation_stage import EvaluationStage
-from lightning_logfix._engine.stage import Stage
-from lightning_logfix._engine.training_stage import TrainingStage
+from lightning_logfix._engine.stages.base import Stage
+from lightning_logfix._engine.stages.evaluation import EvaluationStage
+from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._model.events import EvaluationEnded
 
 T = TypeVar("T", bound=TrainingStage, covariant=True)

@@ -1,19 +1,21 @@
 """What a callback keeps from one run to the next."""
 
+import copy
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchmetrics import Metric
 
-from lightning_logfix._checkpoint import v1, v2
-from lightning_logfix._checkpoint.codec import Encoder
+from lightning_logfix._checkpoint import codec, v1, v2
 from lightning_logfix._checkpoint.state import Logs, Progress, RankSums, SavedState
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.changes import Changes
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.history import History
 from lightning_logfix._model.loop import Weights
+
+_PLAIN = ("history", "findings", "changes", "has_fitted", "loaded_by_hand")
 
 
 @dataclass
@@ -28,10 +30,11 @@ class CallbackState:
     loaded_by_hand: bool = False  # outside a run, for the next one
     trainer: weakref.ref[object] | None = None
     unreset: list[weakref.ref[Metric]] = field(default_factory=list)  # Metrics that an exception left half filled
-    encoder: Encoder = field(default_factory=Encoder)
+    encoder: codec.Encoder = field(default_factory=codec.Encoder)
     changes: Changes = field(default_factory=dict)
     spawned_fit: Weights | None = None  # where it ended; the parent's Trainer has not counted along
     logs: Logs = field(default_factory=Logs)  # of the checkpoint that was resumed, or of the last fit's end
+    logging_callbacks: dict[str, set[int]] = field(default_factory=dict)  # their ids, for each stage that has logged
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
         """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""
@@ -54,10 +57,23 @@ class CallbackState:
         self.history.update(saved.history)
         self.logs = saved.logs
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "trainer": None, "unreset": [], "encoder": Encoder()}
+    def to_plain(self) -> dict[str, object]:
+        """What a pickle keeps: plain data and public classes, with the checkpoint's format for the rest."""
+        return {
+            "checkpoint": codec.Encoder().encode(SavedState(self.axes, {}, self.progress, self.logs)),
+            "spawned_fit": self.spawned_fit and tuple(self.spawned_fit),
+            **{name: getattr(self, name) for name in _PLAIN},
+        }
+
+    @classmethod
+    def of(cls, plain: dict[str, Any]) -> "CallbackState":
+        """Read what `to_plain` has written."""
+        saved, fit = codec.decode(plain["checkpoint"]), plain["spawned_fit"]
+        kept = {name: copy.deepcopy(plain[name]) for name in _PLAIN}
+        return cls(saved.axes, progress=saved.progress, logs=saved.logs, spawned_fit=fit and Weights(*fit), **kept)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Read a pickle of 0.1.0 or 0.2.0, which names this class."""
         vars(self).update(vars(CallbackState()), **attributes)
         if isinstance(progress := attributes["progress"], dict):  # pickled by 0.1.0
             self.progress = v2.decode(v1.migrate({"axes": {}, "history": {}, "progress": progress})).progress

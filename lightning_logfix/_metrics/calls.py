@@ -5,13 +5,16 @@ no checkpoint. They only copy and append, which `torch.compile` can trace.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.means import is_plain_mean
+from lightning_logfix._metrics.mean_weights import is_plain_mean
+from lightning_logfix._patching.apply import StandIn
+from lightning_logfix._patching.inventory import Patch
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 # The Metric, what it returned and a copy of that; its states after that batch alone, and what `_Update` has noted.
@@ -28,24 +31,22 @@ class MetricCalls:
         self.means: list[tuple[Metric, object]] = []  # a `MeanMetric`'s value; None unless it is one without a weight
         self.updates: list[tuple[Metric, Arguments]] = []  # of the Metrics whose states cannot be merged
         self._computes: dict[int, _Compute] = {}
-        self._stand_ins: list[_StandIn] = []
+        self.undo = ExitStack()
 
     def watch(self, metrics: Iterable[Metric]) -> None:
         """Until `close`."""
         for metric in metrics:
             if id(metric) not in self._computes and "compute" in vars(metric):
                 self._computes[id(metric)] = compute = _Compute(self, metric)
-                self._stand_ins.append(compute)
                 if is_plain_mean(metric):
-                    self._stand_ins.append(_MeanUpdate(compute))
+                    _MeanUpdate(compute)
                 elif metric_state.is_single(metric) and not metric_state.can_merge(metric):
-                    self._stand_ins.append(_Update(compute))
+                    _Update(compute)
 
     def close(self) -> None:
         self.in_batch, self.between_batches, self._computes = False, False, {}
         self.clear()
-        while self._stand_ins:
-            self._stand_ins.pop().remove()
+        self.undo.close()
 
     def before_empty_read(self, metric: Metric, action: Callable[[], None] | None) -> None:
         """`action` runs if the Metric is computed while it has no data."""
@@ -60,21 +61,13 @@ class MetricCalls:
         self.results, self.means, self.updates, self.computed = [], [], [], []
 
 
-class _StandIn:
-    name: str
-
-    def __init__(self, calls: MetricCalls, metric: Metric) -> None:
-        self.calls, self.metric, self.method = calls, metric, vars(metric)[self.name]
-        self.__wrapped__ = self.method  # for `inspect.signature`
-        vars(metric)[self.name] = self
-
-    def remove(self) -> None:
-        metric_state.remove_stand_in(self.metric, self.name, self)
+class _MetricMethod(StandIn):
+    def __init__(self, calls: MetricCalls, metric: Metric, name: str) -> None:
+        self.calls, self.metric = calls, metric
+        super().__init__(Patch.METRIC_CALLS, metric, name, calls.undo)
 
 
-class _Compute(_StandIn):
-    name = "compute"
-
+class _Compute(_MetricMethod):
     def __init__(self, calls: MetricCalls, metric: Metric) -> None:
         self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
         self.can_merge = metric_state.can_merge(metric)
@@ -82,7 +75,7 @@ class _Compute(_StandIn):
         self.reads = 0
         self.given: object = None  # to the last `update`
         self.before_empty_read: Callable[[], None] | None = None
-        super().__init__(calls, metric)
+        super().__init__(calls, metric, "compute")
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         metric = self.metric
@@ -103,12 +96,10 @@ class _Compute(_StandIn):
         return result
 
 
-class _Update(_StandIn):
-    name = "update"
-
+class _Update(_MetricMethod):
     def __init__(self, compute: _Compute) -> None:
         self.compute = compute
-        super().__init__(compute.calls, compute.metric)
+        super().__init__(compute.calls, compute.metric, "update")
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         metric = self.metric
@@ -154,8 +145,9 @@ def _copied(value: Any) -> Any:
 
 def caches_result(metric: Metric) -> bool:
     """A wrapper such as `RunningMean` does not, nor does arithmetic on Metrics."""
-    if isinstance(compute := vars(metric).get("compute"), _Compute):
-        return compute.caches
+    compute = vars(metric).get("compute")
+    while isinstance(compute, StandIn):
+        compute = compute.method
     return getattr(metric, "compute_with_cache", True) and hasattr(compute, "__wrapped__")
 
 

@@ -8,7 +8,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.scores import EpochScore
+from lightning_logfix._metrics.over_epoch_metric import EpochScore
 from lightning_logfix._metrics.state import Mark
 from lightning_logfix._model.events import LoggedMetric
 from lightning_logfix._model.keys import OVER_EPOCH, Key

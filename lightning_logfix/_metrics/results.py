@@ -9,16 +9,16 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.copies import MetricCopies
 from lightning_logfix._metrics.logged import Entry, LoggedMetrics, Status
-from lightning_logfix._metrics.scores import EpochScore, Ranks
+from lightning_logfix._metrics.over_epoch_metric import EpochScore, Ranks
+from lightning_logfix._metrics.shared_batches import MetricCopies
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import OVER_EPOCH, Key
 from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.values import EpochValue
 from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.expand import expand
+from lightning_logfix._reduce.result_entries import expand
 
 
 class MetricResults:

@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,8 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mea
 
 from lightning_logfix._model.randomness import random_state_kept
 from lightning_logfix._model.values import MetricState
+from lightning_logfix._patching.apply import replace
+from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._reduce.device import moved
 
 # What Running and MinMaxMetric keep outside their registered states.
@@ -66,15 +68,6 @@ def cached_result(metric: Metric) -> object:
 def forget_result(metric: Metric) -> None:
     for part in parts(metric).values():
         part._computed = None
-
-
-def remove_stand_in(metric: Metric, name: str, stand_in: object) -> None:
-    """Take out an object that stands in for a method, and calls its own `method`. Later ones may sit on top of it."""
-    holder, slot = vars(metric), name
-    while holder.get(slot) is not stand_in and "method" in getattr(holder.get(slot), "__dict__", ()):
-        holder, slot = vars(holder[slot]), "method"
-    if holder.get(slot) is stand_in:
-        holder[slot] = vars(stand_in)["method"]
 
 
 def keeps_extremes(metric: Metric) -> bool:
@@ -268,16 +261,13 @@ def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool =
 
 @contextmanager
 def gathering_with(metric: Metric, gather: Callable[..., list[Tensor]]) -> Iterator[None]:
-    replaced = [part for part in parts(metric).values() if part.dist_sync_fn is None and part.process_group is None]
-    for part in replaced:
-        part.dist_sync_fn = gather
-        vars(part)["_sync_dist"] = partial(_sync_empty_lists_too, part)
-    try:
+    """Make a Metric sync through `gather`, unless it has a way of its own."""
+    with ExitStack() as undo:
+        for part in parts(metric).values():
+            if part.dist_sync_fn is None and part.process_group is None:
+                replace(Patch.METRIC_SYNC, part, "dist_sync_fn", gather, undo)
+                replace(Patch.METRIC_SYNC, part, "_sync_dist", partial(_sync_empty_lists_too, part), undo)
         yield
-    finally:
-        for part in replaced:
-            part.dist_sync_fn = None
-            del vars(part)["_sync_dist"]
 
 
 def _sync_empty_lists_too(metric: Metric, *args: Any, **kwargs: Any) -> None:

@@ -39,6 +39,8 @@ class Change:
         reason: What LogFix did, such as "averaged over 4 micro-batches".
     """
 
+    __module__ = "lightning_logfix"  # where a pickle finds it
+
     key: str
     reason: str
 
@@ -46,18 +48,14 @@ class Change:
 class ChangeLog:
     """One run's changes, one for each key and kind. They also go into `store`, which outlives the run."""
 
-    def __init__(self, store: Changes | None = None) -> None:
-        self._store = {} if store is None else store
+    def __init__(self, store: Changes) -> None:
+        self._store = store
         self.of_run: Changes = {}
 
     def has(self, key: Key, kind: Kind) -> bool:
         return (key.tag, kind) in self.of_run
 
-    def note(self, key: Key, kind: Kind, reason: str) -> None:
-        self.of_run[key.tag, kind] = self._store[key.tag, kind] = Change(key.tag, reason)
-
-    def note_other(self, name: str, kind: Kind, reason: str) -> None:
-        """Note a change to a file or a Metric."""
+    def note(self, name: str, kind: Kind, reason: str) -> None:
         self.of_run[name, kind] = self._store[name, kind] = Change(name, reason)
 
     def adopt(self, changes: Changes) -> None:

@@ -20,9 +20,13 @@ _NOT_USERS |= {"torch", "torchmetrics", "contextlib", "functools"}
 class LogFixError(RuntimeError):
     """LogFix stopped a run: it cannot vouch for the numbers, or an option asked it to stop."""
 
+    __module__ = "lightning_logfix"  # where a pickle finds it
+
 
 class LogFixWarning(UserWarning):
     """Something about the logged numbers needs the user's attention."""
+
+    __module__ = "lightning_logfix"  # where a pickle finds it
 
 
 def warn(message: str, never_raise: bool = False, at: Location | None = None) -> None:

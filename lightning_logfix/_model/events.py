@@ -1,6 +1,6 @@
 """What the audit hears of a run, in the order in which it happens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from torchmetrics import Metric
@@ -195,6 +195,14 @@ class AxisFault(NamedTuple):
     after: Number = 0
 
 
+class Changed(NamedTuple):
+    """Fix mode has done something that stock does not. `name` is a key's tag, a file or a Metric's path."""
+
+    name: str
+    kind: Kind
+    reason: str
+
+
 class Difference(NamedTuple):
     """Audit mode: stock's number is not the one that fix mode would give."""
 
@@ -209,6 +217,6 @@ class Difference(NamedTuple):
 _BatchEvent = BatchesStarted | ValueLogged | MetricLogged | BatchEnded | StepEnded | StepsWritten | BatchesEnded
 _EpochEvent = ValidationStarted | EpochHooksEnded | EpochEnded | RankTotals | EvaluationStepsWritten | EvaluationEnded
 _CallbackEvent = CheckpointsRanked | CheckpointSaved | MetricsRead | MonitorsRun
-Event = (
-    _BatchEvent | _EpochEvent | _CallbackEvent | PaddingFound | NonFiniteFound | AxisFault | KeyShadowed | Difference
-)
+_OtherEvent = PaddingFound | NonFiniteFound | AxisFault | KeyShadowed | Changed | Difference
+Event = _BatchEvent | _EpochEvent | _CallbackEvent | _OtherEvent
+Emit = Callable[[Event], None]

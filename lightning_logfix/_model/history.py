@@ -16,6 +16,7 @@ class HistoryPoint(NamedTuple):
     value: float
 
 
+HistoryPoint.__module__ = "lightning_logfix"  # where a pickle finds it
 History = dict[str, list[HistoryPoint]]
 
 

@@ -7,6 +7,32 @@ from lightning_logfix._model.keys import SUMS, Key
 from lightning_logfix._model.mesh import Mesh
 
 
+class _NameIndex:
+    """Finds the keys that share a name with a given one, at a cost that does not grow with the other keys."""
+
+    def __init__(self, keys: Iterable[Key] = ()) -> None:
+        self._by_name: dict[str, dict[str, Key]] = {}  # also under "a/" and "a/b/" for "a/b/c"
+        for key in keys:
+            self.add(key)
+
+    def add(self, key: Key) -> None:
+        for name in (*_names(key), *(f"{start}/" for start in _starts(key))):
+            self._by_name.setdefault(name, {})[key.id] = key
+
+    def sharing_with(self, key: Key) -> list[Key]:
+        names = (*_names(key), *_starts(key), *[f"{key.name}/"] * (key.metric is not None))
+        found = {other.id: other for name in names for other in self._by_name.get(name, {}).values()}
+        return [other for other in found.values() if other.shares_a_name_with(key)]
+
+
+def _names(key: Key) -> tuple[str, ...]:
+    return key.name, key.tag, key.step_tag, key.epoch_tag
+
+
+def _starts(key: Key) -> list[str]:
+    return [key.name[:at] for at, letter in enumerate(key.name) if letter == "/"]
+
+
 class KeyTable:
     """Keys by id: this rank's own, those from other ranks, and those from a checkpoint."""
 
@@ -22,6 +48,7 @@ class KeyTable:
         self._unshared: list[Key] = []
         self._groups: dict[str, list[int] | None] = {}
         self._nested: dict[str, Key] = {}  # by root
+        self._names = _NameIndex()
         self.shadowed: set[str] = set()  # the roots of nested modules' keys that have lost their name
         # Hears of such a key, of the one that keeps the name, and of whether the first had been entered.
         self.on_shadowed: Callable[[Key, Key, bool], None] = lambda *_: None
@@ -32,6 +59,9 @@ class KeyTable:
 
     def __len__(self) -> int:
         return len(self._all)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, Key) and self._all.get(key.id) is key
 
     def __getitem__(self, key_id: str) -> Key:
         return self._all.get(key_id) or self._expired[key_id]
@@ -51,14 +81,16 @@ class KeyTable:
             self._claim_name(key)
 
     def _claim_name(self, key: Key) -> None:
+        self._names.add(key)
         if key.owner:
             self._nested.setdefault(key.root, key)
-        else:
-            for nested in [nested for nested in self._nested.values() if nested.shares_a_name_with(key)]:
+        elif self._nested:
+            for nested in [other for other in self._names.sharing_with(key) if other.root in self._nested]:
                 self.shadow(nested, key)
 
-    def rival_of(self, key: Key, among: Iterable[Key]) -> Key | None:
+    def rival_of(self, key: Key, among: Iterable[Key] | None = None) -> Key | None:
         """The key of another module that has this nested one's name. The outer module's comes first."""
+        among = (other for other in self._names.sharing_with(key) if other.id in self._all) if among is None else among
         rivals = (k for k in among if k.owner != key.owner and not k.is_muted and k.shares_a_name_with(key))
         return min(rivals, key=lambda rival: bool(rival.owner), default=None)
 
@@ -114,8 +146,10 @@ class KeyTable:
 
     def _agree_on_shadows(self) -> None:
         """Only agreed keys count here, so all ranks decide alike. Of two nested ones, the later gives way."""
-        for key in reversed([key for key in self.agreed.values() if key.owner and not key.is_muted]):
-            if (winner := self.rival_of(key, self.agreed.values())) is not None:
+        nested = [key for key in self.agreed.values() if key.owner and not key.is_muted]
+        names = _NameIndex(self.agreed.values() if nested else ())
+        for key in reversed(nested):
+            if (winner := self.rival_of(key, names.sharing_with(key))) is not None:
                 self.shadow(key, winner)
 
     def members(self, key: Key, world_size: int) -> Sequence[int]:

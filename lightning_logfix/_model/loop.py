@@ -78,18 +78,15 @@ class Destination(NamedTuple):
 
     logger: object
     settings: str  # changes with its version, its prefix and the like
-    constructor: str | None  # code for a logger like it, with a version of its own
 
 
 class MetricRead(NamedTuple):
-    """A callback has asked one of the Trainer's dicts for a name."""
+    """A callback has used, or kept, a value of `callback_metrics` or `logged_metrics`."""
 
     name: str
-    source: str  # "callback_metrics" or "logged_metrics"
-    value: object  # None if the name was not there
+    value: Tensor
     reader: str  # the callback's class
     line: Location
-    definition: Location | None  # of the callback's hook
 
 
 class ScaledGradients(NamedTuple):

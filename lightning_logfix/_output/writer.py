@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.changes import ChangeLog
+from lightning_logfix._model.events import Changed, Emit
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import AXIS
 from lightning_logfix._model.values import Number, StepValue, plain
@@ -56,9 +56,9 @@ class RowWriter:
         keys: KeyTable,
         axes: Axes,
         epoch_axis: str,
-        changes: ChangeLog | None = None,
+        emit: Emit = lambda event: None,
     ) -> None:
-        self.changes = changes or ChangeLog()
+        self._emit = emit
         self.sinks = sinks
         self.axes = axes
         self._keys = keys
@@ -129,7 +129,7 @@ class RowWriter:
             if any(map(self._plots_epochs, self.sinks())):
                 for key in keys:
                     if key.on_epoch and by_epoch.get(key.epoch_tag, at.x) != at.x:
-                        self.changes.note(key, "axis", "plotted by epoch")
+                        self._emit(Changed(key.tag, "axis", "plotted by epoch"))
         self.save()
 
     def save(self) -> None:

@@ -12,8 +12,8 @@ from lightning_logfix._model.keys import AXIS, Key
 from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device, Readable, fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
+from lightning_logfix._reduce.sample_or_counter import Trends
 from lightning_logfix._reduce.step_values import reduce_values
-from lightning_logfix._reduce.trends import Trends
 
 Sample = tuple[BatchValues, Call]
 

@@ -17,8 +17,8 @@ from lightning_logfix._model.errors import nearest
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.case import CASES, CannotRun, Case, matches
 
-for _module in ("founding", "one_process", "distributed", "curves", "samples"):
-    import_module(f"{__package__}.{_module}")
+for _module in ("most_reported", "one_process", "distributed", "curves", "samples"):
+    import_module(f"{__package__}.cases.{_module}")
 for _name in sorted(CASES, key=lambda name: name[0]):  # by letter, whichever module was imported first
     CASES[_name] = CASES.pop(_name)
 

@@ -88,7 +88,7 @@ def test_every_command_does_what_the_page_says(wheel, tmp_path):
         results = list(pool.map(lambda pair: run(pair[1], tmp_path / str(pair[0]), wheel), enumerate(commands)))
     assert [code != 0 for code, *_ in results] == ["strict" in c and c != MENDED for c in commands], results
     audit, explain, verified, gate, fixed, old_axis, two_ranks, _ = results
-    assert "LogFix (audit mode): 2 keys checked, 0 changes, 1 finding." in audit[1]
+    assert "LogFix (audit mode): 2 keys checked, 0 changes, 0 findings, 1 hint." in audit[1]
     assert curve(audit[2]) == [(3, 4), (7, 4)]
     assert "averaged over batches" in explain[1]
     assert "logged 4, correct 5" in verified[1]

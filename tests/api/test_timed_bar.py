@@ -8,8 +8,8 @@ import time
 import pytest
 from support import RELEASE, callback, fit, logs
 
+from lightning_logfix._regression.cases.one_process import HostReads
 from lightning_logfix._regression.lab import data
-from lightning_logfix._regression.one_process import HostReads
 
 KINDS = pytest.mark.parametrize("kind", ["TQDMProgressBar", "RichProgressBar"])
 

@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 import textwrap
 
-from applying import Script
+from applying import Script, is_comment
 from support import NAMESPACE
 
 HEADER = f"""\
@@ -65,11 +65,19 @@ def mended(source, findings):
     return script.source
 
 
-def run(lab, source, loaders, mode, stage="validation", **arguments):
+def run(lab, source, loaders, mode, stage="validation", verify=False, **arguments):
     """The last value of each key, and the findings."""
-    trainer, model = lab.trainer(logfix={"mode": mode}, **arguments), model_of(source, lab.folder)
+    trainer, model = lab.trainer(logfix={"mode": mode, "verify": verify}, **arguments), model_of(source, lab.folder)
     if stage == "training":
         trainer.fit(model, loaders)
     else:
         trainer.validate(model, loaders, verbose=False)
     return {name: value.item() for name, value in trainer.callback_metrics.items()}, list(lab.logfix.findings)
+
+
+def hints(findings):
+    """The rule and the key of each. All must be hints: one line, with no code and no numbers."""
+    for f in findings:
+        assert (f.certain, f.logged, f.correct, f.edits, "\n" in f.message) == (False, None, None, (), False)
+        assert is_comment(f.fix) and "To measure it" in f.message
+    return [(finding.rule, finding.key) for finding in findings]

@@ -159,10 +159,11 @@ def test_unset_factory_imports_next_to_nothing():
         "import sys; from importlib.metadata import entry_points\n"
         "for group in ('lightning.pytorch', 'pytorch_lightning'):\n"
         "    assert entry_points(group=group + '.callbacks_factory')['logfix'].load()() == []\n"
-        "print(sorted(name for name in sys.modules if name.startswith(('torch', 'lightning'))))"
+        "print(sorted(name for name in sys.modules if name.startswith(('torch', 'lightning'))"
+        " and hasattr(sys.modules[name], '__file__')))"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
-    assert output.strip() == "['lightning_logfix', 'lightning_logfix._factory']"
+    assert output.strip() == "['lightning_logfix', 'lightning_logfix._factory', 'lightning_logfix._old_pickles']"
 
 
 def test_programs_close_to_stocks_faults_are_clean(lab):

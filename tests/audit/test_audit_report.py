@@ -10,19 +10,23 @@ from support import EPOCH_ONLY, ROOT, csv_rows, fit, found, interruptible, logs
 
 from lightning_logfix import LogFixError, LogFixWarning
 from lightning_logfix.__main__ import main
-from lightning_logfix._audit import report
+from lightning_logfix._audit.report import output
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._regression.lab import data
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(report, "_warned", set())
-    monkeypatch.setattr(report, "_printed", set())
+    monkeypatch.setattr(output, "_warned", set())
+    monkeypatch.setattr(output, "_printed", set())
 
 
 def mistake(self, batch, i):
     self.log_dict({"f1": batch.mean()}, **EPOCH_ONLY)
+
+
+def certain_mistake(self, batch, i):
+    self.log("t", math.inf * (i + 1), **EPOCH_ONLY)
 
 
 LINE = mistake.__code__.co_firstlineno + 1
@@ -42,13 +46,22 @@ def test_finding_is_frozen_and_points_through_overrides_at_the_call(lab):
 def test_a_sweep_warns_and_prints_once(lab, capsys):
     with pytest.warns(LogFixWarning) as caught:
         for _ in range(3):
-            fit(lab, mistake, 2, max_epochs=2)
+            fit(lab, certain_mistake, 2, max_epochs=2)
             assert len(lab.logfix.findings) == 1
     assert [warning.category for warning in caught].count(LogFixWarning) == 1
     screen = capsys.readouterr().out
-    assert screen.count("warning[batch-averaged-metric]") == 1
-    assert f'{LINE} | self.log_dict({{"f1": batch.mean()}}, **EPOCH_ONLY)' in screen
-    assert "= logged 0.5" in screen and "= fix: # Compute 'f1' by one function" in screen
+    assert screen.count("warning[nonfinite-value]") == 1
+    assert f'{LINE + 4} | self.log("t", math.inf * (i + 1), **EPOCH_ONLY)' in screen
+    assert "= fix: # Look for the cause." in screen
+
+
+def test_a_hint_is_one_line_with_the_way_to_measure_it(lab, capsys, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    fit(lab, mistake, 2, logger=False)
+    lines = capsys.readouterr().out.strip().splitlines()
+    assert lines[0].startswith("hint[batch-averaged-metric]") and lines[0].endswith("pass verify=True to LogFix.")
+    assert lines[1] == "" and "0 findings, 1 hint." in lines[2] and lines[-1].startswith("::notice ")
+    assert json.loads((lab.folder / "logfix-report.json").read_text())["findings"][0]["certain"] is False
 
 
 def test_clean_run_prints_nothing_and_leaves_no_file(lab, capsys):
@@ -80,11 +93,11 @@ def test_a_key_mended_by_keys_is_silent(lab):
 
 def test_strict_raises_after_everything_is_saved(lab):
     table = lab.loggers.CSVLogger(lab.folder)
-    with pytest.raises(LogFixError, match=r"1 finding\.\n.*batch-averaged-metric"):
-        fit(lab, mistake, 2, lab.checkpoint(), logger=table, logfix={"strict": True, "verify": False})
-    assert (csv_rows(table)[0]["f1"], (lab.folder / "2.ckpt").exists()) == (0.5, True)
+    with pytest.raises(LogFixError, match=r"1 finding\.\n.*nonfinite-value"):
+        fit(lab, certain_mistake, 2, lab.checkpoint(), logger=table, logfix={"strict": True, "verify": False})
+    assert (csv_rows(table)[0]["t"], (lab.folder / "2.ckpt").exists()) == (math.inf, True)
     with pytest.raises(LogFixError):
-        fit(lab, mistake, 2, fast_dev_run=2, logfix={"strict": True, "verify": False})
+        fit(lab, certain_mistake, 2, fast_dev_run=2, logfix={"strict": True, "verify": False})
 
 
 @pytest.mark.filterwarnings("error::lightning_logfix.LogFixWarning")
@@ -107,7 +120,7 @@ def test_json_and_tensorboard_keep_a_keys_name_as_plain_text(lab):
     )
     assert (report["version"], [(f["key"], f["logged"]) for f in report["findings"]]) == (
         1,
-        [(name, None), (name, "inf")],
+        [(name, None), (name, None)],
     )
     (event,) = EventAccumulator(logger.log_dir).Reload().Tensors("LogFix/text_summary")
     html = markdown_to_safe_html(event.tensor_proto.string_val[0])
@@ -144,6 +157,8 @@ def test_explain_and_the_rules_page_come_from_the_rules(capsys):
     assert "Did you mean 'shared-metric'" in capsys.readouterr().err
     main(["explain", "--markdown"])
     assert capsys.readouterr().out == (ROOT / "docs" / "rules.md").read_text()
+    main(["explain", "--patches"])
+    assert capsys.readouterr().out == (ROOT / "docs" / "patches.md").read_text()
 
 
 @pytest.mark.parametrize("mode", ["fix", "audit"])
@@ -161,12 +176,12 @@ def test_ignore_takes_a_name_with_or_without_its_dataloader(lab, name, left):
 
 
 def two_keys(self, batch, i):
-    self.log_dict({"n": 1.0, "rmse": batch.mean()}, on_epoch=True)
+    self.log_dict({"n": 1.0, "t": batch.mean()})
 
 
 def test_a_fix_of_several_lines_is_lined_up_in_the_report_and_left_out_of_the_warning(lab, capsys):
     with pytest.warns(LogFixWarning) as caught:
-        fit(lab, two_keys, 2)
+        fit(lab, two_keys, 2, lab.callbacks.EarlyStopping("t"))
     first, second, *_ = lab.logfix.findings[0].fix.splitlines()
     (warning,) = (str(warning.message) for warning in caught if warning.category is LogFixWarning)
     assert "\n" not in warning and first not in warning
@@ -187,8 +202,8 @@ def test_a_loop_over_many_keys_shows_ten_findings_and_saves_all(lab, capsys):
         fit(lab, step, 2, logger=False)
     screen = capsys.readouterr().out
     assert [warning.category for warning in caught].count(LogFixWarning) == 11
-    assert screen.count("warning[batch-averaged-metric]") == 11
+    assert screen.count("hint[batch-averaged-metric]") == 11
     assert "also for 'f1/class10', 'f1/class11', 'f1/class12' and 12 more. The JSON report has them all." in screen
-    assert "26 findings" in screen
+    assert "26 hints" in screen
     saved = json.loads((lab.folder / "logfix-report.json").read_text())["findings"]
     assert [finding["key"] for finding in saved] == [f.key for f in lab.logfix.findings] == [*names, "auroc"]

@@ -68,10 +68,10 @@ def test_a_mean_of_a_metrics_running_results_is_measured(lab):
 
 
 @pytest.mark.parametrize("name", ["val_AUROC", "val/f1_macro", "valRMSE", "mAP@50", "val_map_50", "R2", "ppl"])
-def test_batch_averaged_metric_by_name_is_only_likely(lab, name):
+def test_batch_averaged_metric_by_name_is_a_hint(lab, name):
     classify(lab, lambda self, batch, i: self.log(name, float(i)))
-    assert numbers(lab, "batch-averaged-metric", name) == (1, None)
-    assert "likely" in lab.logfix.findings[0].message
+    assert numbers(lab, "batch-averaged-metric", name) == (None, None)
+    assert not lab.logfix.findings[0].certain
 
 
 def test_batch_means_that_are_fine(lab):
@@ -273,10 +273,10 @@ def test_nonfinite_value_names_the_first_and_counts_all(lab):
     assert not lab.logfix.findings
 
 
-def test_never_reset_metric_behind_arithmetic_is_only_likely(lab):
+def test_never_reset_metric_as_a_percentage(lab):
     epoch_ends(lab, lambda self: self.log_dict({"m": self.mean.compute() * 100}))
     assert numbers(lab, "metric-never-reset", "m") == (50 if lab.fixes else 300, None)
-    assert "likely" in lab.logfix.findings[0].message
+    assert lab.logfix.findings[0].certain
 
 
 def test_metric_shared_in_the_compute_and_reset_style(lab):

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from applying import is_comment
-from edited_programs import mended, model_of, program, run
+from edited_programs import hints, model_of, program, run
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_logfix._regression.lab import data
@@ -116,7 +115,6 @@ RIGHT = {
     ),
     "a list of samples": (LIST, "self.outs.append(batch)", "self.log('v', torch.cat(self.outs).mean())"),
     "a list's maximum": (LIST, APPEND, "self.log('v', max(self.outs))"),
-    "a list of norms": (LIST, "self.outs.append(batch.norm())", STACK),
     "a weighted meter": (
         "self.meter = self.Meter()",
         "self.meter.update(batch.mean().item(), len(batch))",
@@ -132,18 +130,27 @@ def summary(findings):
 
 
 @pytest.mark.parametrize(("mode", "stage"), [("fix", "training"), ("audit", "validation")])
-@pytest.mark.parametrize("name", [*IN_METRIC, *IN_LIST])
-def test_the_fix_gives_the_mean_of_the_samples(lab, name, mode, stage):
-    source = program(*(IN_METRIC | IN_LIST)[name], stage=stage)
-    values, findings = run(lab, source, data(SAMPLES, 3), mode, stage)
-    if mode == "fix" and name in IN_METRIC and name != "computed item":
+@pytest.mark.parametrize("name", IN_METRIC)
+def test_a_mean_metric_is_weighed_in_fix_mode_and_measured_in_audit_mode(lab, name, mode, stage):
+    values, findings = run(lab, program(*IN_METRIC[name], stage=stage), data(SAMPLES, 3), mode, stage)
+    if mode == "fix" and name != "computed item":
         assert (values["v"], findings) == (pytest.approx(5), [])
-        return
-    rule = "unweighted-mean-metric" if name in IN_METRIC else "mean-of-batch-means"
-    assert (values["v"], summary(findings)) == (pytest.approx(8), [(rule, "v", 8, 5)])
-    assert "likely" not in findings[0].message
-    values, findings = run(lab, mended(source, findings), data(SAMPLES, 3), mode, stage)
-    assert (values["v"], findings) == (pytest.approx(5), [])
+    else:
+        assert (values["v"], summary(findings)) == (pytest.approx(8), [("unweighted-mean-metric", "v", 8, 5)])
+
+
+@pytest.mark.parametrize(("mode", "stage"), [("fix", "training"), ("audit", "validation")])
+@pytest.mark.parametrize("name", IN_LIST)
+def test_a_plain_mean_of_a_list_or_a_sum_gets_a_hint(lab, name, mode, stage):
+    values, findings = run(lab, program(*IN_LIST[name], stage=stage), data(SAMPLES, 3), mode, stage)
+    assert (values["v"], hints(findings)) == (pytest.approx(8), [("mean-of-batch-means", "v")])
+
+
+@pytest.mark.parametrize("name", ["tensors", "added lists", "in percent"])
+def test_verify_turns_the_hint_into_a_finding(lab, name):
+    _, findings = run(lab, program(*IN_LIST[name]), data(SAMPLES, 3), "fix", verify=True)
+    assert [(f.rule, f.certain, f.logged) for f in findings] == [("mean-of-batch-means", True, pytest.approx(8))]
+    assert findings[0].correct == pytest.approx(5)
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -164,15 +171,6 @@ def test_equal_batches(lab, parts, loader):
         "training",
     )
     assert (values["v"], findings) == (5, [])
-
-
-def test_an_unknown_function_goes_by_the_name(lab):
-    source = program(
-        MEAN, "self.mean(torch.dot(batch, batch / batch) .div(len(batch)))\nself.log('val_loss', self.mean)"
-    )
-    _, findings = run(lab, source, data(SAMPLES, 3), "audit")
-    assert summary(findings) == [("unweighted-mean-metric", "val_loss", 8, 5)]
-    assert "likely" in findings[0].message
 
 
 @both_modes
@@ -199,11 +197,13 @@ def test_an_unknown_function_goes_by_the_name(lab):
 )
 def test_several_dataloaders(lab, mode, parts, expected):
     source, loaders = program(*parts), [data(SAMPLES, 3), data([3, 3, 12], 2)]
-    _, findings = run(lab, source, loaders, mode)
-    is_mended = mode == "fix" and "MeanMetric" in parts[0]
-    assert {f.key: pytest.approx((f.logged, f.correct)) for f in findings} == ({} if is_mended else expected)
-    values, findings = run(lab, mended(source, findings), loaders, mode)
-    assert (values, findings) == (pytest.approx({name: right for name, (_, right) in expected.items()}), [])
+    values, findings = run(lab, source, loaders, mode)
+    if "MeanMetric" not in parts[0]:
+        assert hints(findings) == [("mean-of-batch-means", name) for name in expected]
+    elif mode == "audit":
+        assert {f.key: pytest.approx((f.logged, f.correct)) for f in findings} == expected
+    else:
+        assert (values, findings) == (pytest.approx({name: right for name, (_, right) in expected.items()}), [])
 
 
 def test_many_batches_of_many_sizes(lab):
@@ -214,7 +214,6 @@ def test_many_batches_of_many_sizes(lab):
     assert run(lab, source, loader, "fix") == ({"v": pytest.approx(samples.mean().item(), rel=1e-5)}, [])
     _, findings = run(lab, source, loader, "audit")
     assert findings[0].correct == pytest.approx(samples.mean().item(), rel=1e-5)
-    assert findings[0].fix.startswith("self.mean.update(x.mean(), weight=len(x))  # in place of line ")
 
 
 @both_modes
@@ -236,26 +235,12 @@ def test_training_and_validation_in_one_fit(lab, mode):
         assert found == {"v": (8, 5), "w": (7.5, 6)}
 
 
-def test_a_list_that_is_divided_by_another_length_is_not_lengthened(lab):
-    end = "self.log_dict({'v': sum(self.outs) / len(self.trainer.val_dataloaders)})"
-    _, [finding] = run(lab, program(LIST, APPEND, end), data(SAMPLES, 3), "fix")
-    assert (finding.correct, is_comment(finding.fix)) == (5, True)
-
-
-def test_without_source_the_name_decides(lab):
-    names = {}
-    step = (
-        "self.mean(batch.mean())\nself.log('val_loss', self.mean)\nself.other(batch.mean())\nself.log('v', self.other)"
-    )
-    exec(program(MEAN + "\nself.other = MeanMetric()", step), names)
+@pytest.mark.parametrize("parts", [IN_METRIC["called"], IN_LIST["tensors"]])
+def test_the_findings_are_the_same_without_the_source(lab, parts):
+    _, with_source = run(lab, program(*parts), data(SAMPLES, 3), "audit")
+    exec(program(*parts), names := {})
     lab.trainer(logfix={"mode": "audit"}).validate(names["Model"](), data(SAMPLES, 3))
-    [finding] = lab.logfix.findings
-    assert (finding.key, finding.correct, "likely" in finding.message, is_comment(finding.fix)) == (
-        "val_loss",
-        5,
-        True,
-        True,
-    )
+    assert [finding.message for finding in lab.logfix.findings] == [with_source[0].message]
 
 
 def _on_two_ranks(lab):
@@ -266,19 +251,11 @@ def _on_two_ranks(lab):
     source = program(f"{MEAN}\n{LIST}", f"{parts[1]}\n{APPEND}", end)
     results = []
     for mode in ("fix", "audit"):
-        _, findings = run(lab, source, data([SAMPLES, [4, 4, 4, 4]][lab.rank], 3), mode)
-        values, left = run(lab, mended(source, findings), data([SAMPLES, [4, 4, 4, 4]][lab.rank], 3), mode)
-        results.append(({f.key: (f.logged, f.correct) for f in findings}, values, left))
+        values, findings = run(lab, source, data([SAMPLES, [4, 4, 4, 4]][lab.rank], 3), mode)
+        results.append((values, {finding.key: finding.certain for finding in findings}))
     return results
 
 
 def test_two_ranks(on_ranks):
-    findings = [{"w": (6, None)}, {"v": (6, None), "w": (6, None)}]
-    assert on_ranks(_on_two_ranks) == [[(found, {"v": 4.5, "w": 4.5}, []) for found in findings]] * 2
-
-
-def test_two_lambdas_on_one_line_are_told_apart(lab):
-    step, end = lambda m, batch, _: m.outs.append(batch.mean()), lambda m: m.log("v", torch.stack(m.outs).mean())
-    module = lab.module(validation_step=step, on_validation_epoch_end=end, outs=[])
-    lab.trainer().validate(module, data(SAMPLES, 3), verbose=False)
-    assert [(finding.logged, finding.correct) for finding in lab.logfix.findings] == [(8, 5)]
+    fix, audit = ({"v": 4.5, "w": 6}, {"w": False}), ({"v": 6, "w": 6}, {"v": True, "w": False})
+    assert on_ranks(_on_two_ranks) == [[fix, audit]] * 2

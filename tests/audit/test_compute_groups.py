@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from edited_programs import mended, model_of, program, run
+from edited_programs import hints, model_of, program, run
 from torch.utils.data import DataLoader
 
 BATCHES = [torch.tensor([0.9, 0.85]), torch.tensor([0.5, 0.6, 0.4])]
@@ -47,9 +47,11 @@ def test_the_fix_gives_each_metric_its_own_result(lab, name, mode, stage):
     assert values == {"easy": 1, "hard": 1}
     assert (finding.rule, finding.key) == ("merged-compute-group", "hard")
     assert (finding.logged, finding.correct) == pytest.approx((1, 0.4))
-    assert "likely" not in finding.message
+    assert finding.certain and "compute_groups=False" in finding.fix
     right = {"easy": 1, "hard": pytest.approx(0.4)}
-    assert run(lab, mended(source, [finding]), DataLoader(BATCHES, None), mode, stage) == (right, [])
+    assert run(
+        lab, source.replace("(0.8)}", "(0.8)}, compute_groups=False"), DataLoader(BATCHES, None), mode, stage
+    ) == (right, [])
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -61,8 +63,7 @@ def test_near_misses(lab, name):
 
 def test_a_class_of_the_users_is_not_updated_again(lab):
     source = program(PAIR.replace("BinaryAccuracy", "self.Own"), UPDATE, COMPUTE, OWN)
-    _, [finding] = run(lab, source, DataLoader(BATCHES, None), "fix")
-    assert (finding.key, finding.logged, finding.correct, "likely" in finding.message) == ("hard", 1, None, True)
+    assert hints(run(lab, source, DataLoader(BATCHES, None), "fix")[1]) == [("merged-compute-group", "hard")]
 
 
 @pytest.mark.parametrize("mode", ["fix", "audit"])
@@ -88,7 +89,7 @@ def test_a_step_that_is_compiled_gets_no_shadow(lab):
     model = model_of(program(*WRONG["computed"]), lab.folder)
     model.validation_step = torch.compile(model.validation_step, backend="eager")
     lab.trainer().validate(model, DataLoader(BATCHES, None))
-    assert [(f.key, f.correct, "likely" in f.message) for f in lab.logfix.findings] == [("hard", None, True)]
+    assert hints(lab.logfix.findings) == [("merged-compute-group", "hard")]
 
 
 def test_dataloaders_that_share_a_collection(lab):

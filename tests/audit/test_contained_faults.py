@@ -13,27 +13,27 @@ from lightning_logfix._audit.rules import RULES
 
 BOTH = ("fix", "audit")
 CHECKS = {
-    "_audit.rules.values.KeyCollision.start": BOTH,
-    "_audit.rules.values.KeyCollision.finding": BOTH,
-    "_audit.metric_watch.MetricWatch.start": BOTH,
-    "_lightning.view.TrainerView.all_metrics": BOTH,
-    "_lightning.monitors.has_ranked": BOTH,
-    "_lightning.fix_run.find_paddings": ("fix",),
-    "_lightning.audit_run.find_paddings": ("audit",),
-    "_audit.compare.StockComparison.start": ("audit",),
-    "_audit.compare.StockComparison._compare": ("audit",),
-    "_engine.observer.ObservedTraining.start_batch": ("audit",),
-    "_engine.observer.ObservedTraining.end_module_hooks": ("audit",),
-    "_engine.observer.ObservedEvaluation.end_epoch_hooks": ("audit",),
+    "_audit.rules.key_collision.KeyCollision.start": BOTH,
+    "_audit.rules.key_collision.KeyCollision.finding": BOTH,
+    "_audit.observe.metric_history.MetricHistory.start": BOTH,
+    "_lightning.trainer.view.TrainerView.all_metrics": BOTH,
+    "_lightning.trainer.monitors.has_ranked": BOTH,
+    "_lightning.run.fix_mode.find_paddings": ("fix",),
+    "_lightning.run.audit_mode.find_paddings": ("audit",),
+    "_audit.stock_comparison.StockComparison.start": ("audit",),
+    "_audit.stock_comparison.StockComparison._compare": ("audit",),
+    "_engine.audit_mode.ObservedTraining.start_batch": ("audit",),
+    "_engine.audit_mode.ObservedTraining.end_module_hooks": ("audit",),
+    "_engine.audit_mode.ObservedEvaluation.end_epoch_hooks": ("audit",),
     "_reduce.totals.Totals.fold": ("audit",),
     "_sync.exchange.Exchange.send": ("audit",),
 }
 OTHER_EXTRAS = {
-    "_audit.report.Report.announce": BOTH,
-    "_audit.report.Report.save": BOTH,
-    "_audit.report.Report.print": BOTH,
-    "_audit.report._write_atomically": BOTH,
-    "_lightning.loggers.LoggerSink.show_report": BOTH,
+    "_audit.report.output.Report.announce": BOTH,
+    "_audit.report.output.Report.save": BOTH,
+    "_audit.report.output.Report.print": BOTH,
+    "_audit.report.output._write_atomically": BOTH,
+    "_lightning.loggers.sinks.LoggerSink.show_report": BOTH,
     "_model.history.plain": BOTH,
 }
 
@@ -93,7 +93,7 @@ def test_a_crashed_check_fails_strict_when_the_run_is_over(lab, crash, place, mo
     assert_the_run_is_whole(lab)
 
 
-@pytest.mark.parametrize("place", ["_audit.report.Report.save", "_model.history.plain"])
+@pytest.mark.parametrize("place", ["_audit.report.output.Report.save", "_model.history.plain"])
 def test_a_fault_outside_the_checks_passes_strict(lab, crash, place):
     calls = crash(place)
     fit_with_a_collision(lab, strict=True, ignore=["key-collision", "last-batch-monitor"])
@@ -101,7 +101,7 @@ def test_a_fault_outside_the_checks_passes_strict(lab, crash, place):
 
 
 def test_an_ignored_rule_that_crashes_passes_strict(lab, crash):
-    crash("_audit.rules.values.KeyCollision.start")
+    crash("_audit.rules.key_collision.KeyCollision.start")
     fit_with_a_collision(lab, strict=True, ignore=["key-collision", "last-batch-monitor"])
     assert_the_run_is_whole(lab)
 

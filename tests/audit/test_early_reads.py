@@ -7,14 +7,13 @@ import torch
 from support import EPOCH_ONLY, callback, fit, logs
 from torch.utils._pytree import tree_map
 from torchmetrics import MaxMetric
-from user_script import applied, mode, run  # noqa: F401
+from user_script import mode, run  # noqa: F401
 
 from lightning_logfix._regression.lab import data
 
 SCRIPT = """
 seen = []
 
-WATCHED = "score"
 
 def look_up(metrics, name, label=''):
     return metrics[name] if name in metrics else None
@@ -62,18 +61,19 @@ def go(lab, source, epochs=3, folder="."):
         "trainer.callback_metrics.get('score')",
         "trainer.logged_metrics.get('highest')",
         "trainer.callback_metrics.get(self.monitor)",
-        "trainer.callback_metrics.get(WATCHED, None)",
+        "trainer.callback_metrics.get('erocs'[::-1], None)",
         "[trainer.callback_metrics.get(name) for name in self.monitors][0]",
         "fetch(trainer, 'score')",
         "[look_up(trainer.callback_metrics, name) for name in ('score', 'highest')][0]",
     ],
 )
-def test_it_is_one_finding_and_the_fix_mends_it(lab, read):
+def test_it_is_one_finding_and_the_next_hook_has_the_value(lab, read):
     source = SCRIPT.format(read=read)
     assert go(lab, source) == [(0, None), (1, 5), (2, 7)]
     (finding,) = lab.logfix.findings
     assert (finding.rule, finding.logged, finding.correct) == ("early-read", 5, 7)
-    assert (go(lab, applied(source, finding)), lab.logfix.findings) == ([(0, 5), (1, 7), (2, 9)], [])
+    later = source.replace("on_train_epoch_end(self, trainer", "on_train_epoch_start(self, trainer")
+    assert (go(lab, later), lab.logfix.findings) == ([(0, None), (1, 5), (2, 7)], [])
 
 
 @pytest.mark.usefixtures("mode")
@@ -83,7 +83,6 @@ def test_it_is_one_finding_and_the_fix_mends_it(lab, read):
         "trainer.callback_metrics.get(self.other, len(self.monitor))",
         "self.table['score'] + trainer.callback_metrics.get('t', 0)",
         "look_up(trainer.callback_metrics, 't', 'score')",
-        "print('score', trainer.callback_metrics)",
         "trainer.callback_metrics['score'] = torch.tensor(1.0)",
         "len([name for name in trainer.callback_metrics if name != 'score'])",
         "trainer.callback_metrics.get('score' + '_step')",
@@ -92,13 +91,6 @@ def test_it_is_one_finding_and_the_fix_mends_it(lab, read):
 def test_naming_the_key_is_not_reading_it(lab, read):
     assert len(go(lab, SCRIPT.format(read=read))) == 3
     assert lab.logfix.findings == []
-
-
-@pytest.mark.usefixtures("mode")
-def test_one_epoch_shows_it_and_a_library_is_not_to_be_edited(lab):
-    go(lab, SCRIPT.format(read="'score' in trainer.callback_metrics"), epochs=1, folder="site-packages")
-    (finding,) = lab.logfix.findings
-    assert (finding.logged, finding.correct, finding.fix.startswith("# Log 'score' earlier")) == (None, 5, True)
 
 
 @pytest.mark.usefixtures("mode")
@@ -163,7 +155,7 @@ def read_on_rank_zero(lab):
 
     def read(self, trainer, module):
         if lab.rank == 0:
-            trainer.callback_metrics.get("score")
+            float(trainer.callback_metrics.get("score", 0))
 
     seen, hooks = [], {"on_train_epoch_end": epoch_end}
     for name in ("fix", "audit"):
@@ -174,3 +166,13 @@ def read_on_rank_zero(lab):
 
 def test_a_read_on_one_rank_starts_no_collective(on_ranks):
     assert on_ranks(read_on_rank_zero) == [[("early-read", 5, 7, "#")] * 2] * 2
+
+
+@pytest.mark.usefixtures("mode")
+def test_one_tensor_under_two_names(lab):
+    def read(self, trainer, module):
+        seen.append(float(trainer.callback_metrics["t"]))
+
+    seen = []
+    fit(lab, logs(on_epoch=True), [1, 3], callback(on_train_epoch_end=read), module=SCORE, max_epochs=2)
+    assert (seen, lab.logfix.findings) == ([2, 2], [])

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from applying import Script, is_comment, mend
+from applying import Script, follow, is_comment, mend
 from sklearn.metrics import precision_score, r2_score
 from support import needs_torchmetrics_1
 from torchmetrics import R2Score
@@ -79,7 +79,7 @@ def test_a_best_so_far_that_is_logged_as_an_object(lab, mode, metric, right):
     epoch = 2 if metric == "MaxMetric" else 1
     assert (finding.rule, finding.epoch) == ("best-so-far-reset", epoch)
     assert (finding.logged, finding.correct) == pytest.approx((before.values("best")[epoch], right[epoch]))
-    assert (after.script.mode, after.values("best")) == (mode, pytest.approx(right))
+    assert after.values("best") == pytest.approx(right)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def monitored(callbacks, step, metric="BinaryAccuracy()", end="pass", **methods)
 )
 def test_monitors_that_go_against_their_metric(lab, step, end):
     before, after = mend(lab, monitored("ModelCheckpoint(monitor='v'), EarlyStopping('v', patience=1)", step, end=end))
-    assert before.rules == ["wrong-monitor-mode"] and "likely" not in before.findings[0].message
+    assert before.rules == ["wrong-monitor-mode"] and before.findings[0].certain
     assert (before.result, len(before.values("v"))) == (0.25, 2)
     assert (after.result, after.values("v")) == (0.75, [0.25, 0.75, 0.5])
 
@@ -132,8 +132,8 @@ def test_an_error_rate_of_one_half_is_not_taken_for_the_accuracy(lab):
 
 def test_a_loss_that_is_maximised(lab):
     source = monitored("ModelCheckpoint(monitor='val_loss', mode='max')", "self.log('val_loss', 1 - p.mean())")
-    before, after = mend(lab, source, "audit")
-    assert "likely" in before.findings[0].message and (before.result, after.result) == (0.75, 0.25)
+    before, after = follow(lab, source, "'max'", "'min'", "audit")
+    assert not before.findings[0].certain and (before.result, after.result) == (0.75, 0.25)
 
 
 def test_a_plateau_scheduler_that_goes_against_its_metric(lab):
@@ -189,7 +189,6 @@ def test_targets_that_come_first(lab, mode, stage, update):
     before, after = mend(lab, scored(update, stage=stage), mode)
     predictions = [x / 4 for x in X]
     assert before.rules == ["swapped-arguments"]
-    assert ("likely" in before.findings[0].message) == (stage == "validation")
     assert before.values("v") + after.values("v") == pytest.approx([r2_score(predictions, Y), r2_score(Y, predictions)])
 
 
@@ -243,7 +242,9 @@ NORM = "norm = sum(p.grad.norm().item() ** 2 for p in self.parameters() if p.gra
     ],
 )
 def test_a_gradient_norm_from_before_the_backward_pass(lab, mode, step, key):
-    before, after = mend(lab, gradients(step), mode)
+    lines = textwrap.indent(step, " " * 8)
+    moved = f"{lines}\n        return loss", f"        return loss\n    def on_before_optimizer_step(self, _):\n{lines}"
+    before, after = follow(lab, gradients(step), *moved, mode)
     assert [(finding.rule, finding.key) for finding in before.findings] == [("stale-gradient", key)]
     assert before.values(key)[-2:] + after.values(key)[-2:] == pytest.approx([9.3, 4.7, 4.7, 5.9])
 

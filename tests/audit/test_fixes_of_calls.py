@@ -4,9 +4,9 @@ import math
 import textwrap
 
 import pytest
-from applying import Script, is_comment, mend, right_in_the_end
+from applying import Script, is_comment, mend
 
-from lightning_logfix._audit.rules.values import BatchAveragedMetric
+from lightning_logfix._audit.rules.batch_scores import BatchAveragedMetric
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 LIBRARY = "site-packages/library"
@@ -17,9 +17,11 @@ EXACT, MEAN = math.exp((6 * 2 + 2 * 5) / 8), (6 * math.exp(2) + 2 * math.exp(5))
 @pytest.fixture(autouse=True)
 def geomean_is_the_fix(monkeypatch):
     """Only a measurement prints a reduction as code. These tests are about how it is written into each call."""
-    monkeypatch.setattr(
-        BatchAveragedMetric, "_fix", lambda rule, key, _: rule.advice.with_arguments(key, reduce_fx="geomean")
-    )
+
+    def finding(rule, key, message):
+        return rule.finding(key, message, rule.fixes.with_arguments(key, reduce_fx="geomean"))
+
+    monkeypatch.setattr(BatchAveragedMetric, "hint", finding)
 
 
 def perplexity(calls, rest=""):
@@ -124,7 +126,8 @@ class Model(Module):
 Trainer(callbacks=[EarlyStopping("loss")]).fit(Model(), data([10, 10, 1]))
 """
     _, after = mend(lab, source, "audit")
-    assert (after.script.mode, after.values("loss_epoch"), after.values("other")) == ("audit", [7], [10, 10, 1])
+    assert after.script.mode == ("fix" if shape in ("dict variable", "loop") else "audit")  # for `keys=`
+    assert (after.values("loss_epoch"), after.values("other")) == ([7], [10, 10, 1])
 
 
 def test_a_callbacks_call_stays_on_the_module(lab):
@@ -161,54 +164,56 @@ def test_a_compiled_call_is_found_in_a_helper_among_others(lab):
     assert after.values("val_ppl") + after.values("other") == pytest.approx([EXACT, MEAN])
 
 
-TIME_MAJOR = {
-    "another name": "def validation_step(self, x, i):\n    self.log('v', x.mean())",
-    "rebound": "def validation_step(self, batch, i):\n    batch = batch[0]\n    self.log('v', batch.mean())",
-    "dict": "def validation_step(self, batch, i):\n    self.log_dict({'v': batch.mean(), 'w': batch.max()})",
+MASKED = {
+    "another name": "def validation_step(self, x, i):\n    self.log('v', x[x > 0].mean())",
+    "dict": """
+        def validation_step(self, batch, i):
+            self.log_dict({"v": batch[batch > 0].mean(), "w": batch.mean()})""",
     "handed on": """
         def validation_step(self, batch, i):
             self.shared("v", batch)
-        def shared(self, name, sequences):
-            self.log(name, sequences.mean())""",
-    "not handed on": """
-        def validation_step(self, x, i):
-            self.note(x[0])
-        def note(self, batch):
-            self.log("v", batch.mean())""",
+        def shared(self, name, rows):
+            self.log(name, rows[rows > 0].mean())""",
     "batch end": """
         def validation_step(self, x, i): pass
         def on_validation_batch_end(self, outputs, x, i):
-            self.log("v", x.mean())""",
+            self.log("v", x[x > 0].mean())""",
+}
+WITHOUT_THE_BATCH = {
+    "rebound": "def validation_step(self, batch, i):\n    batch = batch[batch > 0].mean()\n    self.log('v', batch)",
+    "not handed on": """
+        def validation_step(self, x, i):
+            self.note(x[x > 0].mean())
+        def note(self, batch):
+            self.log("v", batch)""",
+    "with a mean of the rows": """
+        def validation_step(self, batch, i):
+            values = {"v": batch[batch > 0].mean(), "w": batch.mean()}
+            self.log_dict(values)""",
 }
 
 
-def time_major(hooks):
-    """Samples 2, 2, 2 and 14, in batches of the shape (5, samples)."""
+def masked(hooks):
+    """The numbers that count are 2, 2, 2, 14, 1, 1 and 1."""
     return f"""
 class Model(Module):
 {textwrap.indent(textwrap.dedent(hooks), "    ")}
-Trainer().validate(Model(), data([2, 2, 2, 14], 3, collate_fn=lambda s: torch.stack(s).expand(5, -1)), verbose=False)
+rows = torch.tensor([[2.0, 2, 2], [14, 0, 0], [1, 1, 1]])
+Trainer(logfix={{"verify": True}}).validate(Model(), torch.utils.data.DataLoader(rows, 2), verbose=False)
 """
 
 
-@BOTH_MODES
-@pytest.mark.parametrize("hooks", TIME_MAJOR)
-def test_a_batch_size_is_read_from_the_batch_by_the_name_that_it_has(lab, mode, hooks):
-    program = time_major(TIME_MAJOR[hooks])
-    before, after = Script(program, "audit")(lab), right_in_the_end(lab, program, mode, True)
-    assert (before.rules, before.values("v")) == (["batch-size-guess"], [8])
-    assert (after.script.mode, after.values("v")) == (mode, [5])
+@pytest.mark.parametrize("hooks", MASKED)
+def test_a_batch_size_is_read_from_the_batch_by_the_name_that_it_has(lab, hooks):
+    before, after = mend(lab, masked(MASKED[hooks]))
+    assert before.values("v") + after.values("v") == pytest.approx([(5 * 2 + 1 * 1) / 3, 23 / 7])
+    assert after.values("w") == before.values("w")
 
 
-@pytest.mark.parametrize("path", [LIBRARY, None])
-def test_where_no_code_can_be_derived_the_fix_is_a_comment(lab, path):
-    (finding,) = Script(time_major(TIME_MAJOR["another name"]), "audit", path)(lab).findings
-    assert is_comment(finding.fix) and "batch.size(1)" in finding.fix
+@pytest.mark.parametrize(
+    ("hooks", "path"), [*((name, "script") for name in WITHOUT_THE_BATCH), ("dict", LIBRARY), ("dict", None)]
+)
+def test_a_batch_size_that_fails_its_trial_or_cannot_be_tried_is_a_sentence(lab, hooks, path):
+    (finding,) = Script(masked((MASKED | WITHOUT_THE_BATCH)[hooks]), path=path)(lab).findings
+    assert is_comment(finding.fix) and "batch_size=(batch != 0).sum()" in finding.fix
     assert ("No `keys=` override can mend it" in finding.fix) == (path == LIBRARY)
-
-
-def test_a_fault_in_writing_the_fix_does_not_cost_the_finding(lab, monkeypatch, faults):
-    monkeypatch.setattr("lightning_logfix._audit.advice.with_code", None)
-    (finding,) = Script(time_major(TIME_MAJOR["another name"]), "audit")(lab).findings
-    assert (finding.correct, is_comment(finding.fix)) == (5, True)
-    assert "TypeError" in faults.pop()

@@ -4,7 +4,7 @@ import math
 import textwrap
 
 import pytest
-from applying import Script, is_comment, mend
+from applying import Script, follow, is_comment, mend
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 LIBRARY = "site-packages/library"
@@ -33,7 +33,12 @@ COLLISIONS = {
 @BOTH_MODES
 @pytest.mark.parametrize("kind", COLLISIONS)
 def test_key_collision(lab, mode, kind):
-    before, after = mend(lab, script(COLLISIONS[kind], "Trainer().fit(Model(), data([1]), data([9]))"), mode)
+    source = script(COLLISIONS[kind], "Trainer().fit(Model(), data([1]), data([9]))")
+    if kind == "literal":
+        before, after = mend(lab, source, mode)
+    else:  # the call does not spell the name out, or logs both
+        old = "{'v':" if kind == "dict" else '"v",'
+        before, after = follow(lab, source, old, old[:-4] + '"train_v" if self.training else "v"' + old[-1], mode)
     assert (before.rules, after.values("train_v"), after.values("v")) == (["key-collision"], [1], [9])
 
 
@@ -65,15 +70,18 @@ def test_a_librarys_name_cannot_be_mended(lab):
     assert is_comment(finding.fix) and finding.fix.startswith("# No `keys=` override can mend it")
 
 
-@BOTH_MODES
 @pytest.mark.parametrize(
-    ("value", "values", "right"),
-    [("batch[batch > 0].mean()", "[0, 0, 1, 2, 0, 9]", 4), ("batch.mean()", "[1, 3, torch.nan, 0, 4, 8]", 4)],
+    ("value", "values", "old", "new"),
+    [
+        ("batch[batch > 0].mean()", "[0, 0, 1, 2, 0, 9]", ".mean()", ".mean(), batch_size=(batch > 0).sum()"),
+        ("batch.mean()", "[1, 3, torch.nan, 0, 4, 8]", "Trainer()", "Trainer(logfix={'nonfinite': 'skip'})"),
+    ],
 )
-def test_nonfinite_value(lab, mode, value, values, right):
+def test_nonfinite_value(lab, value, values, old, new):
     methods = f"def validation_step(self, batch, i):\n    self.log('v', {value})"
-    before, after = mend(lab, script(methods, f"Trainer().validate(Model(), data({values}, 2), verbose=False)"), mode)
-    assert (before.rules, after.values("v")) == (["nonfinite-value"], [right])
+    source = script(methods, f"Trainer().validate(Model(), data({values}, 2), verbose=False)")
+    before, after = follow(lab, source, old, new)
+    assert (before.rules, after.values("v")) == (["nonfinite-value"], [4])
 
 
 def test_no_code_is_invented_for_a_metric_that_gives_nan(lab):
@@ -112,7 +120,13 @@ def test_stale_monitor(lab, mode, kind):
         trainer = Trainer(callbacks=[{stopper}], max_epochs=4, check_val_every_n_epoch={every})
         trainer.fit(Model(), data(1), {"data(1)" if every > 1 else None})
         result = trainer.current_epoch, trainer.optimizers[0].param_groups[0]["lr"]"""
-    before, after = mend(lab, script(methods + plateau, run), mode)
+    source = script(methods + plateau, run)
+    if kind == "sparse validation":
+        before, after = mend(lab, source, mode)
+    else:
+        before, after = follow(
+            lab, source, *(("every_n_epoch=2", "every_n_epoch=1") if plateau else ("% 2", "% 1")), mode
+        )
     assert (before.rules, before.result == (4, 1), after.result) == (["stale-monitor"], False, (4, 1))
 
 

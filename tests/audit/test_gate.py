@@ -81,8 +81,8 @@ PERPLEXITY = SCORE.format("self.log('val_ppl', (batch[0].sum() / batch[1].sum())
 
 
 def test_a_perplexity_gets_its_reduction_and_its_weights_or_no_code(lab):
-    [guess] = Script(PERPLEXITY)(lab).findings
-    assert is_comment(guess.fix) and "geomean" in guess.fix and "batch_size" in guess.fix
+    hints = Script(PERPLEXITY)(lab).findings
+    assert hints and all(is_comment(hint.fix) and not hint.certain for hint in hints)
     [_], after = gated(lab, PERPLEXITY, "fix")
     assert after.values("val_ppl") == pytest.approx([math.exp(28.5 / 10)])
 
@@ -165,18 +165,16 @@ def test_two_rules_at_one_call_get_one_fix(lab):
     source = """
     class Model(Module):
         def training_step(self, batch, batch_idx):
-            self.log("loss", batch[0].mean(), on_step=False, on_epoch=True)
+            self.log("loss", batch.square().mean().sqrt(), on_step=False, on_epoch=True)
             return self.weight * 1
         def validation_step(self, batch, batch_idx):
-            self.log("loss", batch[0].mean())
-    time_major = lambda rows: [torch.stack(rows).expand(3, -1), torch.stack(rows)]
-    loader = torch.utils.data.DataLoader(torch.tensor([2.0, 2, 14]), 2, collate_fn=time_major)
-    Trainer().fit(Model(), loader, torch.utils.data.DataLoader([[1.0]]))
+            self.log("loss", batch.mean())
+    Trainer(logfix={"verify": True}).fit(Model(), data([1, 1, 5], 2), data([1, 1], 2))
     """
-    before = Script(textwrap.dedent(source), "audit")(lab)
-    assert before.rules == ["batch-size-guess", "key-collision"]
+    before = Script(textwrap.dedent(source))(lab)
+    assert before.rules == ["batch-dependent-value", "key-collision"]
     after = before.script.fixed(before.findings[:1])[0](lab)
-    assert (after.findings, after.values("train_loss"), after.values("loss")) == ([], [6], [1])
+    assert (after.findings, after.values("train_loss"), after.values("loss")) == ([], pytest.approx([3]), [1])
 
 
 def on_ranks_in_a_library(lab):
@@ -196,11 +194,16 @@ def test_two_overrides_of_one_name_are_one(on_ranks):
     assert on_ranks(on_ranks_in_a_library)[0] == (["last-batch-monitor", "unsynced-sum"], [], [42])
 
 
-def test_a_fix_that_would_undo_another_waits(lab):
+def test_two_keys_of_a_loop_get_an_override_each(lab):
     step = "for name in 'ab': self.log(name, batch[0] * ord(name) / 97)"
-    before, after = mend(lab, TWO_MISTAKES.format(step, "pass", ""), "audit")
-    assert [is_comment(finding.fix) for finding in before.findings] == [False, True]
+    _, after = mend(lab, TWO_MISTAKES.format(step, "pass", ""), "audit")
     assert after.values("a_epoch") + after.values("b_epoch") == pytest.approx([7, 7 * 98 / 97])
+
+
+@BOTH_MODES
+def test_a_hint_fails_no_gate(lab, mode):
+    fit(lab, logs("f1", **EPOCH_ONLY), 2, logfix={"mode": mode, "strict": True, "verify": False})
+    assert [(finding.rule, finding.certain) for finding in lab.logfix.findings] == [("batch-averaged-metric", False)]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +229,7 @@ def test_a_plain_dict_of_metrics_is_copied_in_training(lab):
                 value = metric(batch + 0 * self.weight, 0 * batch)
                 self.log(f"train_{name}", value, on_step=False, on_epoch=True)
             return self.weight * 1
-    Trainer(max_epochs=2).fit(Model(), data([1, 7]))
+    Trainer(max_epochs=2).fit(Model(), data([1, 1, 7, 7], 2))
     """
     _, after = mend(lab, source, "audit")
     assert after.values("train_rmse") == pytest.approx([5, 5])

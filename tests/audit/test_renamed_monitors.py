@@ -1,7 +1,7 @@
 """The number of validation dataloaders changes after the first epoch. The losses are 8, 6, 2 and 4."""
 
 import pytest
-from user_script import applied, indented, mode, run  # noqa: F401
+from user_script import indented, mode, run  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("mode")
 
@@ -51,13 +51,15 @@ def best(lab, source, **names):
     ],
     ids=["more", "fewer", "forked"],
 )
-def test_it_is_one_finding_and_the_fix_mends_it(lab, mode, source):  # noqa: F811
+def test_it_is_one_finding_and_the_fix_mends_it(lab, source):
     assert best(lab, source) == 8
     (finding,) = lab.logfix.findings
     assert (finding.rule, finding.logged, finding.correct) == ("renamed-monitor", 8, 2)
     assert "epoch 0 for the best, not epoch 2" in finding.message
-    assert ("needs fix mode" in finding.fix) == (mode == "audit")
-    fixed = applied(source, finding).replace("max_epochs=4", "max_epochs=4, logfix={'mode': 'fix'}")
+    argument = "add_dataloader_idx=dataloader_idx != 0"
+    assert argument in finding.fix
+    fixed = source.replace("current_epoch], ", f"current_epoch], {argument}, ").replace("/dataloader_idx_0", "")
+    fixed = fixed.replace("max_epochs=4", "max_epochs=4, logfix={'mode': 'fix'}")
     assert (best(lab, fixed), lab.logfix.findings) == (2, [])
 
 

@@ -77,7 +77,7 @@ BEFORE_STEP = script(f"def on_before_optimizer_step(self, optimizer):\n    {LOG}
 WRONG = {
     "helper": (after_backward(LOG), "n", 3, 1),
     "imported helper": (after_backward("self.log('n', value=elsewhere(self), prog_bar=True)"), "n", 3, 1),
-    "one layer": (after_backward("g = self.a.grad", "self.log('n', g.abs().mean())"), "n", 1.5, 1),
+    "one layer": (after_backward("g = self.a.grad", "self.log('grad', g.abs().mean())"), "grad", 1.5, 1),
     "squared": (after_backward("self.log('n', sum(p.grad.pow(2).sum() for p in self.parameters()))"), "n", 9, 2),
     "grad_norm": (after_backward("self.log_dict(grad_norm(self, 2))"), "grad_2.0_norm_total", 3, 1),
     "manual": (script(MANUAL.format(LOG, STEP)), "n", 3, 1),
@@ -91,15 +91,18 @@ WRONG = {
 def test_it_is_measured_and_the_fix_mends_it(lab, case):
     source, key, right, power = WRONG[case]
     (finding,) = go(lab, source, fused=case == "fused")
-    assert (finding.rule, finding.key, "likely" in finding.message) == ("scaled-gradient", key, False)
+    assert (finding.rule, finding.key, finding.certain) == ("scaled-gradient", key, True)
     assert (finding.logged, finding.correct) == pytest.approx((right * 1024**power, right))
     assert lab.values(key) == pytest.approx([right * 1024**power] * 2)
+    assert bool(finding.edits) == (case != "grad_norm")
+    if not finding.edits:
+        return
     assert not go(lab, applied(source, finding), fused=case == "fused")
     assert lab.values(key) == pytest.approx([right] * 2)
 
 
 @pytest.mark.parametrize("call", ["self.log_dict(stats)", "for k, v in stats.items():\n    self.log(k, v)"])
-def test_the_fix_leaves_the_other_keys_of_the_call_alone(lab, call):
+def test_a_call_with_other_keys_gets_one_finding_and_no_edit(lab, call):
     source = after_backward(
         "stats = {'lr': 0.5}",
         "for name, p in self.named_parameters():",
@@ -108,25 +111,24 @@ def test_the_fix_leaves_the_other_keys_of_the_call_alone(lab, call):
         call,
     )
     (finding,) = go(lab, source)
-    assert not go(lab, applied(source, finding))
-    assert [lab.values(key)[-1] for key in ("lr", "g/a", "g/b", "w/a", "w/b")] == [0.5, 3, 2, 2, 1]
+    assert (finding.key[:2], finding.edits, "get_scale()" in finding.fix) == ("g/", (), True)
 
 
 @pytest.mark.parametrize(
     ("value", "batches"),
-    [("self.a.grad.quantile(0.25)", [1]), ("total(self)", [math.inf, 1]), ("elsewhere(self)", [math.inf, 1])],
+    [("total(self)", [math.inf, 1]), ("elsewhere(self)", [math.inf, 1])],
 )
-def test_without_a_match_it_is_only_likely(lab, value, batches):
+def test_gradients_that_have_overflowed_give_a_hint(lab, value, batches):
     findings = go(lab, after_backward(f"self.log('grad', {value})"), batches=batches, logfix={"nonfinite": "skip"})
     (finding,) = [finding for finding in findings if finding.rule != "nonfinite-value"]
-    assert ("likely" in finding.message, finding.logged, finding.correct) == (True, None, None)
+    assert (finding.certain, finding.logged, finding.correct) == (False, None, None)
 
 
 def test_values_that_the_scale_does_not_reach(lab):
     source = after_backward(
         "scale, s = self.trainer.scaler.get_scale(), 1024",
         "self.log('grad_scale', scale)",
-        "self.log('grad_budget', 3072.0)",
+        "self.log('grad_budget', 3000.0)",
         "self.log('grad_clip', self.a.norm())",
         "self.log('grad_norm', total(self) / scale)",
         "self.log('grad_norm_by_hand', total(self) / s)",

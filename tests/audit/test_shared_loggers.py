@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 from support import EPOCH_ONLY, csv_rows, fit, logs
-from user_script import applied, mode, run  # noqa: F401
+from user_script import mode, run  # noqa: F401
 
 from lightning_logfix._regression.lab import data
 
@@ -24,7 +24,7 @@ def test_folds_on_one_curve_and_the_fix(lab):
     result = run(lab, SCRIPT)
     assert [row["step"] for row in csv_rows(result["logger"])] == [0, 1, 2] * 3
     assert [[f.rule for f in found] for found in result["findings"]] == [[], ["shared-logger"], ["shared-logger"]]
-    result = run(lab, applied(SCRIPT, result["findings"][1][0]))
+    result = run(lab, SCRIPT.replace("logger=logger", "logger=CSVLogger(lab.folder, name='folds')"))
     curves = [[(row["step"], row["loss"]) for row in csv_rows(trainer.logger)] for trainer in result["trainers"]]
     assert (curves, result["findings"]) == ([[(x, fold) for x in range(3)] for fold in range(3)], [[]] * 3)
 
@@ -34,7 +34,7 @@ def test_epoch_values_of_folds_of_other_lengths_are_one_finding(lab):
     for batches in (2, 3):
         fit(lab, logs(**EPOCH_ONLY), batches, validation=1, logger=logger, num_sanity_val_steps=1)
     (finding,) = lab.logfix.findings
-    assert (finding.rule, "TensorBoardLogger(" in finding.fix) == ("shared-logger", True)
+    assert (finding.rule, "TensorBoardLogger" in finding.message) == ("shared-logger", True)
 
 
 @pytest.mark.parametrize("apart", ["names", "prefix", "version", "x", "own attribute", "unwritten", "logger"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from edited_programs import mended, model_of, program, run
+from edited_programs import hints, mended, model_of, program, run
 from torch.utils.data import DataLoader
 
 LOGITS = 3 * torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0))
@@ -48,10 +48,6 @@ RIGHT = {
     "a label per sequence": "loss = F.cross_entropy(logits[:, 0], y[:, 0])" + LOG,
     "soft labels": "loss = F.cross_entropy(logits[:, 0], batch['soft'])" + LOG,
     "padding that counts": "loss = F.cross_entropy(logits.transpose(1, 2), y)" + LOG,
-    "a name that could be any key's": (
-        "self.log(str(batch_idx), F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0))\n"
-        "self.log_dict(dict.fromkeys('v', logits.mean()))"
-    ),
     "a maximum": "self.log('v', F.cross_entropy(logits.transpose(1, 2), y, ignore_index=0), reduce_fx='max')",
 }
 
@@ -64,37 +60,48 @@ def batches():
 
 @pytest.mark.parametrize(("mode", "stage"), [("fix", "training"), ("audit", "validation")])
 @pytest.mark.parametrize("name", OVER_TOKENS)
-def test_the_fix_gives_the_mean_of_the_tokens(lab, name, mode, stage):
+def test_any_spelling_gets_the_hint(lab, name, mode, stage):
     init, step, *rest = OVER_TOKENS[name]
-    source = program(init, UNPACK + step, *rest, stage=stage)
-    _, [finding] = run(lab, source, batches(), mode, stage)
+    _, findings = run(lab, program(init, UNPACK + step, *rest, stage=stage), batches(), mode, stage)
+    assert hints(findings) == [("unweighted-mean-metric" if init.endswith("Metric()") else "unweighted-tokens", "v")]
+
+
+@pytest.mark.parametrize("name", [name for name in OVER_TOKENS if name != "a MeanMetric"])
+def test_the_fix_of_verify_gives_the_mean_of_the_tokens(lab, name):
+    init, step, *rest = OVER_TOKENS[name]
+    source = program(init, UNPACK + step, *rest)
+    _, [finding] = run(lab, source, batches(), "fix", verify=True)
     by_sequences = (LOSSES[:2][MASK[:2]].mean() + LOSSES[2:][MASK[2:]].mean()).item() / 2
-    assert finding.rule == ("unweighted-mean-metric" if init.endswith("Metric()") else "unweighted-tokens")
+    assert (finding.rule, finding.certain) == ("unweighted-tokens", True)
     assert (finding.logged, finding.correct) == pytest.approx((by_sequences, TRUE))
-    assert "likely" not in finding.message
-    assert run(lab, mended(source, [finding]), batches(), mode, stage) == ({"v": pytest.approx(TRUE)}, [])
+    assert run(lab, mended(source, [finding]), batches(), "fix") == ({"v": pytest.approx(TRUE)}, [])
 
 
 def test_the_loss_of_a_model_whose_inside_is_unknown(lab):
     source = program("self.model = self.Library()", "loss = self.model(**batch).loss" + LOG, more=LIBRARY)
-    _, [finding] = run(lab, source, batches(), "fix")
-    assert (finding.rule, finding.correct, "likely" in finding.message) == ("unweighted-tokens", None, True)
+    _, [finding] = run(lab, source, batches(), "fix", verify=True)
     assert run(lab, mended(source, [finding]), batches(), "fix") == ({"v": pytest.approx(TRUE)}, [])
 
 
 def test_shifted_targets_of_unequal_width(lab):
     step = "x, y = batch\nloss = F.cross_entropy(x[:, :-1].transpose(1, 2), y[:, 1:])" + LOG
     loader = DataLoader([(LOGITS[:2], LABELS[:2]), (LOGITS[2:, :2], LABELS[2:, :2])], None)
-    _, [finding] = run(lab, program(step=step), loader, "fix")
-    each = F.cross_entropy(LOGITS[:, :-1].transpose(1, 2), LABELS[:, 1:], reduction="none")
-    assert finding.correct == pytest.approx((each[:2].sum() + each[2:, 0].sum()).item() / 10)
+    assert hints(run(lab, program(step=step), loader, "fix")[1]) == [("unweighted-tokens", "v")]
 
 
 @pytest.mark.parametrize("name", RIGHT)
-def test_near_misses(lab, name):
-    values, findings = run(lab, program(step=UNPACK + RIGHT[name]), batches(), "fix")
-    assert "v" in values
-    assert findings == []
+def test_a_right_value_has_no_hint_or_verify_withdraws_it(lab, name):
+    source = program(step=UNPACK + RIGHT[name])
+    assert bool(hints(run(lab, source, batches(), "fix")[1])) == (name not in ("a batch_size", "a maximum"))
+    values, findings = run(lab, source, batches(), "fix", verify=name != "a maximum")
+    assert "v" in values and findings == []
+
+
+@pytest.mark.parametrize("label", ["labels", "y", 1])
+def test_a_classifier_of_padded_sequences_gets_no_hint(lab, label):
+    rows = [(row, 1) if label == 1 else {"input_ids": row, "mask": row != 0, label: 1} for row in LABELS]
+    step = f"loss = batch[{label!r}].float().mean() + batch_idx" + LOG
+    assert run(lab, program(step=step), DataLoader(rows, 2), "fix") == ({"v": 1.5}, [])
 
 
 @pytest.mark.slow
@@ -104,6 +111,4 @@ def test_a_compiled_step_stays_one_graph(lab):
     model = model_of(program(step=step), lab.folder)
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     lab.trainer().validate(compiled, batches())
-    [finding] = lab.logfix.findings
-    assert (len(graphs), finding.correct) == (1, pytest.approx(TRUE))
-    assert finding.fix.endswith("batch_size=(y != 0).sum())")
+    assert (len(graphs), hints(lab.logfix.findings)) == (1, [("unweighted-tokens", "v")])

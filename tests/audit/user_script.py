@@ -2,16 +2,15 @@
 
 import ast
 import itertools
-import re
 import runpy
 import textwrap
-from dataclasses import replace
 
 import pytest
 import torch
 from applying import Script
 from support import L
 
+from lightning_logfix._model.edits import SetOption
 from lightning_logfix._regression.lab import data
 
 _numbers = itertools.count()
@@ -36,15 +35,10 @@ def run(lab, source, folder=".", **names):
 
 def applied(source, finding):
     """The source with the fix. Unlike `Script`, this writes the arguments to set into the source, too."""
-    statements = ast.parse(finding.fix).body
-    settings = [node for node in statements if re.match(r"[A-Z]\w+\(", ast.unparse(node))]
-    if len(settings) < len(statements):
-        code = [line for i, line in enumerate(finding.fix.splitlines(), 1) if i not in [s.lineno for s in settings]]
-        source = Script(source).fixed([replace(finding, fix="\n".join(code))])[0].source
-    tree = ast.parse(source)
-    for setting in settings:
-        if "LogFix()" not in ast.unparse(setting):  # a test chooses the mode itself
-            _set_arguments(tree, setting.value)
+    tree = ast.parse(Script(source).fixed([finding])[0].source)
+    for edit in finding.edits:
+        if isinstance(edit, SetOption) and edit.parameter != "callbacks":  # a test chooses the mode itself
+            _set_arguments(tree, ast.parse(f"{edit.owner}({edit.parameter}={edit.code})").body[0].value)
     return ast.unparse(tree)
 
 

@@ -61,7 +61,7 @@ def test_dicts_and_metrics_of_a_module_made_in_setup(lab):
 
 
 @pytest.mark.parametrize("hook", ["training_step", "validation_step", "on_train_epoch_end"])
-def test_a_name_in_the_outer_source_never_gets_a_nested_value(lab, hook):
+def test_the_outer_modules_epoch_value_wins_even_if_the_nested_one_logs_first(lab, hook):
     def own(self, *_):
         self.log("loss", 7.0)
 
@@ -71,10 +71,8 @@ def test_a_name_in_the_outer_source_never_gets_a_nested_value(lab, hook):
 
     hooks = {"training_step": both} if hook == "training_step" else {hook: own}
     fit(lab, calls_net, [1], validation=1, module={"net": Sequential(Inner("loss", on_epoch=True)), **hooks})
-    assert {name: value for _, row in lab.rows for name, value in row.items() if "loss" in name} == {"loss": 7}
-    assert lab.values("loss") == [7]
-    message = found(lab)[RULE, "loss"].message
-    assert "`net.0`" in message and message.endswith("are left out.")
+    assert (lab.values("loss"), lab.values("loss_epoch")) == ([7], [])
+    assert "`net.0`" in found(lab)[RULE, "loss"].message
 
 
 @pytest.mark.parametrize("outer_first", [False, True])

@@ -25,7 +25,7 @@ from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoe
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
-from lightning_logfix._regression.distributed import counted_collectives
+from lightning_logfix._regression.cases.distributed import counted_collectives
 from lightning_logfix._regression.lab import data
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "state_v1.pt"

@@ -11,9 +11,9 @@ import pytest
 from support import NAMESPACE
 
 from lightning_logfix.__main__ import main
-from lightning_logfix._lightning import processes
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.runner import CASES
+from lightning_logfix._verify.isolation import processes
 
 
 @pytest.fixture

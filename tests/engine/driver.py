@@ -5,12 +5,12 @@ from unittest.mock import Mock
 
 import torch
 
+from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._capture.resolve import Arguments, Resolver
-from lightning_logfix._engine.fixing import FixingEngine
-from lightning_logfix._engine.nonfinite import NonFiniteLog
-from lightning_logfix._engine.parts import Inputs, LoopControl, Outputs
-from lightning_logfix._lightning.batch_sizes import BatchSizes
+from lightning_logfix._engine.fix_mode.engine import FixingEngine
+from lightning_logfix._engine.stages.interfaces import Inputs, LoopControl, Outputs
+from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
 from lightning_logfix._metrics.calls import MetricCalls
 from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.key_table import KeyTable

@@ -5,7 +5,7 @@ import torch
 from support import EPOCH_ONLY, callback
 from torch.utils.data import DataLoader
 
-from lightning_logfix._lightning import timed_bar
+from lightning_logfix._lightning.callbacks import timed_bar
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._regression.lab import data
 

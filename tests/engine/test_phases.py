@@ -6,7 +6,7 @@ import pytest
 from driver import Fit, batch, epoch_end
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._engine.state import MOVES, Phase
+from lightning_logfix._engine.stages.epoch_state import MOVES, Phase
 
 EPOCH_END = "END_HOOKS VALUES_FINAL WRITTEN"
 

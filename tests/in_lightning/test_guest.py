@@ -187,8 +187,8 @@ def test_changed_internals_are_refused_at_setup(lab, monkeypatch):
 
 
 def test_newer_lightning_runs_with_one_warning(lab, monkeypatch):
-    monkeypatch.setattr("lightning_logfix._lightning.check.NEWEST", (1, 9))
-    monkeypatch.setattr("lightning_logfix._lightning.check._warned", set())
+    monkeypatch.setattr("lightning_logfix._lightning.compat.release_check.NEWEST", (1, 9))
+    monkeypatch.setattr("lightning_logfix._lightning.compat.release_check._warned", set())
     with pytest.warns(LogFixWarning) as caught:
         fit(lab, logs(), 1)
         fit(lab, logs(), [5])

@@ -10,7 +10,7 @@ from support import NAMESPACE, ROOT, L, fit, logs
 from lightning_logfix import LogFixError, LogFixWarning
 
 PACKAGE = ROOT / "lightning_logfix"
-LIST = PACKAGE / "_lightning" / "private_names.py"
+LIST = PACKAGE / "_lightning" / "compat" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
 PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group", "_fields", "_get_default_store"}
@@ -54,7 +54,7 @@ def refusal(lab, *callbacks):
 
 
 def test_the_error_blames_torchmetrics_for_its_own_names(lab, monkeypatch):
-    monkeypatch.setattr("lightning_logfix._lightning.private_names._IN_METRIC", ("_renamed",))
+    monkeypatch.setattr("lightning_logfix._lightning.compat.private_names._IN_METRIC", ("_renamed",))
     message = refusal(lab)
     assert f"torchmetrics {torchmetrics.__version__} differs" in message and NAMESPACE not in message
 
@@ -65,7 +65,7 @@ def test_only_an_unsupported_release_is_blamed(lab, monkeypatch):
     message = refusal(lab, saver)
     assert "Forgetful._last_global_step_saved not found" in message
     assert "is a supported release" in message and "Install Lightning" not in message
-    monkeypatch.setattr("lightning_logfix._lightning.check.NEWEST", (1, 9))
+    monkeypatch.setattr("lightning_logfix._lightning.compat.release_check.NEWEST", (1, 9))
     assert f"{NAMESPACE} {L.__version__} differs" in refusal(lab, saver)
 
 
@@ -80,7 +80,7 @@ def test_the_error_names_a_changed_parameter_and_who_changed_it(lab, monkeypatch
 
 
 def test_audit_mode_stands_aside_where_fix_mode_refuses(lab, monkeypatch):
-    monkeypatch.setattr("lightning_logfix._lightning.private_names._IN_METRIC", ("_renamed",))
+    monkeypatch.setattr("lightning_logfix._lightning.compat.private_names._IN_METRIC", ("_renamed",))
     with pytest.warns(LogFixWarning, match=r"not audited.*Metric\._renamed not found"):
         fit(lab, logs(), [4], logfix={"mode": "audit"})
     assert lab.values("t") == [4]

@@ -16,8 +16,8 @@ from support import NAMESPACE, StatefulBatches, callback, csv_rows, fit, found, 
 from lightning_logfix import LogFixWarning
 from lightning_logfix._output import background
 from lightning_logfix._output.background import MAX_QUEUED
+from lightning_logfix._regression.cases.one_process import HostReads
 from lightning_logfix._regression.lab import data
-from lightning_logfix._regression.one_process import HostReads
 
 BACKGROUND = {"writes": "background"}
 

@@ -8,7 +8,7 @@ import pytest
 from support import NAMESPACE, callback, fit, logs
 from wandb_files import wandb_records
 
-from lightning_logfix._lightning import wandb_axes
+from lightning_logfix._lightning.loggers import wandb_axes
 from lightning_logfix._regression.lab import data
 
 wandb = pytest.importorskip("wandb")

@@ -9,8 +9,8 @@ from support import EPOCH_ONLY, StatefulBatches, callback, csv_rows, fit, found,
 from torch.utils.data import DataLoader
 
 from lightning_logfix import LogFix
+from lightning_logfix._regression.cases.one_process import HostReads
 from lightning_logfix._regression.lab import data
-from lightning_logfix._regression.one_process import HostReads
 
 SAMPLES, TOKENS = {"x_axis": "samples"}, {"x_axis": "tokens"}
 
@@ -137,11 +137,10 @@ def test_samples_in_lists_of_images(lab, custom_sampler):
     assert xs(lab, "t") == [8, 13]
 
 
-def test_a_count_that_is_not_the_loaders_batch_size_is_told(lab):
+def test_two_views_of_a_sample_count_once(lab):
     loader = data(6, 3, collate_fn=lambda samples: torch.stack(samples * 2))
-    with pytest.warns(match="counts 6 samples in a batch of a DataLoader with batch_size=3"):
-        lab.trainer(logfix=SAMPLES).fit(lab.module(training_step=logs()), loader)
-    assert xs(lab, "t") == [6, 12]
+    lab.trainer(logfix=SAMPLES).fit(lab.module(training_step=logs()), loader)
+    assert xs(lab, "t") == [3, 6]
 
 
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")

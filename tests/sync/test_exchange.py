@@ -10,7 +10,7 @@ import torch
 from plain_keys import key
 
 from lightning_logfix import LogFixError
-from lightning_logfix._audit.findings import FindingLog
+from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.messages import Topic

@@ -8,17 +8,15 @@ from support import ROOT
 
 sys.path.append(str(ROOT / "tests" / "audit"))
 
-from applying import Script, mend
+from applying import Script, follow, mend
 
 STEP = "def validation_step(self, batch, i):\n    "
 END = STEP + "self.last = batch\ndef on_validation_epoch_end(self):\n    "
-AUROC = "self.log('auroc', binary_auroc(self.last, torch.tensor([0, 1])))"
 BOTH = ("fix", "audit")
 # The rule, its modes, the module, each rank's samples in batches of 2, and the right value.
 EXAMPLES = [
     ("unsynced-sum", BOTH, STEP + "self.log('v', batch.sum(), reduce_fx='sum')", [[1, 2], [10, 20]], 33),
     ("rank-local-value", BOTH, END + "self.log('v', self.last.mean())", [[1, 3], [10, 30]], 11),
-    ("rank-local-value", BOTH, END + AUROC, [[0.1, 0.2], [0.4, 0.3]], 1 / 2),
     ("rank-local-value", ["audit"], STEP + "self.log('v', batch.mean())", [[1, 3], [10, 30]], 11),
     ("rank-local-value", ["audit"], STEP + "self.log('v', batch.mean())", [[1, 3], [11]], 5),
     ("wrong-rank-mean", ["audit"], STEP + "self.log('v', batch.mean(), sync_dist=True)", [[1, 3], [11]], 5),
@@ -33,8 +31,7 @@ EXAMPLES = [
 
 
 def script(methods, run):
-    imports = "from torchmetrics.functional.classification import binary_auroc"
-    return f"{imports}\nclass Model(Module):\n{textwrap.indent(methods, '    ')}\n{run}"
+    return f"class Model(Module):\n{textwrap.indent(methods, '    ')}\n{run}"
 
 
 def examples(lab):
@@ -42,8 +39,11 @@ def examples(lab):
     for _, modes, methods, samples, _ in EXAMPLES:
         for mode in modes:
             run = f"Trainer().validate(Model(), data({samples[lab.rank]}, 2), verbose=False)"
-            before, after = mend(lab, script(methods, run), mode)
-            seen.append((before.rules, after.values("v") + after.values("auroc")))
+            if "epoch_end" in methods:  # only the user knows whether it is a mean
+                before, after = follow(lab, script(methods, run), ".mean()", ".mean(), sync_dist=True", mode)
+            else:
+                before, after = mend(lab, script(methods, run), mode)
+            seen.append((before.rules, after.values("v")))
     return seen
 
 

@@ -8,7 +8,7 @@ import torch
 from support import NAMESPACE, callback, fit
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_logfix._lightning import collectives
+from lightning_logfix._lightning.distributed import collectives
 
 
 def simulated(size, behind=slice(0)):

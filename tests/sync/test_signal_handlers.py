@@ -177,7 +177,7 @@ def handled_by_rank_zero_alone(lab):
     join_barrier = trainer.strategy.barrier if RELEASE >= (2, 1) else int  # 2.0 saves without one
     signal.signal(signal.SIGUSR2, partial(save, trainer) if lab.rank == 0 else lambda *_: join_barrier())
     module = signalled_module(lab, ("training_step", 2), signal.SIGUSR2)
-    with mock.patch("lightning_logfix._lightning.store._SECONDS", 0.1):
+    with mock.patch("lightning_logfix._lightning.distributed.store._SECONDS", 0.1):
         trainer.fit(module, data(VALUES[lab.rank]))
     return outcome(lab, module), resume(lab, "signal.ckpt")
 
@@ -192,7 +192,7 @@ def saved_by_rank_zero_alone(lab):
             save(self.trainer)
 
     module = lab.module(training_step=step, on_train_batch_start=on_train_batch_start)
-    with mock.patch("lightning_logfix._lightning.store._SECONDS", 0.1):
+    with mock.patch("lightning_logfix._lightning.distributed.store._SECONDS", 0.1):
         lab.trainer(max_epochs=2).fit(module, data(VALUES[lab.rank]))
     return outcome(lab, module), resume(lab, "signal.ckpt")
 

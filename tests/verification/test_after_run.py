@@ -34,7 +34,7 @@ def test_a_guess_is_withdrawn_or_gets_its_true_value(lab, mode, tmp_path, capsys
         assert ("fix mode" in finding.fix) == (mode == "audit")
     report = json.loads((tmp_path / "logfix-report.json").read_text())
     assert [finding["key"] for finding in report["findings"]] == ["rmse", "error"]
-    assert "Withdrawn: the batch-averaged-metric finding for 'f1'" in capsys.readouterr().out
+    assert "Withdrawn: the batch-averaged-metric hint for 'f1'" in capsys.readouterr().out
 
 
 def test_a_subset_withdraws_a_guess_but_gives_no_correct_value(lab):
@@ -138,4 +138,4 @@ def test_a_finding_for_a_random_key_does_not_send_the_user_to_verify(lab):
     module = evaluating(lab, lambda self, batch: self.log("rmse", (batch + torch.rand(len(batch))).norm()))
     lab.trainer(logfix={"verify": True}).validate(module, numbers())
     (finding,) = lab.logfix.findings
-    assert "reduce_fx='rms'" in finding.fix and "verify" not in finding.fix
+    assert not finding.certain and finding.message.endswith("could not measure it: it moves from run to run.")

@@ -2,13 +2,16 @@
 
 import csv
 import logging
+import os
 import shutil
 import socket
+import sqlite3
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -172,3 +175,57 @@ def test_a_hook_may_use_temporary_files_and_another_threads_outlast_the_runs(lab
     with ThreadPoolExecutor(1) as pool:
         assert verify(evaluating(lab, step), numbers(11)).verdicts == {"mean": "stable"}
     assert all(Path(folder.name).is_dir() for folder in others)
+
+
+def test_a_database_and_a_memory_map_stay_as_they_are(lab):
+    class Stores(Scores):
+        def on_validation_end(self, trainer, module):
+            with closing(sqlite3.connect("opened.db")) as opened, opened:
+                opened.execute("insert into runs values (1)")
+            self.cursor.execute("insert into runs values (1)")
+            self.database.commit()
+            self.scores[0] += 1
+            self.tail[0] += 1
+            np.memmap("opened.bin", "int8", "r+")[0] += 1
+            os.close(os.open("made", os.O_CREAT | os.O_WRONLY | os.O_EXCL))
+
+    stores = Stores()
+    Path("opened.bin").write_bytes(bytes(1))
+    with closing(sqlite3.connect("held.db")) as held, closing(sqlite3.connect("opened.db")) as opened:
+        for database in (held, opened):
+            database.execute("create table runs (n)")
+        stores.database, stores.cursor, stores.scores = (
+            held,
+            held.cursor(),
+            np.memmap("held.bin", "int8", "w+", shape=2),
+        )
+        stores.tail = stores.scores[1:]
+        lab.trainer(stores, logfix={"verify": True}).validate(evaluating(lab, lambda *_: None), numbers(11))
+        assert [len(database.execute("select * from runs").fetchall()) for database in (held, opened)] == [1, 1]
+    assert only(lab.logfix).correct == approx(rms(NUMBERS))
+    assert (list(stores.scores), Path("opened.bin").read_bytes()) == ([1, 1], bytes([1]))
+
+
+def report(module, name, value):
+    module.log(name, value)
+
+
+@pytest.mark.parametrize("logfix", [False, {}])
+@pytest.mark.parametrize("stage", ["validate", "test"])
+def test_a_callback_takes_part_however_it_spells_its_call(lab, logfix, stage):
+    def batch_end(self, trainer, module, outputs, batch, i):
+        report(module, "error", batch.square().mean().sqrt())
+
+    module = evaluating(lab, lambda self, batch: None, test_step=lambda *_: None)
+    logging = callback(on_validation_batch_end=batch_end, on_test_batch_end=batch_end)
+    lab.trainer(logging, logfix=logfix).fit(module, numbers(11), numbers())
+    assert verify(module, numbers(), stage=stage).verdicts == {"error": "unstable"}
+
+
+@pytest.mark.parametrize("logfix", [False, {}])
+def test_a_callback_that_the_run_has_shown_not_to_log_is_not_called(lab, logfix):
+    calls, module = [], evaluating(lab, scaled)
+    lab.trainer(callback(on_validation_end=lambda *_: calls.append(1)), logfix=logfix).fit(
+        module, numbers(11), numbers()
+    )
+    assert (len(verify(module, numbers()).verdicts), calls) == (2, [1])

@@ -13,7 +13,7 @@ from torchmetrics.classification import BinaryAUROC
 from torchmetrics.functional.classification import binary_auroc
 
 from lightning_logfix import verify
-from lightning_logfix._verification import rank_check
+from lightning_logfix._verify.checks import ranks
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ def test_padding_is_one_finding_where_fix_mode_cannot_leave_it_out(lab):
 
 @pytest.mark.parametrize("collective", ["barrier", "all_gather"])
 def test_a_hang_is_a_finding(lab, monkeypatch, collective):
-    monkeypatch.setattr(rank_check, "PATIENCE", 2)
+    monkeypatch.setattr(ranks, "PATIENCE", 2)
 
     def end(self):
         if self.trainer.is_global_zero:
@@ -123,6 +123,6 @@ def test_a_thread_that_a_fork_lacks_leaves_the_keys_unchecked(lab, monkeypatch):
         self.log("mean", batch.mean())
 
     parent = os.getpid()
-    monkeypatch.setattr(rank_check, "PATIENCE", 0.5)
+    monkeypatch.setattr(ranks, "PATIENCE", 0.5)
     result = verify(evaluating(lab, step), numbers(), ranks=2)
     assert result.findings == [] and "forked process" in result.reasons["mean"]

@@ -6,7 +6,8 @@ from subjects import NUMBERS, evaluating, mean_and_rmse, numbers, only
 from torch.utils.data import DataLoader
 
 from lightning_logfix import verify
-from lightning_logfix._verification import memory, setting_up
+from lightning_logfix._verify.isolation import memory
+from lightning_logfix._verify.trials import setting_up
 
 BOTH = {"mean": "unchecked", "error": "unchecked"}
 

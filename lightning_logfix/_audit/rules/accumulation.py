@@ -1,8 +1,9 @@
 """Rules about step values under gradient accumulation."""
 
+from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._audit.watcher import FIX_MODE, Findings
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import FIX_MODE
 
 
 class LastMicroBatch(StockFault):

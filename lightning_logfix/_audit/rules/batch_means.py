@@ -1,198 +1,119 @@
 """Rules about means that the user takes over batch means."""
 
-import ast
-from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import product
-from typing import NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
+from torchmetrics import Metric
 
-from lightning_logfix._audit import tallies, weighing
-from lightning_logfix._audit.flow import edits, meaning
-from lightning_logfix._audit.flow import expressions as ex
-from lightning_logfix._audit.flow.meaning import Kind
-from lightning_logfix._audit.flow.trace import Logged, Trace
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.module_attributes import fields_of, lists_and_numbers
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.tallies import Feed, Irregular, ListTally, MetricTally, Path, SumTally, Tally
-from lightning_logfix._audit.watcher import Findings, differs, words
-from lightning_logfix._audit.weighing import Counter, Means, Scalar, Weighing
-from lightning_logfix._metrics.means import is_plain_mean
+from lightning_logfix._batches.contents import Path, code_for, part_at
+from lightning_logfix._batches.sizes import BatchSizes, likely_samples
+from lightning_logfix._metrics import mean_weights
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import FIX_MODE
 from lightning_logfix._model.keys import Key
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
-_TRIES = 5  # epochs of each stage in which to look
-_SCALES = (1, 100)  # a mean may be logged in percent
+_TRIES = 3  # epochs of each stage in which to look
 
 
-@dataclass(eq=False)
-class _Suspect:
-    """A tally that may be one of batch means, over the dataloaders so far."""
+@dataclass
+class _Batches:
+    """A training epoch's batches, or an evaluation's over all its dataloaders."""
 
-    tally: Tally
-    feed: Feed | None  # None if the source does not show one statement
-    kind: Kind
-    counter: Counter
-    weighing: Weighing
-    loaders: set[int | None] = field(default_factory=set)
+    sizes: BatchSizes
+    loader: int | None
+    count: int = 0
+    samples: set[int] = field(default_factory=set)
+    tokens: str | None = None  # a part of the batch whose tokens vary
 
-
-class _Measured(NamedTuple):
-    """A suspect's two means at the end of a dataloader."""
-
-    suspect: _Suspect
-    means: Means
-    loaders: int
-    scale: int = 1
+    def add(self, batch: object) -> int | None:
+        """Count a batch. Returns its number of samples, if that is known."""
+        self.count, self.sizes.index = self.count + 1, self.sizes.index + 1
+        samples = self.sizes.samples(batch) or likely_samples(batch)
+        self.samples.update(filter(None, [samples]))
+        return samples
 
 
-class _MeanOfMeans(Rule, ABC):
-    """Looks for tallies after a dataloader's first batch, and follows only those that may hold batch means."""
+class _OverBatches(Rule):
+    """Follows the batches of a stage's first epochs, for as long as `follow` finds that worth while."""
 
     varies_with = "batches"
 
     def start(self) -> None:
-        self._suspects: dict[bool, list[_Suspect]] = {True: [], False: []}  # all by whether it is training
-        self._measured: dict[bool, list[_Measured]] = {True: [], False: []}
-        self._starting: dict[bool, events.BatchesStarted] = {}
-        self._loader: dict[bool, int | None] = {}
-        self._epochs = {True: 0, False: 0}
-        self._traces: dict[str, Trace] = {}
-        self._done: set[tuple[bool, str]] = set()
+        self.batches: dict[bool, _Batches] = {}  # by whether it is training
+        self._tries: Counter[bool] = Counter()
 
-    def before_first_batch(self, training: bool) -> bool:
-        """False if there is nothing to look for."""
-        return True
+    def begin(self, training: bool) -> bool:
+        """Look at the module ahead of an epoch's first batch. False if there is nothing to look for."""
+        raise NotImplementedError
 
-    def is_weighed(self, tally: Tally) -> bool:
-        """Fix mode weighs its batches by their samples."""
-        return False
-
-    @abstractmethod
-    def new_tallies(self, training: bool) -> Iterator[Tally]:
-        """Those that the first batch has begun."""
-
-    @abstractmethod
-    def keys_of(self, measured: _Measured, event: events.EpochEnded) -> list[Key]:
-        """The keys that have the plain mean."""
-
-    @abstractmethod
-    def account(self, measured: _Measured, key: Key) -> tuple[str, str]:
-        """The cause, and the fix."""
+    def follow(self, training: bool, samples: int | None) -> bool:
+        """Take a batch in. False once there is nothing to look for."""
+        raise NotImplementedError
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
         training = event.at.training
-        self._loader[training] = event.loader
-        self._starting.pop(training, None)
         if event.from_start or training:
-            self._suspects[training], self._measured[training] = [], []
-        is_whole = event.from_start or not training
-        if is_whole and not event.at.sanity and self._epochs[training] < _TRIES and self.before_first_batch(training):
-            self._starting[training] = event
-        self._update_watch()
-
-    def _update_watch(self) -> None:
-        self.watches_batches = bool(self._starting) or any(self._suspects.values())
+            self.batches.pop(training, None)
+            if event.from_start and not event.at.sanity and self._tries[training] < _TRIES and self.begin(training):
+                self._tries[training] += 1
+                self.batches[training] = _Batches(self.trainer.batch_sizes(training, event.loader, 0), event.loader)
+        elif batches := self.batches.get(training):
+            batches.sizes, batches.loader = self.trainer.batch_sizes(training, event.loader, 0), event.loader
+        self.watches_batches = bool(self.batches)
 
     def on_batch(self, event: events.BatchEnded) -> None:
-        suspects = self._suspects[event.training]
-        if (started := self._starting.pop(event.training, None)) is not None:
-            suspects += self._new_suspects(started, event.batch)
-            self._update_watch()
-        for suspect in list(suspects):
-            try:
-                if (value := suspect.tally.take()) is not None:
-                    if (count := suspect.counter.of(event.batch)) is None:
-                        raise Irregular
-                    suspect.weighing.add(value, count)
-                    suspect.loaders.add(self._loader[event.training])
-            except Irregular:
-                suspects.remove(suspect)
-                self._update_watch()
+        batches = self.batches.get(event.training)
+        if batches and not self.follow(event.training, batches.add(event.batch)):
+            del self.batches[event.training]
+            self.watches_batches = bool(self.batches)
 
-    def _new_suspects(self, started: events.BatchesStarted, batch: object) -> Iterator[_Suspect]:
-        at, loader = started.at, weighing.loader_of(self.trainer, started.at.training, started.loader)
-        samples_matter = started.loader is not None or not weighing.has_equal_batches(loader)
-        if not (samples_matter or weighing.has_sequences(batch)):
-            return
-        for tally in self.new_tallies(at.training):
-            if (at.training, tally.name) in self._done:
-                continue
-            if at.stage not in self._traces:
-                self._traces[at.stage] = Trace.of_batches(self.trainer.module, at.stage)
-            feeds = tally.feeds(self._traces[at.stage])
-            kinds = {meaning.kind_of(feed.value) for feed in feeds} or {Kind.UNKNOWN}
-            if not kinds & {Kind.MEAN, Kind.UNKNOWN} or (isinstance(tally, SumTally) and not feeds):
-                continue
-            feed = feeds[0] if len(feeds) == 1 else None
-            tokens = meaning.tokens_of(feed.value) if feed else None
-            counter = weighing.token_counter(tokens, batch)
-            if counter is None and tokens is not None and tokens.is_selection:  # such as the pixels with a label
-                counter = weighing.entry_counter(tokens, batch, "targets")
-            elif counter is None and samples_matter:
-                counter = weighing.sample_counter(batch, loader)
-            if counter is not None and not (counter.unit == "samples" and counter.is_sure and self.is_weighed(tally)):
-                kind = Kind.MEAN if kinds == {Kind.MEAN} else Kind.UNKNOWN
-                yield _Suspect(tally, feed, kind, counter, Weighing(self.trainer.device, tally.start))
+    def on_loader_end(self, event: events.BatchesEnded) -> None:
+        if batches := self.batches.get(event.at.training):
+            batches.tokens = batches.tokens or self.sequences.varying(event.at.training, event.loader)
 
-    def on_batches_end(self, event: events.BatchesEnded) -> None:
-        training = event.at.training
-        for suspect in self._suspects[training]:
-            means = suspect.weighing.means() if event.loader in suspect.loaders else None
-            if means is not None and means.differ() and suspect.tally.is_unweighted():
-                self._measured[training].append(_Measured(suspect, means, len(suspect.loaders)))
-
-    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
-        training = event.at.training
-        if event.at.sanity:
-            return
-        self._epochs[training] += 1
-        self._suspects[training] = []
-        self._update_watch()
-        for stage in (training, False) if training else (False,):  # a training hook may log the validation's mean
-            for scale, measured in product(_SCALES, reversed(self._measured[stage])):
-                if (stage, measured.suspect.tally.name) not in self._done:
-                    yield from self._judge(
-                        measured._replace(means=measured.means.times(scale), scale=scale), stage, event
-                    )
-
-    def _judge(self, measured: _Measured, stage: bool, event: events.EpochEnded) -> Findings:
-        suspect = measured.suspect
-        # Other keys with the same number, such as a best-so-far, follow from the first.
-        for key in self.keys_of(measured, event)[:1]:
-            names = (key.name, suspect.tally.name)
-            is_sure = suspect.kind is Kind.MEAN and suspect.counter.is_sure
-            is_likely = suspect.kind is Kind.MEAN or any(map(meaning.named_like_a_loss, names))
-            is_shared = key.loader is not None and measured.loaders > 1  # another rule's mistake
-            if not is_likely or is_shared or meaning.named_like_no_mean(key.name):
-                continue
-            self._done.add((stage, suspect.tally.name))
-            cause, fix = self.account(measured, key)
-            message = (
-                f"{key.tag!r} {'' if is_sure else 'likely '}weighs all batches alike, although their numbers of"
-                f" {suspect.counter.unit} differ: {cause}."
-            )
-            correct = self.if_alone(measured.means.weighted) if suspect.counter.is_sure else None
-            yield self.finding(key, message, fix, event.published.get(key), correct)
+    def about_tokens(self, key: Key, what: str, batches: _Batches) -> str:
+        return f"{key.tag!r} likely weighs all batches alike: {what}, and the tokens in `{batches.tokens}` vary."
 
 
-def _with_the_plain_mean(means: Means, event: events.EpochEnded) -> list[Key]:
-    """The keys of epoch-end hooks under which this rank has logged it."""
-    keys = [key for key in event.totals if key.hook.endswith("epoch_end") and key.reduction != "cumsum"]
-    return [key for key in keys if means.is_plain(REDUCTIONS[key.reduction].result(event.totals[key]))]
+@dataclass
+class _Sums:
+    """A `MeanMetric`'s values, added up by the samples of their batches."""
+
+    metric: Metric
+    plain: Tensor | float = 0.0  # its own sum, after the last batch
+    weighted: Tensor | float = 0.0
+    weight: Tensor | float = 0.0  # its own
+    samples: int = 0
+    updates: int = 0
+
+    def add(self, samples: int | None) -> bool:
+        """Take a batch in. False unless that has given the Metric one update or none."""
+        added = updates(self.metric) - self.updates
+        if added == 1:
+            total = mean_weights.sum_of_values(self.metric).detach().clone()
+            self.weighted = self.weighted + (total - self.plain) * (samples or 1)
+            self.plain, self.weight = total, mean_weights.sum_of_weights(self.metric).clone()
+            self.samples, self.updates = self.samples + (samples or 1), self.updates + 1
+        return added in (0, 1) and self.updates > 0
 
 
-class UnweightedMeanMetric(_MeanOfMeans):
+class UnweightedMeanMetric(_OverBatches):
     """A `MeanMetric` is given each batch's mean, and no weight.
 
     It then weighs all batches alike, so each sample of a short last batch counts for more than the others.
-    Fix mode weighs each batch by its samples; in training only if the Metric or what its `compute()` returns
-    is logged. It still reports the others, and a mean over tokens. LogFix reads from your source whether the
-    value is a mean over the batch, or else goes by its name and says "likely". It reports only if the right
-    weights give another number.
+    Fix mode weighs each batch by its samples, and audit mode reports the difference. If the number of tokens in a
+    sequence varies, the value may be a mean over those, and you get a hint in both modes.
     """
 
     name = "unweighted-mean-metric"
@@ -202,53 +123,65 @@ class UnweightedMeanMetric(_MeanOfMeans):
 
     def start(self) -> None:
         super().start()
-        self._empty: dict[bool, list[MetricTally]] = {}
+        self._sums: dict[bool, list[_Sums]] = {}
 
-    def before_first_batch(self, training: bool) -> bool:
+    def begin(self, training: bool) -> bool:
         # A batch from several dataloaders has several sizes.
-        found = () if training and len(self.trainer.dataloaders(True)) > 1 else self.metrics.metrics.items()
-        self._empty[training] = [MetricTally(path, m) for path, m in found if is_plain_mean(m) and not updates(m)]
-        return bool(self._empty[training])
+        found = () if training and len(self.trainer.dataloaders(True)) > 1 else self.metrics.metrics.values()
+        self._sums[training] = [_Sums(m) for m in found if mean_weights.is_plain_mean(m) and not updates(m)]
+        return bool(self._sums[training])
 
-    def is_weighed(self, tally: Tally) -> bool:
-        return self.options.fixes and self.options.mends and id(vars(tally)["metric"]) in self.metrics.logged_as_objects
+    def follow(self, training: bool, samples: int | None) -> bool:
+        if self.batches[training].count > 2 and self._is_weighed(training):
+            return True  # the first batches have shown which Metrics get one value and no weight
+        self._sums[training] = [sums for sums in self._sums[training] if sums.add(samples) or not sums.updates]
+        return any(sums.updates for sums in self._sums[training]) or bool(self.trainer.dataloaders(training)[1:])
 
-    def new_tallies(self, training: bool) -> Iterator[Tally]:
-        return (tally for tally in self._empty.pop(training) if updates(tally.metric) == 1)
-
-    def keys_of(self, measured: _Measured, event: events.EpochEnded) -> list[Key]:
-        metric = vars(measured.suspect.tally)["metric"]
-        objects = [logged.key for logged in event.metrics if logged.metric is metric]
-        uses = self.metrics.uses(event.at.training)
-        computed = [use.key for use in uses if use.origin.metric is metric and use.certain]
-        keys = [key for key in objects + computed if key in event.published]
-        weighed = [key for key in keys if event.has_mended(key, "weight")]
-        if weighed and measured.suspect.counter.unit == "samples":
-            return []
-        if self.keys.mesh.count == 1:
-            wrong = [key for key in weighed if differs(event.published[key], measured.means.weighted)]
-            keys = [key for key in keys if key in wrong or measured.means.is_plain(event.published[key])]
-        return keys + _with_the_plain_mean(measured.means, event)
-
-    def account(self, measured: _Measured, key: Key) -> tuple[str, str]:
-        feed, counter = measured.suspect.feed, measured.suspect.counter
-        cause = "its MeanMetric gets each batch's mean, and no weight"
-        weight = feed and ex.in_local_names(counter.expression, feed.place.before)
-        if feed and feed.call and weight and edits.is_editable(feed.place):
-            call = feed.call.written
-            statement = edits.with_change(feed.place, call, edits.with_keyword(call, "weight", weight))
-            return cause, edits.at("in place of", feed.place, key, statement)
-        return cause, self.advice.in_words(
-            key, f"pass the batch's number of {counter.unit} to the MeanMetric as `weight`"
+    def _is_weighed(self, training: bool) -> bool:
+        logged = self.metrics.logged_as_objects
+        return (
+            self.options.fixes
+            and self.options.mends
+            and all(id(s.metric) in logged for s in self._sums[training] if s.updates)
         )
 
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        training = event.at.training
+        if (batches := self.batches.pop(training, None)) is None:
+            return
+        self.watches_batches = bool(self.batches)
+        keys: dict[int, list[tuple[Key, bool]]] = {}  # by Metric, each with whether it is the result itself
+        for key, metric, _ in event.metrics:
+            keys.setdefault(id(metric), []).append((key, True))
+        for use in self.metrics.uses(training):
+            keys.setdefault(id(use.origin.metric), []).append((use.key, use.how == "result"))
+        for sums in self._sums.pop(training):
+            own = [found for found in keys.get(id(sums.metric), ()) if found[0] in event.published]
+            # A Metric that serves several dataloaders is another rule's.
+            if own and sums.updates > 1 and float(sums.weight) == sums.updates and len({k.loader for k, _ in own}) == 1:
+                yield from self._judge(*own[0], sums, batches, event)
 
-class MeanOfBatchMeans(_MeanOfMeans):
+    def _judge(self, key: Key, is_result: bool, sums: _Sums, batches: _Batches, event: events.EpochEnded) -> Findings:
+        plain, right = float(sums.plain) / sums.updates, float(sums.weighted) / sums.samples
+        what = "its MeanMetric gets one value a batch, and no weight"
+        mends = self.options.fixes and self.options.mends
+        is_mended = mends and (event.has_mended(key, "weight") or not key.training)
+        if differs(plain, right) and not is_mended and is_result:
+            message = f"{key.tag!r} weighs all batches alike, although their numbers of samples differ: {what}."
+            fix = self.fixes.in_words(key, "give the MeanMetric each batch's size as `weight`") if mends else FIX_MODE
+            yield self.finding(key, message, fix, event.published[key], self.if_alone(right))
+        elif differs(plain, right) and not is_mended:
+            yield self.hint(key, f"{key.tag!r} likely weighs all batches alike, although their sizes differ: {what}.")
+        elif batches.tokens and names.is_about_the_data(key.name):
+            yield self.hint(key, self.about_tokens(key, what, batches))
+
+
+class MeanOfBatchMeans(_OverBatches):
     """Batch means are kept in a list or added up, and their plain mean is logged at the epoch's end.
 
     That weighs all batches alike, so each sample of a short last batch counts for more than the others.
-    LogFix follows the lists and sums on the module. It reports only if the logged number is their plain
-    mean, and the right weights give another.
+    You get a hint if the logged number is the plain mean of a list or a sum on the module that got one number from
+    each batch, and the batches differ in their samples or tokens.
     """
 
     name = "mean-of-batch-means"
@@ -260,82 +193,85 @@ class MeanOfBatchMeans(_MeanOfMeans):
 
     def start(self) -> None:
         super().start()
-        self._before: dict[bool, tuple[set[Path], dict[Path, Scalar]]] = {}
+        self._before: dict[bool, dict[Path, tuple[object, object]]] = {}
+        self._growing: dict[bool, list[Path]] = {}
+        self._means: dict[bool, dict[str, tuple[float, float, _Batches]]] = {True: {}, False: {}}
+        self._counted: dict[bool, int] = {}  # the batches of the earlier dataloaders
 
-    def before_first_batch(self, training: bool) -> bool:
-        found = tallies.lists_and_numbers(self.trainer.module)
-        filled = {path for path, value in found.items() if isinstance(value, list) and value}
-        numbers = {path: value for path, value in found.items() if isinstance(value, int | float | Tensor)}
-        copies = {path: n.detach().clone() if isinstance(n, Tensor) else n for path, n in numbers.items()}
-        self._before[training] = filled, copies
+    def begin(self, training: bool) -> bool:
+        self._before[training] = {path: _mark(held) for path, held in lists_and_numbers(self.trainer.module).items()}
+        self._growing[training], self._means[training], self._counted[training] = [], {}, 0
         return True
 
-    def new_tallies(self, training: bool) -> Iterator[Tally]:
-        module, (filled, numbers) = self.trainer.module, self._before.pop(training)
-        found = tallies.lists_and_numbers(module)
-        begun = {p: held for p, held in found.items() if isinstance(held, list) and len(held) == 1 and p not in filled}
-        for path, entries in begun.items():
-            yield from (ListTally(module, path, name) for name in tallies.fields_of(entries[0]))
-        followed = {suspect.tally.path for suspect in self._suspects[training]}
-        for path, value in found.items():
-            if isinstance(value, list | int) or path[:-1] in begun or path[:-2] in begun:
-                continue
-            start = numbers.get(path, 0)
-            if isinstance(value, Tensor) or isinstance(start, Tensor) or value != start:
-                tally = SumTally(module, path, start)
-                if tally.path not in followed:
-                    yield tally
+    def follow(self, training: bool, samples: int | None) -> bool:
+        if self.batches[training].count == self._counted[training] + 1:  # a dataloader's first batch
+            before, now = self._before[training], lists_and_numbers(self.trainer.module)
+            changed = [path for path, held in now.items() if _has_grown(before.get(path), held)]
+            self._growing[training] = [
+                path for path in changed if not any(path[:n] in changed for n in range(len(path)))
+            ]
+        return bool(self._growing[training])
 
-    def keys_of(self, measured: _Measured, event: events.EpochEnded) -> list[Key]:
-        own = set(words(measured.suspect.tally.name))  # two lists may hold the same numbers
-        return sorted(_with_the_plain_mean(measured.means, event), key=lambda key: -len(own & set(words(key.name))))
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        training = event.at.training
+        if (batches := self.batches.get(training)) is None:
+            return
+        batches.tokens = batches.tokens or self.sequences.varying(training, event.loader)
+        counts, self._counted[training] = {batches.count, batches.count - self._counted[training]}, batches.count
+        if len(batches.samples) > 1 or batches.tokens:
+            for path in self._growing[training]:
+                with suppress(
+                    AttributeError, LookupError, RuntimeError, TypeError, ValueError
+                ):  # it holds other things
+                    for code, mean, precision in _plain_means(self.trainer.module, path, counts):
+                        self._means[training][code] = mean, precision, batches
 
-    def account(self, measured: _Measured, key: Key) -> tuple[str, str]:
-        suspect = measured.suspect
-        cause = f"it is the plain mean of the batch means in `{vars(suspect.tally)['source']}`"
-        logged = Trace(self.trainer.module, [key.hook]).logged(key)
-        fix = self._logged_in_step(suspect, key, logged, measured.scale) or _repeated(
-            suspect, key, logged, self.trainer.module
+    def on_epoch_end(self, event: events.EpochEnded) -> Findings:
+        self.batches.pop(event.at.training, None)
+        self.watches_batches = bool(self.batches)
+        keys = [key for key in event.totals if key.hook.endswith("epoch_end") and names.is_about_the_data(key.name)]
+        logged = {key: REDUCTIONS[key.reduction].result(event.totals[key]) for key in keys}
+        for means in (self._means[event.at.training], self._means[False]):  # a training hook may log the validation's
+            for code, (mean, precision, batches) in list(means.items()):
+                same = [k for k in keys if any(not differs(logged[k], s * mean, tolerance=precision) for s in (1, 100))]
+                # Other keys with the same number, such as a best-so-far, follow from the one that is named like it.
+                if same and mean:
+                    del means[code]
+                    key = max(same, key=lambda key: len({*names.words(key.name)} & {*names.words(code)}))
+                    what = f"it is the plain mean of `{code}`"
+                    message = f"{key.tag!r} likely weighs all batches alike, although their sizes differ: {what}."
+                    yield self.hint(key, message if len(batches.samples) > 1 else self.about_tokens(key, what, batches))
+
+
+def _mark(held: Any) -> tuple[object, object]:
+    """What tells later, without reading the device, whether a list or a number has changed."""
+    if isinstance(held, Tensor):
+        return held, None if held.is_inference() else held._version
+    return None, len(held) if isinstance(held, list) else held
+
+
+def _has_grown(before: tuple[object, object] | None, held: Any) -> bool:
+    if isinstance(held, list):
+        return bool(held) and (before is None or len(held) != before[1])
+    if isinstance(held, Tensor):
+        return before is None or before[0] is not held or held.is_inference() or held._version != before[1]
+    return not isinstance(held, int) and (before is None or bool(held != before[1]))
+
+
+def _plain_means(module: object, path: Path, counts: set[int]) -> Iterator[tuple[str, float, float]]:
+    """The code, the mean and the precision of each column of a list with one entry a batch, or of a sum."""
+    held, code = part_at(module, path), code_for(path, "self")
+    if not isinstance(held, list):
+        yield from (
+            (code + " " * at, float(held) / count, _precision(held)) for at, count in enumerate(counts) if count > 1
         )
-        what = f"log the value in the step, with on_epoch=True and the number of {suspect.counter.unit} as batch_size"
-        return cause, fix or self.advice.in_words(key, what)
-
-    def _logged_in_step(self, suspect: _Suspect, key: Key, logged: Logged | None, scale: int) -> str | None:
-        """Lightning takes the mean, and the call in the epoch's hook goes."""
-        if suspect.feed is None or logged is None or suspect.loaders != {None}:
-            return None
-        place, hook, call = suspect.feed.place.in_hook, logged.call.place, logged.call.written
-        is_alone = isinstance(hook.statement, ast.Expr) and hook.statement.value is call and ex.called(call) == "log"
-        if not is_alone or hook.in_loop or hook.caller or suspect.feed.place.in_loop:
-            return None
-        if isinstance(place.statement, ast.Return) or not (edits.is_editable(place) and edits.is_editable(hook)):
-            return None
-        size = ex.in_local_names(suspect.counter.expression, place.after)
-        value = ex.in_local_names(meaning.bare(suspect.feed.value), place.after)
-        source = value.id if isinstance(value, ast.Name) else getattr(suspect.tally, "last", None)
-        if size is None or source is None:
-            return None
-        source = source if scale == 1 else f"{scale} * {source}"
-        arguments = [repr(key.name), source, "on_step=False", "on_epoch=True", f"batch_size={ast.unparse(size)}"]
-        arguments += ["prog_bar=True"] * key.prog_bar + ["logger=False"] * (not key.logger)
-        arguments += ["sync_dist=True"] * (self.trainer.world_size > 1 or ex.keyword(call, "sync_dist") is not None)
-        code = f"{next(iter(place.before))}.log({', '.join(arguments)})"
-        return edits.at("after", place, key, code) + "\npass  # the step logs it now"
+    elif len(held) in counts:
+        for name in fields_of(held[0]):
+            column = held if name is None else [entry[name] for entry in held]
+            numbers = [float(value.detach() if isinstance(value, Tensor) else value) for value in column]
+            if len(set(numbers)) > 1:
+                yield code + f"[...][{name!r}]" * (name is not None), sum(numbers) / len(numbers), _precision(column[0])
 
 
-def _repeated(suspect: _Suspect, key: Key, logged: Logged | None, module: object) -> str | None:
-    """One entry per sample, for a list that one statement fills for several keys, stages or dataloaders."""
-    feed, tally = suspect.feed, suspect.tally
-    if not (feed and feed.call and logged and isinstance(tally, ListTally) and tally.field is None):
-        return None
-    size, call = ex.in_local_names(suspect.counter.expression, feed.place.before), feed.call.written
-    calls = [part for part in ex.parts(logged.value) if isinstance(part, ast.Call) and ex.called(part) == "len"]
-    lengths = [argument for part in calls for argument in part.args]
-    divides_by_length = ex.called(meaning.bare(logged.value)) in ("mean", "fmean", "average") or any(
-        ex.may_be_at(length, module, tally.path) for length in lengths
-    )
-    if not (size and divides_by_length and edits.is_editable(feed.place) and isinstance(call.func, ast.Attribute)):
-        return None
-    size = size if suspect.counter.unit == "samples" else ex.filled("int(n)", n=size, int=ex.known("int", int))
-    extended = ex.filled("owner.extend([value] * size)", owner=call.func.value, value=call.args[0], size=size)
-    return edits.at("in place of", feed.place, key, edits.with_change(feed.place, call, extended))
+def _precision(value: object) -> float:
+    return max(1e-5, 2 * torch.finfo(value.dtype).eps if isinstance(value, Tensor) else 0)

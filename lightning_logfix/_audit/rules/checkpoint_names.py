@@ -3,9 +3,11 @@
 import difflib
 import re
 
-from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings, words
+from lightning_logfix._audit.names import words
+from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.rule import Rule, certain_finding
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import Fix, SetOption
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.loop import FileNaming
 
@@ -44,9 +46,9 @@ class MisnamedCheckpoint(Rule):
                 message = f"{naming.label} saved {file!r}: the slash in {slashed[0]!r} has made a folder."
                 yield self._finding(slashed[0], message, fix, None)
 
-    def _finding(self, name: str, message: str, fix: str, logged: float | None) -> Finding:
+    def _finding(self, name: str, message: str, fix: Fix, logged: float | None) -> Finding:
         location = next((key.location for key in self.keys if name in key.tags), None)
-        return Finding(self.name, name, message, fix, location, logged)
+        return certain_finding(self.name, name, message, fix, location, logged)
 
     def _is_explained(self, name: str) -> bool:
         return any(self.findings.get("stale-training-value", key.tag) for key in self.keys if name in key.tags)
@@ -83,7 +85,7 @@ def _file_of(naming: FileNaming, missing: list[str], path: str) -> str | None:
     return file if path.startswith(naming.folder) and re.fullmatch(whole, file) else None
 
 
-def _arguments(naming: FileNaming, replacements: dict[str, str | None]) -> str:
+def _arguments(naming: FileNaming, replacements: dict[str, str | None]) -> Fix:
     """A field whose replacement is None is left out, with its label and its separator."""
     template = naming.template
     for name, other in replacements.items():
@@ -97,6 +99,7 @@ def _arguments(naming: FileNaming, replacements: dict[str, str | None]) -> str:
         if not _FIELD.search(template):
             template = "-".join(filter(None, (template, "{epoch}-{step}")))
     if not (naming.inserts_names and any("/" in name for name, _ in _FIELD.findall(template))):
-        return f"ModelCheckpoint(filename={template!r})"
+        return Fix((SetOption("ModelCheckpoint", "filename", repr(template)),))
     template = _FIELD.sub(lambda field: field[1].replace("/", "_") + naming.equals + field[0], template)
-    return f"ModelCheckpoint(filename={template!r}, auto_insert_metric_name=False)"
+    arguments = {"filename": repr(template), "auto_insert_metric_name": "False"}
+    return Fix(tuple(SetOption("ModelCheckpoint", *argument) for argument in arguments.items()))

@@ -1,18 +1,15 @@
 """The rule about the compute groups of a `MetricCollection`."""
 
-import ast
 from collections import Counter
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from torchmetrics import MetricCollection
 
-from lightning_logfix._audit.flow import edits
-from lightning_logfix._audit.flow import expressions as ex
-from lightning_logfix._audit.flow.trace import Trace
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings, differs
-from lightning_logfix._metrics import groups
-from lightning_logfix._metrics.groups import Follower, Shadow
+from lightning_logfix._metrics import compute_groups
+from lightning_logfix._metrics.compute_groups import Follower, ParallelCopy
 from lightning_logfix._metrics.state import updates
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
@@ -26,7 +23,8 @@ class _Suspect(NamedTuple):
 
     path: str
     follower: Follower
-    shadow: Shadow | None
+    copy: ParallelCopy | None
+    undo: ExitStack
     start: int  # the leader's updates before the batches
 
 
@@ -45,8 +43,8 @@ class MergedComputeGroup(Rule):
     After its first `update`, a collection groups the Metrics whose states are equal, and from then on
     updates one per group. Two accuracies with different thresholds can agree on one batch, and then give
     the same number for good. LogFix updates a private copy of each doubtful Metric for a few epochs, and
-    reports if that gives another result. For a class of your own, or under `torch.compile`, it goes by the
-    settings that `update` reads, and says "likely".
+    reports if that gives another result. For a class of your own, or under `torch.compile`, you get a hint
+    if their settings differ.
     """
 
     name = "merged-compute-group"
@@ -62,9 +60,9 @@ class MergedComputeGroup(Rule):
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
         training = event.at.training
-        found = {} if event.at.sanity else groups.collections(self.trainer.module)
+        found = {} if event.at.sanity else compute_groups.collections(self.trainer.module)
         found = {path: collection for path, collection in found.items() if self._tries[path] < _TRIES}
-        self._ungrouped[training] = {path: c for path, c in found.items() if not groups.has_formed_groups(c)}
+        self._ungrouped[training] = {path: c for path, c in found.items() if not compute_groups.has_formed_groups(c)}
         self._follow(training, found, are_new=False)
 
     def on_batch(self, event: events.BatchEnded) -> None:
@@ -74,21 +72,32 @@ class MergedComputeGroup(Rule):
         self.watches_batches = any(self._ungrouped.values())
         followed = {suspect.path for suspects in self._suspects.values() for suspect in suspects}
         for path, collection in collections.items():
-            if path in followed or not groups.has_formed_groups(collection):
+            if path in followed or not compute_groups.has_formed_groups(collection):
                 continue
-            if not (followers := groups.followers(collection)):
+            if not (followers := compute_groups.followers(collection)):
                 self._tries[path] = _TRIES
             for follower in followers:
                 count = updates(follower.leader)
-                # The `update` that forms the groups still reaches each Metric. A shadow would be compiled into a step.
-                can = count <= are_new and groups.can_shadow(follower.metric) and not _is_compiled(self.trainer.module)
-                shadow = Shadow(follower.metric, follower.leader, self.keys) if can else None
-                self._suspects[training].append(_Suspect(path, follower, shadow, 0 if are_new else count))
+                # The `update` that forms the groups still reaches each Metric. A copy would be compiled into a step.
+                can = (
+                    count <= are_new
+                    and compute_groups.can_copy(follower.metric)
+                    and not _is_compiled(self.trainer.module)
+                )
+                undo = ExitStack()
+                copy = ParallelCopy(follower.metric, follower.leader, undo) if can else None
+                self._suspects[training].append(_Suspect(path, follower, copy, undo, 0 if are_new else count))
 
     def _let_go(self, training: bool, used_too: bool) -> None:
         suspects = self._suspects[training]
-        groups.close_shadows(self.keys, [s.shadow for s in suspects if s.shadow and (used_too or not _is_used(s))])
+        for suspect in suspects:
+            if used_too or not _is_used(suspect):
+                suspect.undo.close()
         self._suspects[training] = [] if used_too else list(filter(_is_used, suspects))
+
+    def close(self) -> None:
+        for training in (True, False):
+            self._let_go(training, used_too=True)
 
     def on_validation_start(self, event: events.ValidationStarted) -> None:
         """A collection that training has not used is left to the validation."""
@@ -98,12 +107,12 @@ class MergedComputeGroup(Rule):
         used = list(filter(_is_used, self._suspects[event.at.training]))
         self._tries.update({suspect.path for suspect in used})
         for suspect in used:
-            follower, own = suspect.follower, suspect.shadow.metric if suspect.shadow else None
+            follower, own = suspect.follower, suspect.copy.metric if suspect.copy else None
             if own is None or updates(own) != updates(follower.leader):
-                if follower.settings and updates(follower.leader) > 1 and groups.has_leaders_state(follower):
+                if follower.settings and updates(follower.leader) > 1 and compute_groups.has_leaders_state(follower):
                     shared = self.metrics.result(follower.metric, None)
                     self._wrong[id(follower.metric)] = _Wrong(suspect, shared, None, is_measured=False)
-            elif not groups.have_equal_states(own, follower.metric):
+            elif not compute_groups.have_equal_states(own, follower.metric):
                 shared, result = self.metrics.result(follower.metric, None), self.metrics.result(own, None)
                 if shared is None or result is None or differs(shared, result):
                     self._wrong[id(follower.metric)] = _Wrong(suspect, shared, result, is_measured=True)
@@ -121,32 +130,23 @@ class MergedComputeGroup(Rule):
                     " because they agreed on the first batch."
                 )
                 numbers = event.published.get(key), self.if_alone(wrong.own)
-                yield self.finding(key, message, self._fix(path, key), *numbers)
+                if wrong.is_measured:
+                    fix = self.fixes.in_words(key, f"make `self.{path}` with compute_groups=False")
+                    yield self.finding(key, message, fix, *numbers)
+                else:
+                    yield self.hint(key, message, "To measure it, compare with a run that has compute_groups=False.")
         if event.at.training or not event.at.fitting:  # its hook may log the validation's results
             self._wrong = {}
 
     def _keys_of(self, wrong: _Wrong, event: events.EpochEnded) -> list[Key]:
         follower, uses = wrong.suspect.follower, self.metrics.uses(event.at.training)
         keys = [logged.key for logged in event.metrics if logged.metric is follower.metric]
-        keys += [use.key for use in uses if use.origin.metric is follower.metric and use.certain]
+        keys += [use.key for use in uses if use.origin.metric is follower.metric and use.how == "result"]
         # The leader's number is often the same, so one that was logged as a Python float must have the name too.
         named = [key for key in event.totals if key.hook.endswith("epoch_end") and follower.name in key.name]
         own = {key: REDUCTIONS[key.reduction].result(event.totals[key]) for key in named}
         equal = [key for key in named if wrong.shared is not None and not differs(own[key], wrong.shared)]
         return sorted(keys + equal, key=lambda key: follower.name not in key.name)
-
-    def _fix(self, path: str, key: Key) -> str:
-        trace = Trace(self.trainer.module, ["__init__", "setup"])
-        made = [call for call in trace.calls if ex.called(call.node) == "MetricCollection"]
-        for name in (path, path.partition(".")[0]):
-            values = [value for target, value, _ in trace.assignments if ex.may_be_at(target, trace.module, name)]
-            if len(made) > 1 and values:
-                made = [call for call in made if any(call.node in ex.parts(value) for value in values)] or made
-        if len(made) != 1 or not edits.is_editable(made[0].place):
-            return self.advice.in_words(key, f"make `self.{path}` with compute_groups=False")
-        _, call, place = made[0]
-        changed = edits.with_keyword(call, "compute_groups", ast.Constant(False))
-        return edits.at("in place of", place, key, edits.with_change(place, call, changed))
 
 
 def _is_used(suspect: _Suspect) -> bool:

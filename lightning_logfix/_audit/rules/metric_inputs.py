@@ -12,20 +12,18 @@ import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MinMetric
 
-from lightning_logfix._audit.advice import has_code
-from lightning_logfix._audit.advice_calls import attribute
-from lightning_logfix._audit.batch_parts import batch_parts
+from lightning_logfix._audit import names
+from lightning_logfix._audit.fixes import metric_edits
+from lightning_logfix._audit.observe.metric_calls import FirstUpdate, Update
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.updates import FirstUpdate, Update
-from lightning_logfix._audit.watcher import Findings, differs, words
+from lightning_logfix._batches.contents import code_for, parts_of
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.own_results import memory_of
+from lightning_logfix._metrics.batch_results import memory_of
 from lightning_logfix._model import events
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key, Location
 from lightning_logfix._model.randomness import random_state_kept
-
-_TARGETS = {"y", "label", "labels", "target", "targets"}
 
 
 class BestSoFarReset(Rule):
@@ -83,12 +81,13 @@ class BestSoFarReset(Rule):
         return is_alone and isinstance(given, Tensor | int | float)
 
     def _report(self, key: Key, metric: Metric, logged: float, best: float) -> Finding:
-        advice = self.advice_on(key, metric)
-        what = f"log `{advice.code}.compute()` in place of the Metric"
-        fix = self.advice.with_value(key, lambda value: f"{attribute(value, 'compute')}()", what)
-        if key in self._saw_sanity_check and not self.options.fixes and has_code(fix):  # stock would count that too
-            fix += "\n" + (advice.reset_before_training() or "Trainer(num_sanity_val_steps=0)")
-        message = f"{key.tag!r} is each epoch's one value, not the best so far: Lightning resets `{advice.code}`."
+        code, value = f"self.{self.metrics.path(metric, key)}", self.fixes.value(key)
+        fix = self.fixes.with_value(
+            key, value and f"{value}.compute()", f"log `{code}.compute()` in place of the Metric"
+        )
+        if key in self._saw_sanity_check and not self.options.fixes:  # stock would count that too
+            fix = self.fixes.in_fix_mode(fix)
+        message = f"{key.tag!r} is each epoch's one value, not the best so far: Lightning resets `{code}`."
         return self.finding(key, message, fix, logged, best)
 
     def close(self) -> None:
@@ -103,7 +102,6 @@ class _Pair(NamedTuple):
     first: Tensor
     second: Tensor
     is_swapped: Tensor  # the first is a part of the batch, and the second is not
-    has_gradient: bool  # the second has, so the model has made it
     stack: list[Location]
 
 
@@ -112,7 +110,7 @@ class SwappedArguments(Rule):
 
     That is scikit-learn's order, and torchmetrics has the other. It turns precision into recall, and gives another
     R2. LogFix looks at an epoch's first update. It reports one whose `preds` are a part of the batch and whose
-    `target` is not, if exchanging them changes the result. Unless the second has a gradient, it says "likely".
+    `target` is not, if exchanging them changes the result.
     """
 
     name = "swapped-arguments"
@@ -141,7 +139,7 @@ class SwappedArguments(Rule):
     def on_batch(self, event: events.BatchEnded) -> None:
         listening, self._listening, self.watches_batches = self._listening, [], False
         updates = [(listener.metric, listener.take()) for listener in listening]
-        parts = {path: part for path, part in batch_parts(event.batch) if _is_plain(part)}
+        parts = {code_for(path): part for path, part in parts_of(event.batch) if _is_plain(part)}
         for metric, update in updates:
             if update and (pair := self._pair(metric, update, parts)):
                 self._pairs[event.training].append(pair)
@@ -166,21 +164,23 @@ class SwappedArguments(Rule):
         if not ours:
             return None
         is_swapped = torch.stack([torch.stack(ours).any(), *(~other.to(first.device) for other in others)]).all()
-        return _Pair(metric, first.clone(), second.detach().clone(), is_swapped, second.requires_grad, update.stack)
+        return _Pair(metric, first.clone(), second.detach().clone(), is_swapped, update.stack)
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         pairs, self._pairs[event.at.training] = self._pairs[event.at.training], []
+        uses = {use.key: use.origin.metric for use in self.metrics.uses(event.at.training)}
+        by_metric: dict[int, list[Key]] = {}
+        for key, metric in (uses | self.metrics.results(event.at.training)).items() if pairs else ():
+            by_metric.setdefault(id(metric), []).append(key)
         for pair in pairs:
-            uses = {use.key: use.origin.metric for use in self.metrics.uses(event.at.training)}
-            results = uses | self.metrics.results(event.at.training)
-            keys = [key for key, metric in results.items() if metric is pair.metric and self.is_open(key)]
+            keys = list(filter(self.is_open, by_metric.get(id(pair.metric), ())))
             if keys and pair.is_swapped and _order_matters(pair):
-                advice = self.advice_on(keys[0], pair.metric)
+                path = self.metrics.unit(pair.metric, keys[0])[0]
                 message = (
-                    f"{keys[0].tag!r} {'' if pair.has_gradient else 'likely '}has predictions and targets swapped:"
-                    f" `{advice.code}` gets a part of the batch as `preds`, and something else as `target`."
+                    f"{keys[0].tag!r} has predictions and targets swapped:"
+                    f" `self.{path}` gets a part of the batch as `preds`, and something else as `target`."
                 )
-                fix = advice.with_arguments_swapped(pair.stack)
+                fix = metric_edits.with_arguments_swapped(self.fixes, keys[0], path, pair.stack)
                 yield self.finding(keys[0], message, fix, event.published.get(keys[0]))
 
     def close(self) -> None:
@@ -215,7 +215,7 @@ def _equal(value: Tensor, part: Tensor) -> Tensor | None:
 
 def _follows(path: str, other: str, parts: dict[str, Tensor]) -> bool:
     """It is likelier than the other to hold the targets: by its name, or else as the later one."""
-    own, theirs = ((bool(_TARGETS & set(words(p))), list(parts).index(p)) for p in (path, other))
+    own, theirs = ((names.has(p, names.TARGETS), list(parts).index(p)) for p in (path, other))
     return own > theirs
 
 

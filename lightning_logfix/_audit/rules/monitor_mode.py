@@ -2,16 +2,16 @@
 
 from torchmetrics import Metric
 
-from lightning_logfix._audit.advice_calls import subject
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import Fix, SetOption
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import Monitor
 
 _CLASSES = {"checkpoint": "ModelCheckpoint", "stopping": "EarlyStopping", "plateau": "ReduceLROnPlateau"}
-_TURNED = {"neg", "negative", "minus", "inv", "inverse", "over", "win", "gain", "reduced", "vs"}
 # In torchmetrics 1.9, their `higher_is_better` is the opposite of what they measure.
 _MISLABELLED = {"DaviesBouldinScore", "PerceptualPathLength", "SpectralDistortionIndex", "WordInfoPreserved"}
 
@@ -34,7 +34,7 @@ class WrongMonitorMode(Rule):
 
     All three have `mode="min"` by default, so with an accuracy the worst epoch is kept, and the run stops while it
     improves. LogFix goes by the `higher_is_better` of the Metric that the value comes from. For `mode="max"` on any
-    other positive value that is named a loss, it says "likely". A checkpoint that keeps the worst epoch beside one
+    other positive value that is named a loss, you get a hint. A checkpoint that keeps the worst epoch beside one
     that keeps the best is not reported.
     """
 
@@ -48,13 +48,13 @@ class WrongMonitorMode(Rule):
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         if event.at.sanity or not (monitors := self.trainer.monitors()):
             return
-        names = {monitor.name for monitor in monitors}
+        monitored = {monitor.name for monitor in monitors}
         results = self.metrics.results(event.at.training)
         for key in [key for key in {**event.published, **results} if key not in self._judged]:
             if key.metric is None and event.published.get(key) in (0, 0.5):
                 continue  # a score's negative, or its complement, would be the same number
             self._judged.add(key)
-            if names.isdisjoint(key.tags) or key.reduction not in ("mean", "last"):
+            if monitored.isdisjoint(key.tags) or key.reduction not in ("mean", "last"):
                 continue
             metric, watching = results.get(key), self.monitors_of(key)
             mode = None if metric is None else _best_mode(metric)
@@ -62,12 +62,15 @@ class WrongMonitorMode(Rule):
                 better = f"{'higher' if mode == 'max' else 'lower'} is better for {type(metric).__name__}"
                 yield self._report(key, wrong, mode, f"but {better}")
             elif not mode and _is_a_loss(key, event) and (wrong := _against("min", watching)):
-                yield self._report(key, wrong, "min", "which is likely a loss, going by its name")
+                message = f"{wrong[0].label} has mode='max' for {key.tag!r}, which is likely a loss."
+                yield self.hint(key, message, "To check it, see whether the value falls as the model improves.")
 
     def _report(self, key: Key, wrong: list[Monitor], mode: str, why: str) -> Finding:
         message = f"{wrong[0].label} has mode={wrong[0].mode!r} for {key.tag!r}, {why}."
-        lines = (f"{_CLASSES[m.kind]}(mode={mode!r})  # for the one that monitors {m.name!r}" for m in wrong)
-        return self.finding(key, message, "\n".join(dict.fromkeys(lines)))
+        edits = (
+            SetOption(_CLASSES[m.kind], "mode", repr(mode), f"for the one that monitors {m.name!r}") for m in wrong
+        )
+        return self.finding(key, message, Fix(tuple(edits)))
 
 
 def _against(mode: str, monitors: list[Monitor]) -> list[Monitor]:
@@ -77,6 +80,6 @@ def _against(mode: str, monitors: list[Monitor]) -> list[Monitor]:
 
 def _is_a_loss(key: Key, event: events.EpochEnded) -> bool:
     """Some libraries log a negated loss under that name, or whichever score they are to monitor."""
-    parts, number = subject(key.name), event.published.get(key, 0)
-    copies = (other for other, n in event.published.items() if n == number and "loss" not in subject(other.name))
-    return parts[-1:] == ["loss"] and _TURNED.isdisjoint(parts) and number > 0 and not any(copies)
+    parts, number = names.subject(key.name), event.published.get(key, 0)
+    copies = (other for other, n in event.published.items() if n == number and "loss" not in names.subject(other.name))
+    return parts[-1:] == ["loss"] and names.NEGATED.isdisjoint(parts) and number > 0 and not any(copies)

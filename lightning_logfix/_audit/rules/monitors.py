@@ -4,19 +4,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from lightning_logfix._audit.advice_monitors import fresh_value_for
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._audit.rules.batch_size import leading_size
-from lightning_logfix._audit.watcher import FIX_MODE, Findings, differs, words
+from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition, Monitor
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
-
-_NOT_PER_BATCH = {"step", "steps", "epoch", "iter", "iteration", "lr", "learning", "samples", "tokens", "time"}
-_SMOOTHED = {"ema", "running", "smooth", "smoothed", "moving"}
 
 
 class LastBatchMonitor(Rule):
@@ -35,11 +33,11 @@ class LastBatchMonitor(Rule):
         self._means = Totals(
             self.trainer.device, lambda s: REDUCTIONS[s.key.reduction] if s.key in self._watched else None
         )
-        self._saw_whole_epoch = True
+        self._saw_whole_epoch, self._sizes = True, BatchSizes(None, 0)
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
         if event.at.training:
-            self._saw_whole_epoch = event.from_start
+            self._saw_whole_epoch, self._sizes = event.from_start, self.trainer.batch_sizes(True, None, 0)
 
     def on_value(self, event: events.ValueLogged) -> None:
         _, key, value = event
@@ -54,8 +52,8 @@ class LastBatchMonitor(Rule):
     def _may_matter(self, key: Key) -> bool:
         if not key.training or key.on_epoch or key.reduction in ("last", "cumsum") or not self.monitors_of(key):
             return False
-        parts = set(words(key.name))
-        return not (parts & _SMOOTHED or (parts & _NOT_PER_BATCH and "loss" not in parts))
+        is_progress = names.has(key.name, names.PROGRESS) and not names.has(key.name, names.LOSSES)
+        return not (is_progress or names.has(key.name, names.SMOOTHED))
 
     def _watch(self, key: Key) -> None:
         by_epoch = [monitor for monitor in self.monitors_of(key) if monitor.when != "step"]
@@ -65,7 +63,8 @@ class LastBatchMonitor(Rule):
 
     def on_batch(self, event: events.BatchEnded) -> None:
         if event.training:
-            self._means.add([replace(values, size=leading_size(event.batch)) for values in event.values])
+            self._sizes.index = event.batch_idx
+            self._means.add([replace(values, size=self._sizes.samples(event.batch) or 1) for values in event.values])
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         if not event.at.training or not self._watched:
@@ -79,11 +78,11 @@ class LastBatchMonitor(Rule):
                 whole = key in means and key.metric is None and self._saw_whole_epoch
                 correct = self.if_alone(REDUCTIONS[key.reduction].result(means[key])) if whole else None
                 message = f"{monitor.label} judges {key.tag!r} by the last step alone, not by the epoch."
-                fix = self.advice.with_arguments(key, on_epoch=True)
+                fix = self.fixes.with_arguments(key, on_epoch=True)
                 # Stock has no training epoch value yet at the validation's end, and leaves the other ranks out.
                 if monitor.when == "validation" or (self.keys.mesh.count > 1 and not (key.sync_dist or key.metric)):
-                    fix = self.advice.in_fix_mode(fix)
-                yield self.for_counters(key, self.finding(key, message, fix, logged.get(key.tag), correct))
+                    fix = self.fixes.in_fix_mode(fix)
+                yield self.finding(key, message, fix, logged.get(key.tag), correct)
         self._watched = {}
         self.watches_batches = False
 
@@ -110,9 +109,9 @@ class StaleMonitor(Rule):
             self._epoch_start, self._since = event.at.step, {}
 
     def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
-        if not event.at.sanity and (names := {monitor.name for monitor in self.trainer.monitors()}):
+        if not event.at.sanity and (monitored := {monitor.name for monitor in self.trainer.monitors()}):
             for key in event.keys:
-                for name in names & {key.tag, key.epoch_tag}:
+                for name in monitored & {key.tag, key.epoch_tag}:
                     self._values[name] = key, event.at.total_batch_idx
                     self._since.setdefault(name, set()).add(event.at.total_batch_idx)
 
@@ -147,7 +146,16 @@ class StaleMonitor(Rule):
         key = self._values[monitor.name][0]
         message = f"{monitor.label} judges one value of {monitor.name!r} again, and takes that for a lack of progress."
         if self.is_open(key):
-            yield self.finding(key, message, fresh_value_for(self.advice, key, monitor))
+            yield self.finding(key, message, self._fix(key, monitor))
+
+    def _fix(self, key: Key, monitor: Monitor) -> Fix:
+        if monitor.kind == "plateau":
+            return self.fixes.in_words(key, f'set the scheduler\'s "frequency" to how often {monitor.name!r} is logged')
+        if key.training == (monitor.when == "validation"):
+            return Fix((SetOption("EarlyStopping", "check_on_train_epoch_end", str(key.training)),))
+        return Fix(
+            advice=f"Log {monitor.name!r} as often as {monitor.label} checks it, or set `check_val_every_n_epoch`."
+        )
 
 
 class StaleCheckpointScore(Rule):
@@ -176,9 +184,9 @@ class StaleCheckpointScore(Rule):
         if event.at.training:
             for name in list(self._stale):
                 yield from self._report(name, None)
-        elif not event.at.sanity and (names := {m.name for m in self.trainer.monitors() if m.when == "step"}):
+        elif not event.at.sanity and (monitored := {m.name for m in self.trainer.monitors() if m.when == "step"}):
             for key, number in event.published.items():
-                for name in key.tags & names:
+                for name in key.tags & monitored:
                     if name in self._stale:
                         yield from self._report(name, number if self._stale[name] == event.at.global_step else None)
                     self._validated[name] = key, event.at.global_step, number
@@ -188,10 +196,13 @@ class StaleCheckpointScore(Rule):
         key, validated_at, logged = self._validated[name]
         if correct is None or logged is None or differs(logged, correct):
             message = f"The checkpoint of step {saved_at} is ranked by {name!r} from step {validated_at}."
-            aligned = (
-                f"# The checkpoint that monitors {name!r} then saves after each validation:\n"
-                "ModelCheckpoint(every_n_train_steps=None, train_time_interval=None, save_on_train_epoch_end=False)"
-            )
+            arguments = {
+                "every_n_train_steps": "None",
+                "train_time_interval": "None",
+                "save_on_train_epoch_end": "False",
+            }
+            edits = tuple(SetOption("ModelCheckpoint", *argument) for argument in arguments.items())
+            aligned = Fix(edits, f"The checkpoint that monitors {name!r} then saves after each validation:")
             yield self.finding(key, message, aligned if correct is None else FIX_MODE, logged, correct)
 
 
@@ -211,11 +222,13 @@ class StaleTrainingValue(StockFault):
     def on_monitors(self, event: events.MonitorsRun) -> Findings:
         if event.when != "validation" or not event.at.epoch_is_over:
             return
-        names = {m.name for m in self.trainer.monitors() if m.when == "validation"} | self.trainer.names_in_filenames()
-        names -= {name for key in self.keys if not key.training for name in key.tags}
-        stock = self.trainer.read_callback_metrics(names)
+        monitored = {
+            m.name for m in self.trainer.monitors() if m.when == "validation"
+        } | self.trainer.names_in_filenames()
+        monitored -= {name for key in self.keys if not key.training for name in key.tags}
+        stock = self.trainer.read_callback_metrics(monitored)
         for key, right in self._right.items():
-            for name in names & {key.tag, key.epoch_tag}:
+            for name in monitored & {key.tag, key.epoch_tag}:
                 if not key.needs_fix_mode and (name not in stock or differs(stock[name], right)):
                     message = f"At the validation's end {name!r} is not yet this epoch's training value."
                     yield self.finding(

@@ -1,7 +1,7 @@
 """A rule about the keys of LightningModules that the trained one holds."""
 
+from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings
 from lightning_logfix._model import events
 
 
@@ -22,13 +22,14 @@ class ShadowedNestedKey(Rule):
         start = f"The nested module `{key.owner}` logs {key.name!r}"
         effect = "so its values are left out" + " from now on" * was_logged
         if winner.id == key.id:
-            fix = self.advice.in_words(key, f"log {key.name!r} with the same arguments on all ranks")
+            fix = self.fixes.in_words(key, f"log {key.name!r} with the same arguments on all ranks")
             yield self.finding(key, f"{start} with arguments that differ between the ranks, {effect}.", fix)
             return
         holder = f"the nested module `{winner.owner}`" if winner.owner else "the outer module"
         place = f" ({winner.location})" if winner.location else ""
-        # One line may serve several modules, and then a new name in it would move all of them.
-        prefix = f"{key.owner.replace('.', '_')}_"
-        call = None if winner.location == key.location else self.advice.with_name(key, prefix, winner)
-        fix = call or self.advice.in_words(key, f"log {key.name!r} under another name in `{key.owner}`")
+        name, what = (
+            f"{key.owner.replace('.', '_')}_{key.name}",
+            f"log {key.name!r} under another name in `{key.owner}`",
+        )
+        fix = self.fixes.with_name(key, name, winner, what)
         yield self.finding(key, f"{start}, which belongs to {holder}{place}, {effect}.", fix)

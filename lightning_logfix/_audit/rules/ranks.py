@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._audit.rules.values import named_like
-from lightning_logfix._audit.watcher import ABOUT_A_RANK, FIX_MODE, Findings, differs, words
-from lightning_logfix._metrics.scores import EpochScore
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.rule import BY_VERIFY_ON_RANKS, Rule, StockFault
+from lightning_logfix._metrics.over_epoch_metric import EpochScore
 from lightning_logfix._metrics.state import keeps_extremes
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._model.keys import AXIS, OVER_EPOCH, SUMS, Key
 from lightning_logfix._model.loop import Padding
 from lightning_logfix._model.values import Number, Total
@@ -44,9 +45,11 @@ class UnsyncedSum(Rule):
                 if key.reduction == "cumsum" and event.published.get(key) not in shares:
                     correct = None  # the shares are this epoch's, and the total has earlier ones
                 message = f"{key.tag!r} is {'likely ' * (not sure)}one rank's share of a sum over all ranks."
-                fix = self.advice.with_arguments(key, sync_dist=True)
-                finding = self.finding(key, message, fix, event.published.get(key), correct)
-                yield self.for_counters(key, finding, None if key.per_batch else correct)
+                if sure:
+                    fix = self.fixes.with_arguments(key, sync_dist=True)
+                    yield self.finding(key, message, fix, event.published.get(key), correct)
+                else:
+                    yield self.hint(key, message, BY_VERIFY_ON_RANKS)
 
 
 class RankZeroMonitor(Rule):
@@ -67,8 +70,8 @@ class RankZeroMonitor(Rule):
             for monitor in self.monitors_of(key):
                 message = f"{monitor.label} runs on every rank, but {key.tag!r} is logged for rank 0 only."
                 # Stock would wait for the ranks that do not make the call.
-                fix = self.advice.in_fix_mode(self.advice.with_arguments(key, rank_zero_only=False, sync_dist=True))
-                yield self.for_counters(key, self.finding(key, message, fix))
+                fix = self.fixes.in_fix_mode(self.fixes.with_arguments(key, rank_zero_only=False, sync_dist=True))
+                yield self.finding(key, message, fix)
 
 
 class PaddedSamples(Rule):
@@ -76,7 +79,8 @@ class PaddedSamples(Rule):
 
     `DistributedSampler` repeats samples so that all ranks get the same number, so the result depends on the number
     of ranks. Fix mode leaves the repeats out, and reports only where it cannot: with a sampler or loader of another
-    kind, in a step that needs whole batches, and in outputs that you gather. There is one finding per dataloader.
+    kind, and in a step that needs whole batches. There is one finding per dataloader. For outputs that you collect
+    or gather you get a hint, as you may cut the repeats off yourself.
     """
 
     name = "padded-samples"
@@ -106,9 +110,9 @@ class PaddedSamples(Rule):
                 samples = "1 sample counts" if padding.repeats == 1 else f"{padding.repeats} samples count"
                 others = " and its dataloader's other keys" * (not any(padding.spared.values()))
                 message = f"{samples} twice in {key.tag!r}{others}: DistributedSampler pads the data."
-                fix = self.advice.setting("drop_padding=True")
+                fix = self.fixes.option("drop_padding", True)
                 if padding.obstacle:
-                    fix = f"Trainer(devices=1)  # to evaluate, as {padding.obstacle}"
+                    fix = Fix((SetOption("Trainer", "devices", "1", f"to evaluate, as {padding.obstacle}"),))
                 yield self.finding(key, message, fix, event.published[key])
         if self._padding.is_in_outputs and not self._told and (own := self._from_outputs(keys, event)):
             self._told.add(None)
@@ -116,15 +120,14 @@ class PaddedSamples(Rule):
             message = (
                 f"{key.tag!r} likely counts a sample twice: what you keep or gather has DistributedSampler's repeat."
             )
-            fix = "Trainer(devices=1)  # to evaluate; or log the score in the step, with over_epoch"
-            yield self.finding(key, message, fix, event.published[key])
+            yield self.hint(key, message, BY_VERIFY_ON_RANKS)
 
     @staticmethod
     def _with_repeat(keys: list[Key], padding: Padding, event: events.EpochEnded) -> list[Key]:
         """Where Metrics have left the repeat out, a plain value that may be their result is named last of all."""
         if not any(padding.spared.values()):
             return keys
-        results = {key for key in keys if event.has_mended(key, "result") and padding.last_batch_size > 1}
+        results = {key for key in keys if event.has_mended(key, "result")}
         unclear = [key for key in keys if not key.metric and (key in results or not key.per_batch)]
         sure = [key for key in keys if key not in unclear and not (key.metric and padding.spares(key.metric))]
         return sure if sure or all(padding.spared.values()) else unclear
@@ -164,7 +167,7 @@ class RankLocalValue(Rule):
             if key.pools or key.metric or key.rank_zero_only or key.reduction in SUMS:
                 continue
             own = list(map(REDUCTIONS[key.reduction].result, event.of(key)))
-            watching, about_the_rank = self.monitors_of(key), ABOUT_A_RANK.intersection(words(key.name))
+            watching, about_the_rank = self.monitors_of(key), names.has(key.name, names.MACHINE)
             if any(differs(own[0], other) for other in own) and (watching or not (key.per_batch or about_the_rank)):
                 message = f"{key.tag!r} differs from rank to rank, and the loggers get rank 0's value."
                 if watching:
@@ -172,24 +175,24 @@ class RankLocalValue(Rule):
                 # The mean of the ranks' scores, or of their means, need not be that of all the data.
                 correct = _over_all_ranks(event, key) if key.per_batch or key.reduction in ("min", "max") else None
                 if self.is_open(key):
-                    finding = self.finding(key, message, self._fix(key), own[0], correct)
-                    yield self.for_counters(key, finding, sum(own) if not key.per_batch else None)
+                    yield self.finding(key, message, self._fix(key), own[0], correct)
 
-    def _fix(self, key: Key) -> str:
-        if not key.per_batch and key.reduction == "mean" and named_like(key.name):
-            return self.advice.with_own_metric(key)  # the mean of the ranks' scores is not the score
-        fix = self.advice.with_arguments(key, sync_dist=True)
+    def _fix(self, key: Key) -> Fix:
+        if not key.per_batch and key.reduction == "mean":  # the mean of the ranks' scores, or counts, is not the data's
+            what = "log it in the step, as a score with `over_epoch` or as a count with reduce_fx='sum' or 'cumsum'"
+            return self.fixes.in_words(key, f"pass sync_dist=True if {key.name!r} is a mean. Else {what}")
+        fix = self.fixes.with_arguments(key, sync_dist=True)
         weights = [totals[key.id].weight if key.id in totals else 0 for totals in self._by_rank]
         # Stock rounds the mean of the weights down, and waits for a rank that lacks the key.
         is_even = all(weights) and not (key.reduction == "mean" and sum(weights) % max(len(weights), 1))
-        return fix if is_even else self.advice.in_fix_mode(fix)
+        return fix if is_even else self.fixes.in_fix_mode(fix)
 
     def on_difference(self, event: events.Difference) -> Findings:
         _, key, stock, right, *_ = event
         ranks = self.trainer.world_size
         if ranks > 1 and key.pools and not (event.per_step or event.rounded or key.sync_dist):
             message = f"{key.tag!r} covers one rank's data, not that of all {ranks}."
-            yield self.for_counters(key, self.finding(key, message, self._fix(key), stock, right))
+            yield self.finding(key, message, self._fix(key), stock, right)
 
 
 class MixedKeys(Rule):
@@ -228,4 +231,4 @@ class WrongRankMean(StockFault):
         _, key, stock, right, *_ = event
         if key.sync_dist and not event.rounded:
             message = f"{key.tag!r} is not what one process would get from the same samples."
-            yield self.for_counters(key, self.finding(key, message, FIX_MODE, stock, right))
+            yield self.finding(key, message, FIX_MODE, stock, right)

@@ -4,11 +4,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from lightning_logfix._audit.advice import Change, Code
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.source import parameters
-from lightning_logfix._audit.watcher import Findings, differs
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import Fix
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import Monitor
 from lightning_logfix._model.values import Number
@@ -114,27 +113,12 @@ class RenamedMonitor(Rule):
                 message += f" It takes epoch {seen} for the best, not epoch {right}." * (seen != right)
             yield self.finding(watched.key, message, self._fix(name, watched), logged, correct)
 
-    def _fix(self, name: str, watched: _Watched) -> str:
-        key, successor = watched.key, watched.successor
-        site = self.advice.site(key)
-        given = parameters(site.function) if site and site.function else []
-        in_step = site and site.function and site.function.name == "validation_step"
-        index = "dataloader_idx" if "dataloader_idx" in given else given[3] if in_step and given[3:] else None
-        is_first = successor is not None and not key.loader and not successor.loader
-        call = index and is_first and self.advice.changed(key, Change({"add_dataloader_idx": Code(f"{index} != 0")}))
-        if not call:
-            what = "names" if key.loader_name else "number"
-            return f"# Keep the {what} of validation dataloaders fixed, or monitor a key other than {name!r}."
-        # Stock takes the same name from another dataloader for a call with other arguments, and raises.
-        lines = [self.advice.in_fix_mode(call)]
-        if (plain := name.removesuffix(key.suffix)) != name:
-            settings = {
-                "checkpoint": f"ModelCheckpoint(monitor={plain!r})",
-                "stopping": f"EarlyStopping(monitor={plain!r})",
-                "plateau": f'# Set "monitor": {plain!r} in the scheduler\'s dict.',
-            }
-            lines += dict.fromkeys(settings[m.kind] for m in self.trainer.monitors() if m.name == name)
-        return "\n".join(lines)
+    def _fix(self, name: str, watched: _Watched) -> Fix:
+        what = "names" if watched.key.loader_name else "number"
+        advice = f"Keep the {what} of validation dataloaders fixed, or monitor a key other than {name!r}."
+        return Fix(
+            advice=f"{advice}\nIn fix mode, add_dataloader_idx=dataloader_idx != 0 keeps the first one's name plain."
+        )
 
 
 def _under_other_names(watched: _Watched, loaders: int, names: list[str], event: events.EpochHooksEnded) -> list[Key]:

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import Fix
 from lightning_logfix._model.keys import AXIS
-from lightning_logfix._model.loop import Destination, LoopPosition
+from lightning_logfix._model.loop import LoopPosition
 
 _MAX_FITS, _MAX_TAGS = 32, 256
+_NEW_LOGGER = Fix(advice="Make a new logger, with a run or a version of its own, for each Trainer.")
 Span = tuple[float, float]  # the first and the last x
 
 
@@ -83,7 +85,7 @@ class SharedLogger(Rule):
     def _note(self, at: LoopPosition, written: Mapping[str, tuple[str, Span]]) -> Findings:
         """`written` has each key's tag and span, by the key's id."""
         destinations, me = self.trainer.destinations(), self.trainer.identity()
-        for logger, settings, _ in destinations:
+        for logger, settings in destinations:
             fits = _fits_of(logger)
             if (id(logger), settings) not in self._own and len(self._own) < _MAX_FITS:
                 fits.append(self._own.setdefault((id(logger), settings), _Fit(me, settings, {})))
@@ -104,12 +106,4 @@ class SharedLogger(Rule):
                         f"Another Trainer has written {tag!r} over the same steps through this"
                         f" {type(logger).__name__} object, so their values share one curve."
                     )
-                    yield self.finding(key, message, _new_loggers(destinations))
-
-
-def _new_loggers(destinations: list[Destination]) -> str:
-    calls = [destination.constructor for destination in destinations if destination.constructor]
-    if len(calls) < len(destinations):
-        return "# Make a new logger, with a run or a version of its own, for each Trainer."
-    loggers = calls[0] if len(calls) == 1 else f"[{', '.join(calls)}]"
-    return f"Trainer(logger={loggers})  # a new one for each Trainer"
+                    yield self.finding(key, message, _NEW_LOGGER)

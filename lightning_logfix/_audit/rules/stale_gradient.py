@@ -1,23 +1,20 @@
 """The rule about gradients that are logged before their backward pass."""
 
-import ast
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._audit.advice_calls import with_code
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.gradient_sizes import Measured, Sizes, measure, sizes_of
+from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.rules.gradients import Measured, Sizes, measure, named_like_a_gradient, sizes_of
-from lightning_logfix._audit.source import parameters, placed
-from lightning_logfix._audit.watcher import Findings, differs
 from lightning_logfix._model import events
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 
 _HOOK = "on_before_optimizer_step"
-_NORM = "sum(p.grad.norm() ** 2 for p in self.parameters() if p.grad is not None) ** 0.5"
 
 
 class _Sample(NamedTuple):
@@ -52,7 +49,7 @@ class StaleGradient(Rule):
         _, key, value = event
         if key.hook in ("training_step", "on_train_batch_start") and not getattr(value, "requires_grad", False):
             is_zero = isinstance(value, float) and value == 0  # before the first step there are no gradients
-            is_suspect = is_zero or (named_like_a_gradient(key.name) and not isinstance(value, int))
+            is_suspect = is_zero or (names.has(key.name, names.GRADIENTS) and not isinstance(value, int))
             if is_suspect and getattr(self.trainer.module, "automatic_optimization", False) and self.is_open(key):
                 self._suspects.add(key)
                 self._update_watch()
@@ -102,30 +99,9 @@ class StaleGradient(Rule):
                 if key in self._suspects and same and logged[key] and all(differs(logged[key], new) for new in same):
                     self._suspects = {other for other in self._suspects if other.location != key.location}
                     message = f"{key.tag!r} is taken in `{key.hook}`, from the gradients of the batch before."
-                    is_norm = math.isclose(logged[key], before.whole[0][0], rel_tol=1e-5)
-                    yield self.finding(key, message, self._fix(key, is_norm), logged[key])
+                    fix = self.fixes.in_words(key, f"work {key.name!r} out, and log it, in `{_HOOK}`")
+                    yield self.finding(key, message, fix, logged[key])
         self._update_watch()
-
-    def _fix(self, key: Key, is_norm: bool) -> str:
-        """Moves the call. It cannot take the step's variables along, but the norm of all gradients needs none."""
-        site = self.advice.site(key)
-        words = self.advice.in_words(key, f"work {key.name!r} out, and log it, in `{_HOOK}`")
-        if not (site and site.function and site.owner and site.is_statement and site.receiver == "self"):
-            return words
-        is_own = is_norm and site.method == "log" and len(self.advice.siblings(key)) == 1
-        call = with_code(site, value=_NORM) if is_own else ast.unparse(site.call)
-        names = (n for n in ast.walk(site.function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-        variables = {node.id for node in names} | set(parameters(site.function)[1:])
-        nodes = list(ast.walk(ast.parse(call)))
-        bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        if any(isinstance(node, ast.Name) and node.id in variables - bound for node in nodes):
-            return words
-        if not is_own and not any(isinstance(node, ast.Call) and node is not nodes[2] for node in nodes):
-            return words  # an attribute holds the value, and would be as old in the other hook
-        if _HOOK in site.methods:
-            return placed(call, f"in {_HOOK}, at its end") + "\npass  # the hook logs it now"
-        hook = f"def {_HOOK}(self, optimizer):\n    super().{_HOOK}(optimizer)\n    {call}"
-        return f"pass  # the hook logs it now\n{hook}"
 
 
 def _pairs(key: Key, before: Sizes, after: Sizes) -> Iterator[tuple[float, float]]:

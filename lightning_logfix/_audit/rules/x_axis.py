@@ -1,8 +1,9 @@
 """A rule about the key that `x_axis` names."""
 
-from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.watcher import Findings
+from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.rule import Rule, certain_finding
 from lightning_logfix._model import events
+from lightning_logfix._model.edits import Fix, SetOption
 from lightning_logfix._model.errors import nearest
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
@@ -28,25 +29,27 @@ class UnusableXAxis(Rule):
             yield self._about_values(key, event)
         elif name == "samples":
             message = "The samples of a training batch could not be counted, so the x is the global step."
-            yield Finding(self.name, name, message, "# Pass batch_size= to a `self.log` call in `training_step`.")
+            yield certain_finding(
+                self.name, name, message, Fix(advice="Pass batch_size= to a `self.log` call in `training_step`.")
+            )
         else:
             known = [key.tag for key in self.keys if key.training]
             hint = f" (the nearest key is {nearest(name, known)})" if known else ""
             message = f"x_axis={name!r} had not been logged by training step {event.step}{hint}, so the x is the step."
-            fix = f"# Log it in `training_step`, from the first step on: self.log({name!r}, ..., reduce_fx='cumsum')"
+            fix = Fix(advice="Log it in `training_step`, from the first step on, with reduce_fx='cumsum'.")
             if name == "epoch":
-                fix = "Trainer(callbacks=[LogFix(epoch_axis='epoch')])"
-            yield Finding(self.name, name, message, fix)
+                fix = Fix((SetOption("LogFix", "x_axis", "'step'"), SetOption("LogFix", "epoch_axis", "'epoch'")))
+            yield certain_finding(self.name, name, message, fix)
 
     def _about_values(self, key: Key, event: events.AxisFault) -> Finding:
         start = f"{key.tag!r} is the x axis, but"
         if event.kind == "falls":
             message = f"{start} fell from {event.before:g} to {event.after:g} at step {event.step}."
-            fix = "# Log what each batch adds, never less than 0, with reduce_fx='cumsum' and sync_dist=True."
+            advice = "Log what each batch adds, never less than 0, with reduce_fx='cumsum' and sync_dist=True."
         elif event.kind == "fraction":
             message = f"{start} {event.before:g} and {event.after:g} round to the same x."
-            fix = "# Log it in a smaller unit, such as seconds for hours."
+            advice = "Log it in a smaller unit, such as seconds for hours."
         else:
             message = f"{start} was {event.after:g} at step {event.step}, which no logger can store as an x."
-            fix = "# Keep it finite, and log it in a unit that keeps it under 9e18."
-        return self.finding(key, message, fix)
+            advice = "Keep it finite, and log it in a unit that keeps it under 9e18."
+        return self.finding(key, message, Fix(advice=advice))

@@ -1,0 +1,1 @@
+"""Works out the typed edits that mend a finding."""

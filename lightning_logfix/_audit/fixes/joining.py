@@ -1,0 +1,26 @@
+"""Makes one fix of those that edit the same call, since applying a second as printed would undo the first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_logfix._model.edits import Edit, Fix, contradict
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._source.editing import fix_text
+
+
+def joined(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings, each with the edits of all. One whose edits contradict an earlier one's has to wait."""
+    if len(findings) < 2:
+        return list(findings)
+    owners: dict[Edit, Finding] = {}
+    waiting: dict[int, Finding] = {}
+    for at, finding in enumerate(findings):
+        if rival := next(
+            (owners[other] for edit in finding.edits for other in owners if contradict(edit, other)), None
+        ):
+            first = f"# First apply the fix of {rival.rule} for {rival.key!r}, which edits the same argument."
+            waiting[at] = replace(finding, fix=first, edits=())
+        else:
+            owners |= {edit: finding for edit in finding.edits if edit not in owners}
+    edits, text = tuple(owners), fix_text(Fix(tuple(owners)))
+    return [waiting.get(at) or replace(finding, fix=text, edits=edits) for at, finding in enumerate(findings)]

@@ -1,0 +1,32 @@
+"""Makes the edits to the way in which a Metric is reset or updated."""
+
+from collections.abc import Sequence
+
+from lightning_logfix._audit.fixes.call_edits import CallEdits
+from lightning_logfix._model.edits import AppendLine, Fix, SetArgument
+from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._source import calls
+
+_END_HOOKS = {"training": "on_train_epoch_end", "validation": "on_validation_epoch_end", "test": "on_test_epoch_end"}
+
+
+def reset_each_epoch(fixes: CallEdits, key: Key, path: str, is_submodule: bool, stage: str) -> Fix:
+    """A `reset()` at the end of the hook that logs the key, if that ends the `stage` which updates the Metric."""
+    call, hook = fixes.call(key), _END_HOOKS[stage]
+    if call is not None and call.function_name == hook == key.hook and call.function_runs_to_its_end:
+        code = f"{call.receiver if is_submodule else 'self'}.{path}"
+        if is_submodule or call.function_mentions(code):
+            return Fix((AppendLine(call.file.path, call.position, f"{code}.reset()"),))
+    return fixes.in_words(key, f"call `self.{path}.reset()` at the end of `{hook}`")
+
+
+def with_arguments_swapped(fixes: CallEdits, key: Key, path: str, stack: Sequence[Location]) -> Fix:
+    """The Metric's call with its two arguments exchanged. `stack` is the way to its `update`."""
+    for place in stack:
+        file = calls.read(place.file) if key.location and place.file == key.location.file else None
+        for call in file.calls_at(place.line) if file and not calls.is_installed(file.path) else ():
+            is_metrics = call.file.code(call.node.func).removesuffix(".update").partition(".")[2] == path
+            if is_metrics and call.statement and call.arguments.keys() == {"0", "1"}:
+                swapped = zip("01", map(call.file.code, reversed(call.node.args)), strict=True)
+                return Fix(tuple(SetArgument(place.file, call.position, *argument) for argument in swapped))
+    return fixes.in_words(key, f"pass the predictions to `self.{path}` first, and the targets second")

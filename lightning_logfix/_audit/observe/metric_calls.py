@@ -1,0 +1,150 @@
+"""Listens to a Metric's `update` or `compute` for a short while, to learn which logged value came out of it."""
+
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from traceback import walk_stack
+from typing import NamedTuple
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._capture.dynamo import is_tracing
+from lightning_logfix._metrics.batch_results import memory_of
+from lightning_logfix._model.keys import Location
+from lightning_logfix._patching.apply import StandIn
+from lightning_logfix._patching.inventory import Patch
+
+_MOST_ENTRIES = 200  # among more, one matches by chance
+_CLOSE = 2e-6
+
+
+class Update(NamedTuple):
+    """One call of `update`."""
+
+    arguments: tuple[object, ...]
+    keywords: dict[str, object]
+    stack: list[Location]  # the innermost line first
+
+
+class FirstUpdate(StandIn):
+    """Notes what a Metric's `update` is first given, until `take`."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self._undo = metric, ExitStack()
+        self._update: Update | None = None
+        super().__init__(Patch.METRIC_CALLS, metric, "update", self._undo)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if not is_tracing() and self._update is None:
+            stack = [Location(f"{frame.f_code.co_filename}:{line}") for frame, line in walk_stack(sys._getframe(1))]
+            self._update = Update(args, kwargs, stack)
+        return self.method(*args, **kwargs)
+
+    def take(self) -> Update | None:
+        """Stop listening. Returns the first call, if there was one."""
+        self._undo.close()
+        return self._update
+
+
+@dataclass(eq=False)
+class Result:
+    """A tensor that `compute()` has returned. `part` is its name in a dict."""
+
+    metric: Metric
+    part: object
+    tensor: Tensor
+    is_logged: bool = False
+
+
+class _Compute(StandIn):
+    def __init__(self, metric: Metric, results: "HookResults", undo: ExitStack) -> None:
+        self._metric, self._results = metric, results
+        super().__init__(Patch.METRIC_CALLS, metric, "compute", undo)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        result = self.method(*args, **kwargs)
+        if not is_tracing() and self._metric._should_unsync:  # else it is one batch's, inside `forward`
+            self._results.add(self._metric, result)
+        return result
+
+
+class HookResults:
+    """The results that the epoch-end hooks have computed. A value finds its own at a cost that does not grow."""
+
+    def __init__(self) -> None:
+        self._undo, self._is_paused = ExitStack(), False
+        self.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the audit's own calls of `compute`."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def listen(self, metrics: Mapping[str, Metric]) -> None:
+        self.close()
+        for metric in metrics.values():
+            if "compute" in vars(metric):
+                _Compute(metric, self, self._undo)
+
+    def close(self) -> None:
+        self._undo.close()
+        self.all: list[Result] = []
+        self._by_memory: dict[int, list[Result]] = {}
+        self._by_number: dict[str, deque[tuple[float, bool, Result]]] = {}
+        self._numbered = 0
+
+    def add(self, metric: Metric, result: object) -> None:
+        for part, tensor in result.items() if isinstance(result, Mapping) else [(None, result)]:
+            # No subclass, because reading a DTensor is a collective.
+            if type(tensor) is Tensor and tensor.numel() and not (tensor.is_sparse or self._is_paused):
+                known = self._by_memory.setdefault(memory_of(tensor), [])
+                if not any(other.tensor is tensor for other in known):
+                    known.append(Result(metric, part, tensor))
+                    self.all.append(known[-1])
+
+    def by_identity(self, value: object) -> tuple[Result, bool] | None:
+        """The result that the value is, with True, or of which it is one entry, with False."""
+        known = self._by_memory.get(memory_of(value), []) if type(value) is Tensor else []
+        whole = next((result for result in known if result.tensor is value), None)
+        return (whole, True) if whole else (known[0], known[0].tensor.numel() == 1) if known else None
+
+    def by_number(self, number: float) -> tuple[Result, bool] | None:
+        """The result that has this number, with True, or that plain arithmetic turns into it. Reads the device."""
+        for result in self.all[self._numbered :]:
+            for derived, is_same in _derived_numbers(result.tensor):
+                for label in {_rounded(derived * (1 + side * _CLOSE)) for side in (-1, 1)}:
+                    self._by_number.setdefault(label, deque()).append((derived, is_same, result))
+        self._numbered = len(self.all)
+        alike = self._by_number.get(_rounded(number), deque())
+        while len(alike) > 1 and alike[0][2].is_logged:  # of equal results, each key takes the next
+            alike.popleft()
+        found = (
+            (result, is_same) for derived, is_same, result in alike if math.isclose(number, derived, rel_tol=_CLOSE)
+        )
+        return next(found, None)
+
+
+def _rounded(number: float) -> str:
+    return f"{number:.4e}"
+
+
+def _derived_numbers(result: Tensor) -> Iterator[tuple[float, bool]]:
+    """The result itself, with True. Then its entries and their mean, and the root or percentage of those."""
+    entries = result.flatten().tolist() if result.numel() <= _MOST_ENTRIES else [result.float().mean().item()]
+    if not (entries := [entry for entry in entries if math.isfinite(entry)]):
+        return
+    if result.numel() == 1:
+        yield entries[0], True
+    roots = [math.sqrt(abs(entry)) for entry in entries]
+    parts = (entries, roots, entries[1:] or entries)  # the first class is often the background
+    for n in dict.fromkeys([*entries, *(sum(part) / count for part in parts for count in (1, len(part)))]):
+        forms = (n, -n, 1 - n, math.sqrt(abs(n)), math.exp(min(n, 80))) if n not in (0, 1) else ()
+        yield from ((scale * form, False) for form in forms for scale in (1, 100))

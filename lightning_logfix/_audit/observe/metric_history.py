@@ -1,0 +1,296 @@
+"""Follows the module's Metric objects by their update counts, for the rules that need their past."""
+
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, cast
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.metric_calls import HookResults, Result
+from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
+from lightning_logfix._audit.observe.watcher import Watcher
+from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.state import updates
+from lightning_logfix._model import events
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.randomness import random_state_kept
+from lightning_logfix._model.values import MetricState
+
+_MAX_COPIED = 1_000_000
+_MAX_SEARCHES = 8  # epochs in which to look for a key among the numbers of the results
+User = tuple[str, int | None]  # "training", "validation" or "test", and the dataloader
+# Who last updated each Metric. For the whole process, because a model goes from a fit to a test.
+_users: dict[int, User] = {}
+
+
+class Origin(NamedTuple):
+    """The Metric that a logged value came out of."""
+
+    path: str  # the code after `self.`
+    metric: Metric
+    computed: bool  # by `compute()`, not by `forward`
+    part: object = None  # the entry of a dict result
+
+
+@dataclass
+class Span:
+    """One Metric over one run of batches."""
+
+    start: int
+    state: MetricState | None  # at the start, unless it was empty or too large
+    previous_user: User | None
+    user: User
+    from_sanity_check: bool
+    after_first_batch: int | None = None
+    end: int | None = None
+    mark: int | None = None  # the count when this stage last had the Metric to itself
+    was_updated: bool = False
+
+    @property
+    def other_user(self) -> User | None:
+        """The stage or dataloader whose data this one added to."""
+        return self.previous_user if self.carries and self.previous_user != self.user else None
+
+    def observe(self, count: int) -> None:
+        self.was_updated |= count not in (0, self.start if self.mark is None else self.mark)
+        self.mark = count
+
+    @property
+    def carries(self) -> bool:
+        """The batches added to what was there. An equal count may be a reset and one update."""
+        return self.after_first_batch is not None and self.after_first_batch > self.start > 0
+
+
+class Use(NamedTuple):
+    """An epoch-end hook logged a plain value that came out of a Metric."""
+
+    key: Key
+    origin: Origin
+    how: Literal["result", "derived", "guessed"]  # the last: only that the Metric was computed ahead of the call
+    span: Span
+    updates: int
+    alone: float | None  # the result over the span's batches alone
+
+    @property
+    def certain(self) -> bool:
+        return self.how != "guessed"
+
+
+class MetricHistory(Watcher):
+    """Keeps each Metric's updates by stage, and the keys that come out of it. It hears each event before the rules."""
+
+    name = "Metric objects"
+
+    def start(self) -> None:
+        self.metrics: dict[str, Metric] = {}  # by the code after `self.`
+        self._dotted: dict[int, str] = {}  # each one's name among the submodules
+        self._all: list[Metric] = []
+        self._paths: dict[int, str] = {}
+        self._results = HookResults()
+        self._unexplained: dict[Key, int] = {}  # the hooks' other keys, each with the number of results ahead of it
+        self._searches: Counter[Key] = Counter()
+        self._numbers: dict[Key, object] = {}  # the first of each of those keys
+        self._last_origin = 0
+        self.loops: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # by whether it is training, then by Metric
+        self.spans: dict[bool, dict[int, Span]] = {True: {}, False: {}}  # the same for the current dataloader
+        self.changed_by_validation: set[int] = set()
+        self.before_validation: dict[int, MetricState | None] = {}
+        self._uses: list[Use] = []
+        self._batch_origins: dict[Key, Origin] = {}
+        self._objects: dict[Key, Metric] = {}
+        self.logged_as_objects: set[int] = set()
+        self._measured: Counter[Key] = Counter()
+        self._sanity_counts: dict[int, int] = {}
+        self._paused: dict[int, int] = {}
+
+    def on_batches_start(self, event: events.BatchesStarted) -> None:
+        self._results.close()
+        found, self.metrics, self._paths = self.trainer.all_metrics(), {}, {}
+        self._dotted = {id(metric): dotted for dotted, metric in found.items()}
+        for dotted, metric in found.items():
+            path = self._paths[id(metric)] = python_path(self.trainer.module, dotted, metric)
+            while path in self.metrics:  # a callback's attribute of the same name
+                path += " "
+            self.metrics[path] = metric
+        self._all = list(self.metrics.values())
+        user = "validation" if event.at.sanity else event.at.stage, event.loader
+        spans = self.spans[event.at.training] = {}
+        self.watches_batches = False
+        if event.at.training and not event.from_start:  # what came before the resume is unknown
+            self.loops[True], self._uses = spans, []
+            return
+        for metric in self.metrics.values():
+            count = updates(metric)
+            if count < self._sanity_counts.get(id(metric), 0):
+                del self._sanity_counts[id(metric)]
+            state = self.copy(metric) if count else None
+            spans[id(metric)] = Span(count, state, _users.get(id(metric)), user, id(metric) in self._sanity_counts)
+        if event.at.training:
+            self.changed_by_validation, self.before_validation = set(), {}
+        if event.from_start:
+            self.loops[event.at.training] = spans
+        self._uses, self._unexplained = [], {}
+        self.watches_batches = bool(spans)
+
+    def path(self, metric: Metric, key: Key) -> str:
+        """The code for a Metric, after `self.`."""
+        return self._paths.get(id(metric)) or python_path(self.trainer.module, key.metric or "metric", metric)
+
+    def unit(self, metric: Metric, key: Key) -> tuple[str, bool]:
+        """The code for a Metric, or for the collection or wrapper around it, and whether that is a submodule."""
+        steps = route(self.trainer.module, self._dotted.get(id(metric), ""), metric)
+        return unit(steps).path if steps else self.path(metric, key), bool(steps)
+
+    def on_batch(self, event: events.BatchEnded) -> None:
+        self.watches_batches = False
+        for metric in self.metrics.values():
+            if (span := self.spans[event.training].get(id(metric))) is not None:
+                span.after_first_batch = updates(metric)
+                span.observe(span.after_first_batch)
+
+    def on_batches_end(self, event: events.BatchesEnded) -> None:
+        for metric in self.metrics.values():
+            if (span := self.spans[event.at.training].get(id(metric))) is not None:
+                span.end = updates(metric)
+        self._note_user(event.at.training)
+        self._results.listen(self.metrics)
+
+    def _note_user(self, training: bool) -> None:
+        for metric in self.metrics.values():
+            span = self.spans[training].get(id(metric))
+            if span is None:
+                continue
+            count, mark = updates(metric), span.mark
+            span.observe(count)
+            if span.was_updated and (count != mark or id(metric) not in self.changed_by_validation):
+                if id(metric) not in _users:
+                    weakref.finalize(metric, _users.pop, id(metric), None)
+                _users[id(metric)] = span.user
+
+    def on_validation_start(self, event: events.ValidationStarted) -> None:
+        self._note_user(True)
+        spans, whole = self.spans[True], event.at.epoch_is_over
+        used = [m for m in self.metrics.values() if id(m) in spans and spans[id(m)].was_updated and updates(m)]
+        self._paused = {id(metric): updates(metric) for metric in used}
+        self.before_validation = {
+            id(m): self.copy(m) if whole and id(m) not in self.changed_by_validation else None for m in used
+        }
+
+    def on_value(self, event: events.ValueLogged) -> None:
+        _, key, value = event
+        if not key.hook.endswith("epoch_end"):
+            if key.per_batch and (origin := self.origin(value)):
+                self._batch_origins[key] = origin
+            return
+        found = self._results.by_identity(value)
+        if found is None and (origin := self.origin(value, all_of_them=False)) and origin.computed:
+            found = Result(origin.metric, origin.part, cast(Tensor, value)), True  # from before these hooks
+        if found is None and self._results.all and self._searches[key] < _MAX_SEARCHES:
+            self._searches[key] += 1
+            number = self.trainer.device.read([value])[0] if type(value) is Tensor else value
+            found = self._results.by_number(number) if isinstance(number, float) else None
+            # Too many constants are these.
+            found = None if number in (0, 1, 100) and not (found and found[1]) else found
+            if found is None and self._numbers.setdefault(key, number) != number:  # a constant comes from no Metric
+                self._unexplained[key] = len(self._results.all)
+        if found is not None:
+            self._use(key, found[0], "result" if found[1] else "derived")
+
+    def _use(self, key: Key, result: Result, how: Literal["result", "derived", "guessed"]) -> None:
+        metric, result.is_logged = result.metric, True
+        spans = [span for stage in (key.training, not key.training) if (span := self.loops[stage].get(id(metric)))]
+        # A hook may log the other stage's Metric.
+        if (span := next((span for span in spans if span.was_updated), spans[0] if spans else None)) is None:
+            return
+        alone, is_whole = None, updates(metric) >= (span.end or 0)
+        if how == "result" and span.carries and is_whole and self._measured[key] < 3:  # `compute` can be costly
+            self._measured[key] += 1
+            alone = self.result_over(metric, span, result.part)
+        origin = Origin(self.path(metric, key), metric, True, result.part)
+        self._uses.append(Use(key, origin, how, span, updates(metric), alone))
+
+    def on_metric(self, event: events.MetricLogged) -> None:
+        self.logged_as_objects.add(id(event.metric))
+        self._objects[event.key] = event.metric
+
+    def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
+        """Guess that a result which no key has went into the first key after it that no result explains."""
+        unexplained, self._unexplained = self._unexplained, {}
+        known = {id(use.origin.metric) for use in self._uses} | self.logged_as_objects
+        start = 0
+        for key, stop in unexplained.items():
+            for result in self._results.all[start:stop] if names.is_about_the_data(key.name) else ():
+                if id(result.metric) not in known:
+                    known.add(id(result.metric))
+                    self._use(key, result, "guessed")
+                start = stop
+
+    def on_epoch_end(self, event: events.EpochEnded) -> None:
+        self._results.close()
+
+    def close(self) -> None:
+        self._results.close()
+
+    def uses(self, training: bool) -> list[Use]:
+        return [use for use in self._uses if use.key.training == training]
+
+    def results(self, training: bool) -> dict[Key, Metric]:
+        """At an epoch's end: the stage's keys whose value is a Metric's whole result, unchanged."""
+        origins = self._batch_origins | {use.key: use.origin for use in self._uses if use.how == "result"}
+        found = {key: origin.metric for key, origin in origins.items() if origin.part is None} | self._objects
+        return {key: metric for key, metric in found.items() if key.training == training}
+
+    def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
+        for metric in self.metrics.values():
+            count, span = updates(metric), self.loops[False].get(id(metric))
+            if id(metric) in self.spans[True]:
+                self.spans[True][id(metric)].mark = count
+            if self._paused.get(id(metric), count) != count:
+                self.changed_by_validation.add(id(metric))
+            if event.at.sanity and span is not None and count > span.start:
+                self._sanity_counts[id(metric)] = count
+        self._paused, self._uses = {}, []
+
+    def origin(self, value: object, all_of_them: bool = True) -> Origin | None:
+        """The Metric that has last returned this very tensor. Unless `all_of_them`, it looks at a few hundred."""
+        count = len(self._all) if isinstance(value, Tensor) else 0
+        for offset in range(count if all_of_them else min(count, 256)):  # a collection's are logged in their order
+            metric = self._all[at := (self._last_origin + offset) % count]
+            for computed, result in ((False, metric._forward_cache), (True, metric._computed)):
+                entries: Any = result if type(result) is dict else {}  # type: ignore[comparison-overlap]
+                if result is value or any(entry is value for entry in entries.values()):
+                    self._last_origin = at
+                    part = None if result is value else next(n for n, entry in entries.items() if entry is value)
+                    return Origin(self._paths[id(metric)], metric, computed, part)
+        return None
+
+    @staticmethod
+    def copy(metric: Metric) -> MetricState | None:
+        return metric_state.snapshot(metric) if metric_state.elements(metric) <= _MAX_COPIED else None
+
+    def result_over(self, metric: Metric, span: Span, part: object = None) -> float | None:
+        """This rank's result over the span's batches alone, if that can be measured."""
+        if not span.carries:
+            return self.result(metric, None, part)
+        state = None if span.state is None else metric_state.since(metric, span.state)
+        return None if state is None else self.result(metric, state, part)
+
+    def result(self, metric: Metric, state: MetricState | None, part: object = None) -> float | None:
+        if self.trainer.world_size > 1 and metric_state.may_use_collectives(metric):
+            return None
+        device = self.trainer.device.device
+        # Some Metrics draw random numbers in `compute`, and some refuse small data.
+        with random_state_kept(device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                with self._results.paused():
+                    result = metric_state.compute_aside(metric, state or metric_state.snapshot(metric))
+            except Exception:
+                return None
+        result = result.get(part) if isinstance(result, Mapping) else result
+        return float(result) if isinstance(result, Tensor) and result.numel() == 1 else None

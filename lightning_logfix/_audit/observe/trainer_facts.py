@@ -1,0 +1,39 @@
+"""What a rule may ask of the Trainer."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from torchmetrics import Metric
+
+from lightning_logfix._batches.sizes import BatchSizes
+from lightning_logfix._model.loop import Destination, Monitor, ScaledGradients
+from lightning_logfix._model.values import Number
+from lightning_logfix._reduce.device import Device
+
+
+class TrainerFacts(Protocol):
+    """Nothing here changes the Trainer, or starts a collective."""
+
+    module: object
+    rank: int
+    world_size: int
+    fast_dev_run: bool
+    device: Device
+
+    def has_logger(self) -> bool: ...
+    def log_every_n_steps(self) -> int: ...
+    def all_metrics(self) -> dict[str, Metric]: ...
+    def dataloaders(self, training: bool) -> list[object]: ...
+    def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes: ...
+    def loader_names(self) -> dict[int, str]: ...
+    def monitors(self) -> list[Monitor]: ...
+    def names_in_filenames(self) -> set[str]: ...
+    def read_callback_metrics(self, names: Iterable[str]) -> dict[str, Number]: ...
+    def destinations(self) -> list[Destination]: ...
+    def has_scaled_gradients(self, hook: str) -> bool: ...
+
+    def scaled_gradients(self, hook: str) -> ScaledGradients | None:
+        """Reads the scale from the device."""
+
+    def identity(self) -> object:
+        """Equal for the runs of one Trainer, which it does not keep alive."""

@@ -1,0 +1,60 @@
+"""What a rule may read, how it listens, and helpers for its messages."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from lightning_logfix._audit.observe.trainer_facts import TrainerFacts
+from lightning_logfix._audit.report.finding_log import FindingLog
+from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.loop import Monitor
+from lightning_logfix._model.options import Options
+
+Findings = Iterator[Finding]
+
+
+class Context(NamedTuple):
+    """What every watcher is given."""
+
+    trainer: TrainerFacts
+    keys: KeyTable
+    options: Options
+    findings: FindingLog
+
+
+class Watcher:
+    """Listens to events: each method named `on_...` gets those of the type that its `event` is annotated with.
+
+    It may yield findings, and events for other watchers. `BatchEnded` comes only while `watches_batches` is set,
+    because it is the audit's only cost per step.
+    """
+
+    name: ClassVar[str]
+    watches_batches = False
+    revises: ClassVar[bool] = False  # a later finding for a key replaces the earlier one
+
+    def __init__(self, context: Context) -> None:
+        self.trainer, self.keys, self.options, self.findings = context
+        self.start()
+
+    def start(self) -> None:
+        """Set up this run's state."""
+
+    def close(self) -> None:
+        """The run has ended, perhaps with an exception."""
+
+    def monitors_of(self, key: Key) -> list[Monitor]:
+        return [monitor for monitor in self.trainer.monitors() if monitor.name in key.tags]
+
+    def if_alone(self, number: float | None) -> float | None:
+        """A rank's own result is the right one only if no rank has other batches."""
+        return number if self.keys.mesh.count == 1 else None
+
+
+def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
+    """By more than rounding in float32 explains, for values as large as `scale`."""
+    if not (math.isfinite(first) and math.isfinite(second)):
+        return first != second and not (math.isnan(first) and math.isnan(second))
+    return abs(first - second) > tolerance * max(abs(first), abs(second), scale) + 1e-12

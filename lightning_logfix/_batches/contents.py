@@ -1,0 +1,51 @@
+"""Walks through a batch's tensors, lists and dicts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+_MAX_PARTS, _MAX_DEPTH = 16, 3
+
+
+class Field(NamedTuple):
+    """An attribute, as one step of a path. Any other step is a key or an index."""
+
+    name: str
+
+
+Path = tuple[Any, ...]
+
+
+def parts_of(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The batch and what is in it, each with the path to it. Of a long list or dict, only the first entries."""
+    yield path, batch
+    children: Any = ()
+    if isinstance(batch, Mapping):
+        children = batch.items()
+    elif isinstance(batch, list | tuple):
+        children = enumerate(batch)
+    elif is_dataclass(batch):
+        children = ((Field(field.name), attribute_or_none(batch, field.name)) for field in fields(batch))
+    for step, child in islice(children, _MAX_PARTS if len(path) < _MAX_DEPTH else 0):
+        yield from parts_of(child, (*path, step))
+
+
+def part_at(batch: Any, path: Path) -> Any:
+    """The part at that path. Raises `AttributeError`, `LookupError` or `TypeError` if this batch has none."""
+    for step in path:
+        batch = getattr(batch, step.name) if isinstance(step, Field) else batch[step]
+    return batch
+
+
+def code_for(path: Path, root: str = "batch") -> str:
+    """A path as Python, such as `batch[1]['mask']`."""
+    return root + "".join(f".{step.name}" if isinstance(step, Field) else f"[{step!r}]" for step in path)
+
+
+def attribute_or_none(thing: object, name: str) -> object:
+    """An attribute, or None. A `__getattr__` that reads from a dict says with a `KeyError` that it has none."""
+    try:
+        return getattr(thing, name)
+    except Exception:
+        return None

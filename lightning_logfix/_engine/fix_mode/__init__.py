@@ -1,0 +1,1 @@
+"""Decides when step values and epoch values go out, in fix mode."""

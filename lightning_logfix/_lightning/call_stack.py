@@ -1,0 +1,62 @@
+"""Reads from the call stack who is running: which callback, or a signal handler that has broken into other code."""
+
+import re
+import signal
+import sys
+from collections.abc import Iterable
+from traceback import walk_stack, walk_tb
+from types import FrameType
+
+from lightning_logfix._model.loop import SaveMoment
+
+_LOOP_CODE = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(loops\.|trainer\.call$)")
+_METRIC_CODE = ("torchmetrics.metric", "lightning_logfix._metrics.state")
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def current_frames() -> list[FrameType]:
+    """From the innermost."""
+    return [frame for frame, _ in walk_stack(sys._getframe(1))]
+
+
+def running_callback(frames: list[FrameType]) -> tuple[object, list[FrameType]]:
+    """The callback whose hook these frames are in, and the frames of that hook. Else None and no frames."""
+    for at, frame in enumerate(frames):
+        if frame.f_code.co_name == "_call_callback_hooks":
+            return frame.f_locals.get("callback"), frames[:at]
+    return None, []
+
+
+def present_moment() -> SaveMoment:
+    """Abrupt inside a signal handler, whoever installed it."""
+    frames = current_frames()
+    handlers = {id(getattr(signal.getsignal(number), "__code__", None)) for number in signal.valid_signals()}
+    for frame in frames:
+        if id(frame.f_code) in handlers or _was_given_its_caller(frame):
+            return SaveMoment(abrupt=True, in_handler=True, in_metric=_has_metric_code(frames))
+        if _LOOP_CODE.match(module_of(frame)):
+            break  # a hook. Reading the locals of the frames beyond would keep their tensors alive.
+    return SaveMoment()
+
+
+def is_in_model_checkpoint() -> bool:
+    return any(module_of(frame).endswith(".callbacks.model_checkpoint") for frame in current_frames())
+
+
+def moment_of(exception: BaseException) -> SaveMoment:
+    return SaveMoment(abrupt=True, in_metric=_has_metric_code(frame for frame, _ in walk_tb(exception.__traceback__)))
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """Python passes a handler the frame that it broke into."""
+    code = frame.f_code
+    arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]]
+    arguments += [entry for argument in arguments[-1:] if type(argument) is tuple for entry in argument]  # `*args`
+    return frame.f_back is not None and any(argument is frame.f_back for argument in arguments)
+
+
+def _has_metric_code(frames: Iterable[FrameType]) -> bool:
+    return any(module_of(frame) in _METRIC_CODE for frame in frames)

@@ -1,0 +1,24 @@
+"""Makes sure that the profiler's report is seen."""
+
+import logging
+
+from lightning_logfix._lightning.trainer.view import TrainerView
+
+
+def print_if_silenced(view: TrainerView) -> None:
+    """The report goes to Lightning's Python logger at INFO level, which many scripts turn off."""
+    profiler = view.trainer.profiler
+    if (profiler.filename and profiler.dirpath) or profiler._write_stream is not None or profiler.local_rank != 0:
+        return
+    if not _is_heard(view.namespace.module("profilers.profiler").log):
+        profiler._write_stream = print
+
+
+def _is_heard(logger: logging.Logger | None) -> bool:
+    if logger is not None and not logger.isEnabledFor(logging.INFO):
+        return False
+    while logger is not None:
+        if any(h.level <= logging.INFO and not isinstance(h, logging.NullHandler) for h in logger.handlers):
+            return True
+        logger = logger.parent if logger.propagate else None
+    return False

@@ -1,0 +1,1 @@
+"""Checks that the installed Lightning has the internals that LogFix relies on."""

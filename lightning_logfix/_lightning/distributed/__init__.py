@@ -1,0 +1,1 @@
+"""Works with several processes: collectives, signals and spawned workers."""

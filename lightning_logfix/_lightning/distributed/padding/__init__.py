@@ -1,0 +1,1 @@
+"""Counts each evaluation sample once, although `DistributedSampler` repeats some."""

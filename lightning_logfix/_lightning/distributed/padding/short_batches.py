@@ -1,0 +1,397 @@
+"""Counts each evaluation sample once, by leaving `DistributedSampler`'s repeat out of a rank's batches.
+
+| the rank's last batch                 | what happens                                                       |
+|---------------------------------------|--------------------------------------------------------------------|
+| has other samples too                 | the repeat is never loaded, so one batch is a sample short         |
+| is only the repeat                    | it runs, as the model may need its collectives, but is not counted |
+| either, if the step needs it as it is | it stays whole, and only Metrics leave the repeat out              |
+
+The other ranks run stock's batches in any case, so a rank decides alone. It learns what the step needs from the
+batches before. If only the short batch shows it, that one is broken off, and stock's batch runs in its place.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+from torchmetrics import CatMetric
+
+from lightning_logfix._engine.fix_mode.evaluation import Evaluation
+from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
+from lightning_logfix._lightning.distributed.padding import collected_outputs
+from lightning_logfix._lightning.distributed.padding.detection import step_hook
+from lightning_logfix._lightning.distributed.padding.user_collectives import GATHERS, Collective
+from lightning_logfix._lightning.distributed.padding.whole_batches import Outputs, restorer, without_last_sample
+from lightning_logfix._lightning.trainer.view import TrainerView
+from lightning_logfix._model.errors import contained
+from lightning_logfix._model.events import Changed, Emit, PaddingFound
+from lightning_logfix._model.loop import Padding, Repeats
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._patching.apply import replace, wrap
+from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._sync.exchange import Exchange
+
+_GATHERS = "the step has a collective of its batch's shape"
+_FAILS = "the step cannot take a smaller batch"
+_MAX_OUTPUT_BYTES = 2**27  # of all ranks' first batches together
+
+
+class ShortBatches(BatchSampler):
+    """Stock's batches, without the last sample."""
+
+    def __init__(self, batches: Any, padding: Padding, trims: Callable[[], bool]) -> None:
+        super().__init__(batches.sampler, batches.batch_size, batches.drop_last)
+        self._padding, self._trims = padding, trims
+        self.replaced: dict[int, list[int]] = {}  # stock's batches, by index, in place of which others went out
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.replaced, batches = {}, super().__iter__()
+        for index, batch in enumerate(batches):
+            if index == self._padding.short_batch and self._trims():
+                self.replaced = dict(enumerate([batch, *batches], index))
+                samples = [sample for own in self.replaced.values() for sample in own][:-1]
+                yield from filter(None, (samples[: len(batch) - 1], samples[len(batch) - 1 :]))
+            else:
+                yield batch
+
+    def size_of(self, index: int) -> int:
+        """The number of samples in that batch."""
+        return self._padding.size_of(index) - (index == self._padding.short_batch and index in self.replaced)
+
+
+@dataclass
+class _Habits:
+    """What the step of one dataloader has shown in this run."""
+
+    needs_whole: str | None = None  # why
+    all_know: bool = False  # that it does
+    harmless: set[Collective] = field(default_factory=set)  # those that do not have the batch's shape
+
+
+@dataclass
+class _Pass:
+    """One padded dataloader in one evaluation."""
+
+    padding: Padding
+    habits: _Habits
+    sampler: ShortBatches | None = None
+    index: int = -1  # of the current batch
+    reloads: dict[int, list[int]] = field(default_factory=dict)
+    outputs: dict[int, collected_outputs.Batch] = field(
+        default_factory=dict
+    )  # of the first batch, and from the short one on
+
+
+class _NeedsWhole(BaseException):
+    """Breaks a short batch off. A step's own `except Exception` must not stop it."""
+
+
+class PaddingDropper:
+    """Follows each padded dataloader's batches, and keeps the stage's `repeats`, which the ranks exchange."""
+
+    def __init__(self, view: TrainerView, stage: Evaluation, exchange: Exchange) -> None:
+        self._view, self._stage, self._exchange = view, stage, exchange
+        self.is_uneven = False  # in this run some rank has had a short batch
+        self.lingers = False  # and its outputs may yet be gathered after the run
+        self._fills = 0  # before this evaluation
+        self._passes: dict[int, _Pass] = {}
+        self._habits: dict[tuple[str, int], _Habits] = {}
+        self._kept: list[Outputs] = []  # from before each short batch of the last evaluation
+        self._has_gathers = self._is_short = self._may_repeat = False
+        self._on_open: list[Callable[[], object]] = []  # for when the stage has readied the Metrics for the batch
+        self._undo = ExitStack()
+
+    def start_evaluation(self, paddings: Mapping[int, Padding]) -> None:
+        """Before the loop makes its iterators. The sanity check's values are not kept, so it is only watched."""
+        self.end_evaluation()
+        view, self._kept = self._view, []
+        for index, padding in paddings.items():
+            if padding.obstacle:
+                self._stage.repeats.counted_twice[index] = padding
+                continue
+            habits, loader = self._habits.setdefault((step_hook(view), index), _Habits()), self._loader(index)
+            padding = padding._replace(mine=padding.mine and not view.trainer.sanity_checking)
+            self._passes[index] = now = _Pass(padding, habits)
+            if padding.mine and padding.last_batch_size > 1:
+                if not isinstance(loader.batch_sampler, ShortBatches):  # one loader may be there twice
+                    _use(loader, ShortBatches(loader.batch_sampler, padding, partial(_may_trim, habits)), self._undo)
+                now.sampler = loader.batch_sampler
+        if self._passes:
+            self._take_gathers()
+            wrap(Patch.BATCH_SAMPLER, view.trainer._evaluation_loop, "_evaluation_step", self._around_batch, self._undo)
+        self._fills = GATHERS.evener.fills
+
+    def end_loaders(self) -> None:
+        """The ranks now know what has become of each other's repeats."""
+        self._stage.unpadded = self._stage.repeats.mended
+        if self._stage.repeats.is_short:
+            self._take_gathers()
+            self.is_uneven = GATHERS.is_uneven = True
+            self._refill_outputs()
+        if self._stage.repeats.may_be_paired:
+            self._refill_metrics()
+
+    def _refill_metrics(self) -> None:
+        """Give each `CatMetric` the repeat that the lists have, so that their lengths match as in stock."""
+        metrics, paddings = self._cat_metrics(), {loader: now.padding for loader, now in self._passes.items()}
+        sources = {(loader, p.rank): p.samples - p.mine for loader, p in paddings.items() if p.rank < p.repeats}
+        own = {place: collected_outputs.first_rows(metrics, samples) for place, samples in sources.items()}
+        firsts = {place: rows for sent in self._exchange.send(Topic.OUTPUTS, own) for place, rows in sent.items()}
+        for loader, padding in paddings.items():
+            if padding.mine:
+                collected_outputs.refill_metrics(metrics, padding.samples, firsts.get((loader, padding.source), {}))
+
+    def _cat_metrics(self) -> dict[str, CatMetric]:
+        return {path: metric for path, metric in self._view.all_metrics().items() if isinstance(metric, CatMetric)}
+
+    def _refill_outputs(self) -> None:
+        """The ranks whose first sample is repeated send their first batch's outputs to the others."""
+        most_bytes, repeats = (
+            _MAX_OUTPUT_BYTES // (self._view.world_size * max(len(self._passes), 1)),
+            self._stage.repeats,
+        )
+        own = {
+            (loader, now.padding.rank): collected_outputs.packed(now.outputs[0], most_bytes)
+            for loader, now in self._passes.items()
+            if now.padding.rank < now.padding.repeats and 0 in now.outputs and now.outputs[0].added
+        }
+        firsts = {place: first for sent in self._exchange.send(Topic.OUTPUTS, own) for place, first in sent.items()}
+        repeats.is_in_outputs |= bool(firsts) and any(self._exchange.send(Topic.OUTPUTS, self._refill_from(firsts)))
+
+    def _refill_from(self, firsts: Mapping[tuple[int, int], bytes]) -> bool:
+        is_refilled = False
+        for loader, now in reversed(self._passes.items()):  # dataloaders may share a list
+            padding, first, source = now.padding, firsts.get((loader, 0)), firsts.get((loader, now.padding.source))
+            last = range(padding.short_batch, padding.batches)
+            if (
+                first
+                and source
+                and now.sampler
+                and now.sampler.replaced
+                and all(index in now.outputs for index in last)
+            ):
+                with contained("put the repeated sample back into the collected outputs"):
+                    is_refilled |= collected_outputs.refill(
+                        [now.outputs[i] for i in last], [*map(padding.size_of, last)], first, source
+                    )
+        return is_refilled
+
+    def found(self) -> PaddingFound:
+        """After the epoch-end hooks."""
+        repeats = self._stage.repeats
+        return PaddingFound(repeats.counted_twice, repeats.is_in_outputs or GATHERS.evener.fills != self._fills)
+
+    def note_spared_metrics(self, emit: Emit) -> None:
+        """Those that have left out the repeat of a whole batch."""
+        scores = {key_id for key_id, score in self._stage.metrics.scores().items() if score.is_spared}
+        for loader, padding in self._stage.repeats.counted_twice.items():
+            for key in self._stage.epoch.numbers():
+                if key.metric and key.loader in (None, loader) and (key.root in scores or padding.spares(key.metric)):
+                    emit(Changed(key.tag, "padding", "padded samples count once"))
+
+    def end_evaluation(self) -> None:
+        self._undo.close()
+        self._on_open = []
+        self._passes, self._stage.padded_batches, self._stage.repeats = {}, {}, Repeats()
+
+    def note_batch(self, is_open: bool) -> None:
+        """Any batch, in training too."""
+        if self._view.world_size > 1:
+            GATHERS.in_batch = is_open
+            self._may_repeat &= is_open
+            while self._on_open:
+                self._on_open.pop()()
+
+    def keeps_outputs(self) -> bool:
+        """A list still has what a short batch has added."""
+        return any(outputs.has_grown() for outputs in self._kept)
+
+    def close(self) -> None:
+        self.end_evaluation()
+        self.note_batch(False)
+        if self._has_gathers:
+            self._has_gathers, self._kept = False, []
+            GATHERS.release(self.lingers)
+
+    def _take_gathers(self) -> None:
+        if not self._has_gathers:
+            self._has_gathers = True
+            GATHERS.acquire(self._view.namespace, self._view.mesh)
+
+    def _loader(self, index: int) -> Any:
+        return self._view.dataloaders(training=False)[index]
+
+    def _owners(self) -> list[object]:
+        return [self._view.module, *self._view.trainer.callbacks]
+
+    def _outputs(self) -> Outputs:
+        return Outputs(self._owners())
+
+    def _around_batch(self, stock: Callable[..., None], batch: object, idx: int, loader: int, *rest: object) -> None:
+        """From the batch's transfer to its last hook."""
+        if (now := self._passes.get(loader)) is None:
+            return stock(batch, idx, loader, *rest)
+        now.index += 1
+        padding, sampler = now.padding, now.sampler
+        run = partial(self._run, now, loader, lambda batch: stock(batch, idx, loader, *rest))
+        if now.index == padding.short_batch and sampler is not None and sampler.replaced:
+            # Workers fetch ahead, so the short batch may have been made before the step showed what it needs.
+            if not now.habits.needs_whole and self._try_short(partial(run, batch), now):
+                self._stage.repeats.mended.add(loader)
+                return None
+            now.reloads, sampler.replaced = sampler.replaced, {}
+        if now.index in now.reloads:
+            batch = _load(self._loader(loader), now.reloads[now.index])
+        if now.index == padding.batches - 1 and padding.mine and loader not in self._stage.repeats.mended:
+            return self._run_with_repeat(partial(run, batch), now, loader)
+        return run(batch)
+
+    def _run(self, now: _Pass, loader: int, stock: Callable[[object], None], batch: object) -> None:
+        is_even = now.index < now.padding.short_batch or now.padding.last_batch_size == 1
+        is_even |= self._view.trainer.sanity_checking
+        before, fills = (GATHERS.listener, GATHERS.in_short_batch), GATHERS.evener.fills
+        GATHERS.listener = partial(self._hear, now, is_even)
+        GATHERS.in_short_batch = not (is_even or now.habits.all_know)
+        lists = collected_outputs.lists_of(self._owners()) if now.index == 0 or not is_even else None
+        try:
+            stock(batch)
+        finally:
+            GATHERS.listener, GATHERS.in_short_batch = before
+        if lists is not None:
+            added = collected_outputs.added_since(lists, collected_outputs.lists_of(self._owners()))
+            now.outputs[now.index] = collected_outputs.Batch((now.sampler or now.padding).size_of(now.index), added)
+            if now.index == 0 and now.outputs[0].has_samples() and self._cat_metrics():
+                self._stage.repeats.may_be_paired = True
+        if GATHERS.evener.fills != fills:  # it was too late to break the short batch off
+            now.habits.needs_whole = _GATHERS
+            self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)
+
+    def _hear(self, now: _Pass, is_even: bool, collective: Collective) -> None:
+        habits, size = now.habits, now.padding.size_of(now.index) - self._is_short
+        lengths = [] if collective in habits.harmless else [length for shape in collective.shapes for length in shape]
+        has_its_shape = any(length and length % size == 0 for length in lengths)
+        if has_its_shape and self._may_repeat:
+            raise _NeedsWhole(_GATHERS)
+        self._may_repeat = False  # the other ranks would not start this one again
+        # A small last batch would fit a tensor of fixed size by chance.
+        if not self._is_short and (now.index == 0 or now.index < now.padding.batches - 1):
+            if has_its_shape:
+                habits.needs_whole = _GATHERS
+                habits.all_know |= collective.is_seen_by_all and is_even
+            else:
+                habits.harmless.add(collective)
+
+    def _try_short(self, run: Callable[[], None], now: _Pass) -> bool:
+        """False if the step needs stock's batch. What it has logged and kept by then is taken back."""
+        view, left_out, padding = self._view, GATHERS.evener.left_out, now.padding
+        progress = view.trainer._evaluation_loop.batch_progress
+        outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
+        self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
+        before, remaining = dict(left_out), padding.samples - 1
+        left_out[remaining] = padding.repeats
+        self._is_short = self._may_repeat = True
+        try:
+            with ExitStack() as undo:
+                wrap(
+                    Patch.BATCH_SAMPLER,
+                    view.trainer.strategy,
+                    step_hook(view),
+                    partial(self._around_strategy, outputs),
+                    undo,
+                )
+                run()
+        except (Exception, _NeedsWhole) as error:
+            if not self._may_repeat:
+                raise
+            self._forget_batch()
+            outputs.put_back()
+            roll_back.close()
+            progress.load_state_dict(position)
+            left_out.clear()
+            left_out.update(before)
+            now.habits.needs_whole = str(error) if isinstance(error, _NeedsWhole) else _FAILS
+            return False
+        finally:
+            self._is_short, self._may_repeat, self._on_open = False, False, []
+        self._stage.repeats.is_short = True
+        self._kept.append(outputs)
+        return True
+
+    def _forget_batch(self) -> None:
+        """Closes the open batch as one that never came."""
+        stage = self._stage
+        if stage.phase in IN_BATCH:
+            stage.phase, stage.epoch.open = Phase.SKIPPED_BATCH, []
+            stage.leave_batch()
+            stage.corrections.take_back_batch()
+            stage.epoch.batch_counts[stage.epoch.loader or 0] -= 1
+
+    def _around_strategy(self, outputs: Outputs, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """DDP must get to the end of its `forward`, or it would broadcast the buffers again on this rank alone."""
+        errors: list[BaseException] = []
+
+        def around_step(step: Callable[..., object], *args: object, **kwargs: object) -> object:
+            undo.close()
+            try:
+                return step(*args, **kwargs)
+            except (Exception, _NeedsWhole) as error:
+                errors.append(error)
+                return None
+
+        with ExitStack() as undo:  # only now, as Lightning reads the step's signature before
+            wrap(Patch.BATCH_SAMPLER, self._view.module, step_hook(self._view), around_step, undo)
+            output = stock(*args, **kwargs)
+        if errors:
+            raise errors.pop()
+        if self._may_repeat and outputs.has_odd_entry():
+            raise _NeedsWhole(_FAILS)
+        return output
+
+    def _run_with_repeat(self, run: Callable[[], None], now: _Pass, loader: int) -> None:
+        padding, outputs, view = now.padding, self._outputs(), self._view
+        spared: dict[str, bool] = {}
+        if is_alone := padding.last_batch_size == 1 and not now.habits.needs_whole:
+            self._stage.padded_batches[loader] = now.index
+            run()
+        else:
+            void = self._stage.corrections.results.void
+            trimming = without_last_sample(view.module, view.all_metrics(), padding.last_batch_size, spared, void)
+            self._stage.epoch.repeat = padding.last_batch_size
+            with ExitStack() as undo:
+                self._on_open = [partial(undo.enter_context, trimming)]
+                run()
+        if is_alone and not now.habits.needs_whole:  # else the other ranks have gathered the repeat
+            self._stage.repeats.mended.add(loader)
+        else:
+            self._stage.repeats.counted_twice[loader] = padding._replace(obstacle=now.habits.needs_whole, spared=spared)
+        self._stage.repeats.is_in_outputs |= outputs.has_changed()
+
+
+def _may_trim(habits: _Habits) -> bool:
+    return not habits.needs_whole
+
+
+def _use(loader: Any, batch_sampler: BatchSampler, undo: ExitStack) -> None:
+    """Give a DataLoader, and its persistent workers, other batches until `undo` closes."""
+
+    def tell_workers() -> None:
+        if (workers := getattr(loader, "_iterator", None)) is not None:
+            workers._index_sampler = loader.batch_sampler
+
+    undo.callback(tell_workers)
+    replace(Patch.BATCH_SAMPLER, loader, "batch_sampler", batch_sampler, undo)
+    tell_workers()
+
+
+def _load(loader: DataLoader[Any], samples: list[int]) -> object:
+    """One batch, made as the loader would make it. The generator spares the global random state."""
+    settings = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "multiprocessing_context")}
+    workers = min(loader.num_workers, 1)
+    [batch] = DataLoader(
+        loader.dataset, batch_sampler=[samples], num_workers=workers, generator=torch.Generator(), **settings
+    )
+    return batch

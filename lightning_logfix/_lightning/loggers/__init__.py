@@ -1,0 +1,1 @@
+"""Writes to each kind of logger, and looks after the loggers' folders."""

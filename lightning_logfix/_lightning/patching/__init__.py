@@ -1,0 +1,1 @@
+"""Routes a Trainer's `self.log` calls, loop events and callback hooks to a run."""

@@ -1,0 +1,40 @@
+"""Chooses which callbacks get one call of a hook, without changing any of them."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+class _Once(list[object]):
+    """Stands in for `trainer.callbacks` until Lightning starts that call. Anyone else sees all the callbacks."""
+
+    __slots__ = ("chosen", "real", "trainer")
+    chosen: list[object]
+    real: list[object]
+    trainer: Any
+
+    def __iter__(self) -> Iterator[object]:
+        if sys._getframe(1).f_code.co_name != "_call_callback_hooks":
+            return iter(self.real)
+        self.trainer.callbacks = self.real
+        return iter(self.chosen)
+
+
+def call_with(trainer: Any, stand_ins: Mapping[int, object], call: Callable[..., None], *args: object) -> None:
+    """Make a call of all callbacks with some replaced, by their id. None leaves a callback out.
+
+    This is `Patch.CALLBACK_LIST`. It runs in every step, where the helpers of `_patching` would cost too much.
+    """
+    real = offered = trainer.callbacks
+    if isinstance(real, _Once):  # an outer choice for the same call, which this one narrows
+        offered, real = real.chosen, real.real
+    once = _Once(real)
+    once.chosen = [chosen for cb in offered if (chosen := stand_ins.get(id(cb), cb)) is not None]
+    once.trainer, once.real = trainer, real
+    try:
+        if once.chosen:
+            trainer.callbacks = once
+            call(*args)
+    finally:
+        if trainer.callbacks is once:
+            trainer.callbacks = real

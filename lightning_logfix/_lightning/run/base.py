@@ -1,0 +1,385 @@
+"""One `fit`, `validate`, `test` or `predict` with LogFix attached: what both modes do."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import filterfalse
+from typing import TYPE_CHECKING
+
+from lightning_logfix._audit.auditor import Auditor
+from lightning_logfix._audit.report import ignore_comments
+from lightning_logfix._audit.report.finding_log import FindingLog
+from lightning_logfix._audit.report.output import Report, Summary
+from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.rules import RULES
+from lightning_logfix._capture.capture import Capture
+from lightning_logfix._checkpoint.state import SavedState
+from lightning_logfix._engine.engine import Engine
+from lightning_logfix._engine.stages.evaluation import EvaluationStage
+from lightning_logfix._engine.stages.interfaces import Inputs
+from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
+from lightning_logfix._engine.stages.training import TrainingStage
+from lightning_logfix._lightning.call_stack import current_frames, module_of, present_moment, running_callback
+from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.callbacks import profiler_report
+from lightning_logfix._lightning.callbacks.metric_reads import MetricReads
+from lightning_logfix._lightning.loggers.log_folders import LogFolders
+from lightning_logfix._lightning.loggers.sinks import Loggers
+from lightning_logfix._lightning.patching import trainer_hooks
+from lightning_logfix._lightning.patching.logging_callbacks import Take
+from lightning_logfix._lightning.patching.trainer_hooks import Call
+from lightning_logfix._lightning.trainer import monitors
+from lightning_logfix._lightning.trainer.view import TrainerView
+from lightning_logfix._metrics.calls import MetricCalls, caches_result
+from lightning_logfix._model.changes import ChangeLog
+from lightning_logfix._model.errors import LogFixError, contained, warn
+from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
+from lightning_logfix._model.findings import Finding, Revision
+from lightning_logfix._model.key_table import KeyTable
+from lightning_logfix._model.keys import Key
+from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.options import Options
+from lightning_logfix._output.writer import Row
+from lightning_logfix._sync.exchange import Exchange
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+
+class Run(ABC):
+    """Passes the loops' events to an engine, and ends the run. A subclass wires the parts of its mode."""
+
+    engine: Engine[TrainingStage, EvaluationStage]
+    capture: Capture
+    take_callback_rows: Take | None = None
+
+    def __init__(
+        self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
+    ) -> None:
+        self.view, self.options, self.state, self._callback = view, options, state, callback
+        self.keys = KeyTable(view.rank, view.mesh)
+        self.keys.on_added = self._note_caller
+        self.loggers = Loggers(view)
+        self._folders = LogFolders(view, state, self.keys)
+        self._was_loaded = view.fitting and state.loaded_by_hand
+        if view.fitting:
+            state.has_fitted, state.loaded_by_hand = True, False
+        # An evaluation by another Trainer must not overwrite the fit's report.
+        suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
+        self._report = Report(
+            self.loggers, view.trainer.default_root_dir, suffix, options, state.findings, state.changes
+        )
+        self.findings = FindingLog(
+            state.findings, view.rank, options.ignore, self._announce, self.keys, self._is_silenced
+        )
+        self.changes = ChangeLog(state.changes)
+        rules = list(rules)
+        self.auditor = Auditor(rules, view, self.keys, options, self.findings)
+        # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
+        self._checks = {rule.name for rule in rules if view.fitting and rule.name not in options.ignore}
+        self._reads, self._metric_calls = MetricReads(view, self.keys, "early-read" in self._checks), MetricCalls()
+        self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
+        self.is_trial = False
+        self.unchecked: list[str] = []  # the checks that have failed, on any rank
+        self.verify: Callable[[], Revision] | None = None  # rank 0 calls it when the run has ended well
+        self.always_reports = False
+        self._thread = threading.get_ident()
+        self._caller = next(
+            (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
+        )
+        self.idle: dict[str, dict[int, None]] = {
+            hook: {id(callback): None} for hook in view.empty_batch_hooks(callback)
+        }
+        self.around: dict[str, Callable[..., None]] = {
+            "on_train_start": self._around_train_start,
+            "on_train_epoch_start": self._around_epoch_start,
+            "on_train_batch_end": self._around_batch_end,
+            "on_train_epoch_end": self._around_epoch_end,
+            "on_train_end": self._around_train_end,
+            "on_validation_start": self._around_evaluation_start,
+            "on_test_start": self._around_evaluation_start,
+            "on_validation_end": self._around_validation_end,
+            "on_exception": self._around_exception,
+        }
+        if "scaled-gradient" in self._checks and view.scaling.scaler is not None:
+            self.around["on_after_backward"] = self._around_after_backward
+            self.around["on_before_optimizer_step"] = self._around_before_step
+
+    def _note_caller(self, key: Key) -> None:
+        """Note which callbacks log in which stage, so that `verify` need not try them."""
+        stage = "train" if key.training else "test" if self.view.run == "test" else "validate"
+        known = self.state.logging_callbacks.setdefault(stage, set())
+        if key.id == key.root and (callback := running_callback(current_frames())[0]) is not None:
+            known.add(id(callback))
+
+    def inputs(self) -> Inputs:
+        view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)
+        parts = self.options, nonfinite, self.state.history, self.auditor, self._metric_calls
+        return Inputs(self.capture, self.keys, view.device, view, *parts)
+
+    def attach(self, on_end: Call) -> None:
+        self._undo = trainer_hooks.attach(self.view.trainer, self.view.namespace, self)
+        self._undo.callback(self._metric_calls.close)
+        self._undo.callback(self.auditor.close)
+        self._undo.callback(on_end)
+        if self.options.fixes and self.view.rank == 0 and not self.is_trial:
+            self._folders.attach(self._undo, self.auditor.emit)
+
+    def detach(self) -> None:
+        self._caller = None
+        self._undo.close()
+
+    def is_running(self) -> bool:
+        """False for a run whose exception did not pass through `on_exception`."""
+        return self._thread != threading.get_ident() or self._caller in current_frames()
+
+    def follow(self, action: Callable[..., object], *args: object) -> None:
+        """Do LogFix's part of an event."""
+        action(*args)
+
+    def around_save(self, save: Call) -> None:
+        """`Trainer.save_checkpoint`, which all ranks must call."""
+        save()
+
+    def after_save(self, path: object) -> None:
+        view = self.view
+        self._folders.show_best()
+        if "misnamed-checkpoint" in self._checks and view.rank == 0:
+            with self.auditor.checking("misnamed-checkpoint"):
+                if namings := monitors.file_namings(view.trainer, view.namespace):
+                    names = frozenset(name for name in list(view.dicts().callback) if isinstance(name, str))
+                    self.auditor.emit(CheckpointSaved(str(path), namings, names))
+
+    def note_fetch(self, entries: Mapping[str, object]) -> None:
+        """Someone has fetched `callback_metrics` or `logged_metrics` from the Trainer."""
+        self._reads.note_fetch(entries)
+
+    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:  # noqa: B027 - only fix mode dates its rows
+        """Lightning has loaded its weights."""
+
+    def before_evaluation(self) -> None:
+        self.follow(self.prepare_evaluation)
+
+    def checkpoint_state(self) -> SavedState:
+        """With its place in the logs. A handler or a thread may have come in the middle of a logger's save."""
+        may_save = self._thread == threading.get_ident() and not present_moment().abrupt
+        return replace(self.saved_state(), logs=self._folders.for_checkpoint(may_save))
+
+    @abstractmethod
+    def saved_state(self) -> SavedState:
+        """Starts no collective, so any rank may ask at any time."""
+
+    @abstractmethod
+    def load(self, saved: SavedState) -> None: ...
+
+    @abstractmethod
+    def prepare_evaluation(self) -> None:
+        """Before the loop makes its iterators."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """The run has ended well, on all ranks. Sets `unchecked`."""
+
+    def start_batch(self, batch: object, loader: int | None) -> None:
+        self.engine.active.start_batch(batch, loader)
+
+    def end_batch(self) -> None:
+        self.engine.active.end_batch()
+
+    def end_step(self) -> None:
+        self.engine.active.end_step()
+
+    def end_batches(self) -> None:
+        self.engine.active.end_batches()
+
+    def end_loaders(self) -> None:
+        self.engine.evaluation.end_loaders()
+
+    def end_epoch_hooks(self) -> None:
+        self.engine.active.end_epoch_hooks()
+
+    def write_epoch(self) -> None:
+        self.engine.write_epoch()
+
+    def end_evaluation(self) -> None:
+        self.engine.end_evaluation()
+
+    def hook_results(self) -> Row:
+        return {}
+
+    def refresh(self, bar: bool) -> None:  # noqa: B027 - in audit mode the dicts are stock's
+        """One of the Trainer's dicts is read."""
+
+    def around_loop(self, go: Callable[[], object], training: bool) -> object:
+        """The Tuner's trials get a run of their own, so nothing of them reaches this one."""
+        tuner = f"{self.view.namespace.name}.tuner."
+        modules = map(module_of, current_frames())
+        if self.is_trial or not any(name.startswith(tuner) for name in modules):
+            self._folders.start_loop()
+            return self._run_training(go) if training else self._run_evaluation(go)
+        trial = type(self)(self.view, self._callback, replace(self.options, nonfinite="keep"), CallbackState(), ())
+        trial.is_trial = True
+        trial.attach(trial.engine.discard)
+        try:
+            return trial.around_loop(go, training)
+        finally:
+            trial.detach()
+
+    def _run_training(self, go: Callable[[], object]) -> object:
+        return go()
+
+    def _run_evaluation(self, go: Callable[[], object]) -> object:
+        return go()
+
+    def _around_train_start(self, call: Call) -> None:
+        self.follow(self.engine.start_training)
+        self._around_epoch_start(call)
+
+    def _around_epoch_start(self, call: Call) -> None:
+        self.follow(self._start_epoch)
+        call()
+        if self.view.trainer.accumulate_grad_batches > 1:  # a scheduler sets it in this hook
+            self.follow(lambda: self._metric_calls.watch(filterfalse(caches_result, self.view.metrics().values())))
+
+    def _start_epoch(self) -> None:
+        checkpoints = monitors.checkpoints(self.view.trainer, self.view.namespace)
+        self.by_step = list(filter(monitors.saves_by_step, checkpoints))
+        self.engine.training.start_epoch()
+
+    def _around_after_backward(self, call: Call) -> None:
+        self.view.scaling.note_backward()
+        call()
+
+    def _around_before_step(self, call: Call, optimizer: object) -> None:
+        self.view.scaling.note_step(optimizer)
+        call()
+
+    def _around_batch_end(self, call: Call, *arguments: object) -> None:
+        call()
+        if self.by_step:
+            self.follow(self._report_ranked, self.by_step)
+
+    def _report_ranked(self, checkpoints: "list[ModelCheckpoint]") -> None:
+        trainer = self.view.trainer
+        with self.auditor.checking("monitored checkpoints"):
+            names = [found.monitor for found in checkpoints if found.monitor and monitors.has_ranked(found, trainer)]
+            self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
+
+    def _around_epoch_end(self, call: Call) -> None:
+        with self._reads.noting() as reads:
+            call()
+        if reads:
+            self.auditor.emit(MetricsRead(reads))
+
+    def around_monitors(self, call: Call) -> None:
+        self.follow(self.engine.training.end_module_hooks)
+        self.auditor.emit(MonitorsRun(self.engine.training.at, "epoch"))
+        call()
+        self._folders.show_best()
+
+    def _around_train_end(self, call: Call) -> None:
+        self.follow(self.engine.training.end_training)
+        call()
+
+    def _around_evaluation_start(self, call: Call) -> None:
+        self.follow(self.engine.start_evaluation)
+        call()
+
+    def _around_validation_end(self, call: Call) -> None:
+        if self.view.fitting and not self.view.trainer.sanity_checking:
+            self.follow(lambda: self.auditor.emit(MonitorsRun(self.engine.evaluation.locate(), "validation")))
+        call()
+
+    def around_teardown(self, call: Call) -> None:
+        view, reports = self.view, not (self.view.predicting or self.view.trainer.barebones)
+        if reports:
+            self._finish()
+            self._folders.finish()
+            self._warn_of_comments()
+            self._save_report()
+        with contained("show the profiler's report"):
+            profiler_report.print_if_silenced(view)
+        call()
+        self._remember()
+        self.detach()
+        if reports or self.always_reports:
+            self._print_report()
+        if self.options.strict:
+            self._raise_unless_clean()
+
+    def _raise_unless_clean(self) -> None:
+        problems = []
+        if self.unchecked:
+            problems.append(f"the run was not fully checked, as {', '.join(map(repr, self.unchecked))} failed.")
+        if findings := [finding for finding in self.findings.of_run() if finding.certain]:
+            problems.append(f"the run ended with {Report.listing(findings)}")
+        if problems:
+            self.view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is saving
+            raise LogFixError(f"LogFix(strict=True): {' Also, '.join(problems)}")
+
+    def _exchange_last(self, exchange: Exchange) -> None:
+        """It carries the last findings and the failed checks. The other ranks wait in it while rank 0 verifies."""
+        revision = Revision()
+        if self.verify is not None and self.view.rank == 0:
+            with self.auditor.checking("verify"):
+                revision = self.verify()
+        sent = exchange.send(Topic.END, (self.auditor.failed, revision, self.changes.of_run))
+        self.unchecked = sorted({name for names, *_ in sent for name in names})
+        self.findings.revise(sent[0][1])
+        self.changes.adopt(sent[0][2])
+
+    def _is_silenced(self, finding: Finding) -> bool:
+        return ignore_comments.is_silenced(finding)
+
+    def _warn_of_comments(self) -> None:
+        if self.view.rank == 0:
+            with contained("read the `# logfix:` comments"):
+                for place, message in ignore_comments.mistakes(
+                    {key.location for key in self.keys if key.location}, RULES
+                ):
+                    warn(message, never_raise=True, at=place)
+
+    def _announce(self, finding: Finding) -> None:
+        self._report.announce(finding)
+
+    def _save_report(self) -> None:
+        if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report
+            with contained("save its report"):
+                self._report.save(self._summary())
+
+    def _print_report(self) -> None:
+        if self.view.rank == 0:
+            with contained("print its report"):
+                self._report.print(self._summary(), self.always_reports)
+
+    def _summary(self) -> Summary:
+        tags = {key.tag for key in self.keys if key.id == key.root and self.keys.is_logged(key.id)}
+        return Summary(len(tags), list(self.changes.of_run.values()), self.findings.of_run())
+
+    @abstractmethod
+    def _remember(self) -> None:
+        """Keep what a later run, or a checkpoint after this one, needs."""
+
+    def _rescue(self, exception: BaseException) -> None:
+        self.engine.active.collect()
+
+    def _around_exception(self, call: Call, exception: BaseException) -> None:
+        """A second error, such as a read from a failed device, must not hide the first."""
+        self._checks.discard("misnamed-checkpoint")  # a file that is saved now has to do with what there is
+        try:
+            with contained("write the last logged values after the exception"):
+                self._rescue(exception)
+            with contained("count non-finite values after the exception"):
+                self.engine.active.report_last_nonfinite()
+            call()
+        finally:
+            with contained("keep its state after the exception"):
+                self._remember()
+            self.detach()
+            with contained("finish its report after the exception"):
+                profiler_report.print_if_silenced(self.view)
+                self.view.trainer.profiler.describe()
+                self.engine.active.nonfinite.warn_of_skipped(final=True)
+            self._save_report()
+            self._print_report()

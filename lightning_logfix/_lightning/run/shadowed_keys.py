@@ -1,0 +1,17 @@
+"""Takes a nested module's key out of a run, once its name turns out to be another's."""
+
+from lightning_logfix._engine.fix_mode.engine import FixingEngine
+from lightning_logfix._model.keys import Key
+from lightning_logfix._output.trainer_metrics import MetricDicts
+
+
+def withdraw_values(key: Key, engine: FixingEngine, dicts: MetricDicts) -> None:
+    """What the loggers have got stays. All else goes, so that no monitor takes it for the other key's value."""
+    stage = engine.training if key.training else engine.evaluation
+    engine.refresh(False)  # first, as the waiting calls belong to the active stage
+    stage.publisher.refresh()
+    stage.publisher.entries.retire()
+    stage.epoch.resumed.gone.add(key.root)
+    for entries in dicts:
+        for name in (key.tag, key.step_tag, key.epoch_tag):
+            entries.pop(name, None)

@@ -1,0 +1,1 @@
+"""Reads a Trainer's state, and corrects a few counts in its loops."""

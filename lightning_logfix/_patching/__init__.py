@@ -1,0 +1,1 @@
+"""Changes other libraries' objects for a while, and lists every such change."""

@@ -1,0 +1,66 @@
+"""`LogFix(verify=True)`: measures when a fit, a validation or a test ends, and revises the audit's findings."""
+
+from dataclasses import replace
+
+from lightning_logfix._audit.report.text import show
+from lightning_logfix._audit.rule import BY_VERIFY
+from lightning_logfix._audit.rules import RULES
+from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._model.findings import Finding, Revision
+from lightning_logfix._verify.procedure import SAMPLES, check, leave_unchecked
+from lightning_logfix._verify.result import Outcome
+from lightning_logfix._verify.subject import from_run
+from lightning_logfix._verify.trials.largest_batch import describe
+
+
+def verify_run(run: Run) -> Revision:
+    """Measure each stage of a run. Whatever goes wrong only leaves keys unchecked."""
+    revision, view = Revision(), run.view
+    if view.fitting and run.engine.training.next_step is None:  # the Tuner's fit, or a resume with nothing left to do
+        show("LogFix verify: nothing was checked, as this fit ran no batch.")
+        return revision
+    if not (subjects := from_run(run)):
+        show("LogFix verify: nothing was checked, as this run logged no epoch value.")
+    for subject in subjects:
+        try:
+            outcome = check(subject, run.options, SAMPLES, ranks=1)
+        except Exception as error:
+            outcome = Outcome(subject.title)
+            leave_unchecked(outcome, subject.keys, f"it fails outside the run: {describe(error)}")
+            outcome.judged = {i: j._replace(logged=subject.logged.get(i)) for i, j in outcome.judged.items()}
+        own = (run.findings.get(finding.rule, finding.key) for finding in run.findings.of_run())
+        _revise(list(filter(None, own)), outcome, revision)
+        show(outcome.table())
+    return revision
+
+
+def _revise(findings: list[Finding], outcome: Outcome, revision: Revision) -> None:
+    measured, placed = outcome.findings(), []
+    for judgement in outcome.judged.values():
+        key = judgement.key
+        of_key = [f for f in findings if (f.key, f.location) == (key.tag, key.location)]
+        if judgement.settles and judgement.verdict in ("stable", "random"):
+            for finding in (f for f in _varying_with("batches", of_key) if not f.certain):
+                revision.withdrawn.append(finding)
+                outcome.notes.append(f"Withdrawn: the {finding.rule} hint for {key.tag!r}, which is stable.")
+        elif judgement.verdict in ("random", "unchecked"):
+            for hint in (f for f in of_key if BY_VERIFY in f.message):
+                why = f"`verify` could not measure it: {judgement.reason}."
+                revision.withdrawn.append(hint)
+                revision.added.append(replace(hint, message=hint.message.replace(BY_VERIFY, why), fix=f"# {why}"))
+        for new in (f for f in measured if (f.key, f.location) == (key.tag, key.location) and f not in placed):
+            placed.append(new)
+            _put_in_place(new, _varying_with(RULES[new.rule].varies_with, of_key), revision)
+
+
+def _varying_with(what: str | None, findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if what and RULES[finding.rule].varies_with == what]
+
+
+def _put_in_place(new: Finding, same: list[Finding], revision: Revision) -> None:
+    """Keep one finding for a mistake, under the audit's name for it."""
+    if len(same) == 1 and same[0].certain and not new.edits:  # the audit has seen the cause
+        is_better = new.correct is not None and new.logged is not None
+        new = replace(same[0], logged=new.logged, correct=new.correct, epoch=new.epoch) if is_better else same[0]
+    revision.withdrawn.extend(same)
+    revision.added.append(replace(new, rule=same[0].rule) if same else new)

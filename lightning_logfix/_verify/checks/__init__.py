@@ -1,0 +1,1 @@
+"""Compares the trial runs, judges each key, and finds a fix that works."""

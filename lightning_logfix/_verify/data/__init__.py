@@ -1,0 +1,1 @@
+"""Draws samples from a dataloader, and batches them in other ways."""

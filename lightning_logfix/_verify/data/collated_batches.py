@@ -1,0 +1,129 @@
+"""Makes a DataLoader that can be re-batched out of an iterable dataset, or out of batches that are already collated."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_logfix._lightning.distributed.padding.collected_outputs import rebuilt
+from lightning_logfix._verify.result import CannotRun
+
+
+class Collected(NamedTuple):
+    """`loader` has the first samples, in the user's batches."""
+
+    loader: DataLoader[Any]
+    is_all: bool
+    is_split: bool  # its samples were cut out of batches, which may not have been sound
+
+
+def collect(loader: Any, most: int, batches: float) -> Collected:
+    """At most `most` samples, from the first so many `batches`."""
+    if isinstance(loader, Iterator):
+        raise CannotRun(f"a {type(loader).__name__} gives its ready-made batches only once")
+    is_stream = type(loader).__iter__ is DataLoader.__iter__ and isinstance(loader.dataset, IterableDataset)
+    if not (is_stream and loader.batch_size):
+        return _of_batches(loader, most, batches)
+    wanted = int(min(most, batches * loader.batch_size))
+    samples = [copy.deepcopy(sample) for sample in islice(loader.dataset, min(wanted + 1, 2**62))]  # it may reuse one
+    options = {name: getattr(loader, name) for name in ("batch_size", "collate_fn", "drop_last")}
+    is_all = len(samples) <= wanted or wanted < most
+    count = wanted if is_all or wanted < loader.batch_size else wanted - wanted % loader.batch_size
+    return Collected(DataLoader(_Copies(samples[:count]), **options), is_all, False)  # type: ignore[arg-type]
+
+
+class _Copies(list[Any]):
+    """A `collate_fn` or a step may change a sample in place."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return copy.deepcopy(super().__getitem__(index))
+
+
+def _of_batches(loader: Any, most: int, limit: float) -> Collected:
+    batches: list[object] = []
+    sizes: list[int] = []
+    is_all, count = True, 0
+    with suppress(TypeError, NotImplementedError):  # it has no length
+        limit = min(limit, len(loader))  # Lightning reads no further
+    for batch in islice(loader, int(min(limit, 2**62))):
+        count += (size := _size(batch))
+        if not (is_all := not batches or count <= most):
+            break
+        batches.append(copy.deepcopy(batch))
+        sizes.append(size)
+    # Batches that are padded to different lengths cannot be joined, so the commonest shape stands for all.
+    shapes = [repr(_shape(batch, size)) for batch, size in zip(batches, sizes, strict=True)]
+    samples_of: Counter[str] = Counter()
+    for shape, size in zip(shapes, sizes, strict=True):
+        samples_of[shape] += size
+    commonest = max(samples_of, key=samples_of.__getitem__, default=None)
+    kept = [index for index, shape in enumerate(shapes) if shape == commonest]
+    rows = [(batches[index], sizes[index], row) for index in kept for row in range(sizes[index])]
+    bounds = pairwise(accumulate((sizes[index] for index in kept), initial=0))
+    own = DataLoader(rows, batch_sampler=[list(range(*pair)) for pair in bounds], collate_fn=_joined)  # type: ignore[arg-type, var-annotated]
+    return Collected(own, is_all and len(kept) == len(batches), True)
+
+
+def _size(batch: object) -> int:
+    """The commonest first dimension of its tensors."""
+    lengths = Counter(len(leaf) for leaf in _leaves(batch) if _is_array(leaf) and leaf.ndim)
+    if not lengths:
+        raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
+    return lengths.most_common(1)[0][0]
+
+
+def _is_array(part: object) -> bool:
+    return type(part) is np.ndarray or (type(part) is Tensor and part.layout is torch.strided)
+
+
+def _children(part: Any) -> dict[Any, Any] | None:
+    """None for a leaf. A list of names or numbers is one."""
+    if isinstance(part, MutableMapping):
+        return dict(part)
+    is_nested = isinstance(part, list | tuple) and any(_is_array(p) or _children(p) is not None for p in part)
+    return dict(enumerate(part)) if is_nested else None
+
+
+def _leaves(part: Any) -> Iterator[Any]:
+    if (children := _children(part)) is None:
+        yield part
+    for child in (children or {}).values():
+        yield from _leaves(child)
+
+
+def _has_rows(leaf: Any, size: int) -> bool:
+    return (leaf.ndim > 0 if _is_array(leaf) else isinstance(leaf, list | tuple)) and len(leaf) == size
+
+
+def _shape(part: Any, size: int) -> object:
+    """Equal for batches that can be joined. A part without one entry for each sample must be the same in all."""
+    if (children := _children(part)) is not None:
+        return {name: _shape(child, size) for name, child in children.items()}
+    if _has_rows(part, size):
+        return (tuple(part.shape[1:]), part.dtype) if _is_array(part) else type(part)
+    if _is_array(part):
+        return tuple(part.shape), hash(tuple(part.reshape(-1).tolist()))
+    if not isinstance(part, int | float | str | list | tuple | None):
+        raise CannotRun(f"its ready-made batches hold a {type(part).__name__}, which cannot be split")
+    return part
+
+
+def _joined(rows: Sequence[tuple[Any, int, int]]) -> object:
+    """Each row is a part of a batch, that batch's size, and the sample's place in it."""
+    first, size, _ = rows[0]
+    if (children := _children(first)) is not None:
+        joined = {name: _joined([(part[name], *place) for part, *place in rows]) for name in children}  # type: ignore[misc]
+        return rebuilt(first, joined)
+    if not _has_rows(first, size):
+        return copy.deepcopy(first)
+    entries = [part[row] for part, _, row in rows]
+    if not _is_array(first):
+        return type(first)(entries)
+    return torch.stack(entries) if isinstance(first, Tensor) else np.array(entries, first.dtype)

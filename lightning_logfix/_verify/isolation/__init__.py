@@ -1,0 +1,1 @@
+"""Keeps the trial runs from changing the module, the process or any file."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 AXIS = "step"  # Lightning plots a row against the value logged under this name
 OVER_EPOCH = "over_epoch()"  # as `Key.metric`, where the Metric is the run's and not the module's
+STEP_HOOKS = ("training_step", "validation_step", "test_step")
 SUMS = ("sum", "cumsum")
 # Stock refuses `self.log` in the hooks that end a run. By what the Trainer runs:
 _LAST_HOOKS = {"fit": ("on_train_end", "on_fit_end"), "validate": ("on_validation_end",), "test": ("on_test_end",)}

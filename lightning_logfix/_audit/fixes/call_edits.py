@@ -7,12 +7,11 @@ from collections.abc import Collection, Mapping
 from lightning_logfix._audit import names
 from lightning_logfix._capture.key_overrides import Overrides
 from lightning_logfix._model.edits import AddImport, Edit, Fix, OverrideKey, SetArgument, SetOption, add_logfix
-from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._model.keys import STEP_HOOKS, Key, Location
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK
 from lightning_logfix._source import calls, scores
 from lightning_logfix._source.calls import Call
 
-_STEPS = ("training_step", "validation_step", "test_step")
 _NEEDS_FIX_MODE = add_logfix("this needs fix mode")
 
 
@@ -162,6 +161,6 @@ class CallEdits:
 def _batch_parameters(call: Call, key: Key) -> list[str]:
     """The parameters of the call's function that may be the batch, the likeliest first."""
     own = [name for name in call.parameters if name not in ("self", call.receiver)]
-    if key.hook in _STEPS and call.function_name in (key.hook, None):
+    if key.hook in STEP_HOOKS and call.function_name in (key.hook, None):
         return own[:1]
     return sorted(own, key=lambda name: name != "batch")[:2]

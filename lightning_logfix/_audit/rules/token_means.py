@@ -4,7 +4,7 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
+from lightning_logfix._model.keys import STEP_HOOKS, Key
 
 
 class UnweightedTokens(Rule):
@@ -27,7 +27,7 @@ class UnweightedTokens(Rule):
 
     def on_value(self, event: events.ValueLogged) -> None:
         key = event.key
-        if key.per_batch and key.on_epoch and key not in self._seen and names.is_about_the_data(key.name):
+        if key.hook in STEP_HOOKS and key.on_epoch and key not in self._seen and names.is_about_the_data(key.name):
             self._seen.add(key)
             self.watches_batches = True
 

@@ -6,6 +6,8 @@ that arrives from the backward pass on waits for them, whatever its handler does
 
 It does not wait if another rank has handled it earlier in the step. That handler has let the rank go on, and a flag
 that it sets must not be seen a step later on one rank than on another.
+
+This is `Patch.SIGNALS`. A handler is no attribute, so the helpers of `_patching` cannot set it.
 """
 
 import os

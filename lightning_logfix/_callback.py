@@ -121,11 +121,11 @@ class LogFix(Callback):
         return list(self._state.changes.values())
 
     def best(self, key: str, mode: Literal["min", "max"]) -> HistoryPoint:
-        """The key's best point in `history`, the first of equals. NaN is never best."""
+        """Return the key's best point in `history`, the first of equals. NaN is never best."""
         return best_point(self.history, key, mode)
 
     def to_dataframe(self) -> "DataFrame":
-        """`history` with a row for each epoch or validation, and the columns `epoch`, `step` and one for each key."""
+        """Return `history` as a table: a row per epoch or validation, and columns `epoch`, `step` and each key."""
         return as_dataframe(self.history)
 
     @property
@@ -134,7 +134,10 @@ class LogFix(Callback):
         return _STATE_KEY
 
     def _meet_new_trainer(self) -> None:
-        """`Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file."""
+        """Protect the CSV files of a Trainer that is being built, in fix mode.
+
+        `Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file.
+        """
         trainer, loggers = log_folders.trainer_being_built()
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
             log_folders.guard_new(trainer, loggers)
@@ -169,7 +172,7 @@ class LogFix(Callback):
         self._runs.append(run)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state. No collective runs, so any rank may ask."""
+        """Return this rank's state for a checkpoint. No collective runs, so any rank may ask."""
         saved = self._runs[-1].checkpoint_state() if self._runs else self._state.saved(self._state.progress)
         return self._state.encoder.encode(saved)
 
@@ -222,6 +225,7 @@ class LogFix(Callback):
 
 
 def _in_charge(trainer: Any) -> LogFix | None:
+    """Return the Trainer's LogFix, preferring one from the code to one from the `LOGFIX` variable."""
     present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
     return min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment), default=None)
 
@@ -235,6 +239,7 @@ def _verify(run: Run) -> Revision:
 def _deliver(
     token: str, fit: Weights | None, history: History, findings: dict[tuple[str, str], Finding], changes: Changes
 ) -> None:
+    """Store the results of a run in a worker process on the parent's callback, which `token` names."""
     if (callback := _instances.get(token)) is not None:
         state, fitted = callback._state, fit is not None
         state.spawned_fit = fit or state.spawned_fit
@@ -243,7 +248,7 @@ def _deliver(
 
 
 class LogFixFromEnvironment(LogFix):
-    """Added by the `LOGFIX` variable. It leaves the Trainer if another LogFix is there."""
+    """The callback that the `LOGFIX` variable adds. It leaves the Trainer if another LogFix is there."""
 
     _in_charge = False
 
@@ -267,7 +272,10 @@ class LogFixFromEnvironment(LogFix):
         return LogFix, (), {**self.__getstate__(), "_from_environment": True}  # a pickle names only public classes
 
     def _warn_of_a_changed_gate(self, callback: LogFix) -> None:
-        """The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself."""
+        """Warn if the Trainer's own LogFix loses `strict`, `verify` or `ignore` from this one's settings.
+
+        The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself.
+        """
         words = _settings.from_variable() or {}
         ours, theirs = self._options, callback._options.with_gate(words)
         lost = ["strict"] * (ours.strict and not theirs.strict)

@@ -4,6 +4,7 @@ import os
 
 
 def callbacks() -> list[object]:
+    """Return a list with the callback that the `LOGFIX` variable asks for, or an empty one."""
     if not os.environ.get("LOGFIX", "").strip():
         return []
     from lightning_logfix import _settings

@@ -1,4 +1,4 @@
-"""Options from outside the code: the `LOGFIX` variable, and `[tool.logfix]` in pyproject.toml."""
+"""Reads options from outside the code: the `LOGFIX` variable, and `[tool.logfix]` in pyproject.toml."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false
 
 
 def from_variable() -> dict[str, Any] | None:
-    """Its own words, as arguments of `LogFix`. None if it is not set, or is off."""
+    """Parse the `LOGFIX` variable into arguments of `LogFix`. Return None if it is not set, or is off."""
     text = os.environ.get("LOGFIX", "").strip().strip("'\"")  # cmd and Docker's env files keep the quotes
     if text.lower() in _FLAGS:
         if _FLAGS[text.lower()]:
@@ -45,6 +45,7 @@ def from_variable() -> dict[str, Any] | None:
 
 
 def _words(text: str) -> Iterator[tuple[str, object]]:
+    """Split the variable's text into (option, value) pairs."""
     for item in re.split(r",(?![^\[]*\])", text):  # a glob's brackets may hold a comma
         # An entry of `ignore` runs to the comma, since a key's name may have spaces.
         words, *entry = re.split(r"\bignore\s*=", item, maxsplit=1, flags=re.IGNORECASE)
@@ -62,6 +63,7 @@ def _words(text: str) -> Iterator[tuple[str, object]]:
 
 
 def _bare(word: str) -> tuple[str, object]:
+    """Return the (option, value) pair for a word without "=", such as "fix" or "strict"."""
     if (name := _name(word)) in CHOICES["mode"]:
         return "mode", name
     if name in _OPTIONS:
@@ -72,7 +74,7 @@ def _bare(word: str) -> tuple[str, object]:
 
 
 def from_file() -> dict[str, Any]:
-    """The table of the nearest pyproject.toml, from the working directory upwards."""
+    """Read `[tool.logfix]` from the nearest pyproject.toml, searching from the working directory upwards."""
     try:
         files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     except FileNotFoundError:  # the working directory has been deleted
@@ -128,6 +130,6 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _ignore_entry(entry: object) -> str:
-    """Letter case matters in the key's name only."""
+    """Normalize a "rule:key" entry of `ignore`. Letter case matters in the key's name only."""
     rule, colon, key = str(entry).strip().strip("'\"").partition(":")
     return rule.strip().lower().replace("_", "-") + colon + key.strip()

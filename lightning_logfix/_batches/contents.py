@@ -9,7 +9,7 @@ _MAX_PARTS, _MAX_DEPTH = 16, 3
 
 
 class Field(NamedTuple):
-    """An attribute, as one step of a path. Any other step is a key or an index."""
+    """An attribute name, as one step of a path into a batch. Any other step is a key or an index."""
 
     name: str
 
@@ -18,7 +18,7 @@ Path = tuple[Any, ...]
 
 
 def parts_of(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The batch and what is in it, each with the path to it. Of a long list or dict, only the first entries."""
+    """Yield the batch and its nested parts, each with its path. Of a long list or dict, only the first entries."""
     yield path, batch
     children: Any = ()
     if isinstance(batch, Mapping):
@@ -32,19 +32,19 @@ def parts_of(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def part_at(batch: Any, path: Path) -> Any:
-    """The part at that path. Raises `AttributeError`, `LookupError` or `TypeError` if this batch has none."""
+    """Return the batch's part at that path. Raise `AttributeError`, `LookupError` or `TypeError` if it has none."""
     for step in path:
         batch = getattr(batch, step.name) if isinstance(step, Field) else batch[step]
     return batch
 
 
 def code_for(path: Path, root: str = "batch") -> str:
-    """A path as Python, such as `batch[1]['mask']`."""
+    """Return a path as Python code, such as `batch[1]['mask']`."""
     return root + "".join(f".{step.name}" if isinstance(step, Field) else f"[{step!r}]" for step in path)
 
 
 def attribute_or_none(thing: object, name: str) -> object:
-    """An attribute, or None. A `__getattr__` that reads from a dict says with a `KeyError` that it has none."""
+    """Return an attribute, or None on any error. A `__getattr__` that reads from a dict raises `KeyError`."""
     try:
         return getattr(thing, name)
     except Exception:

@@ -12,15 +12,15 @@ _PADDING_NAMES = ("ignore_index", "padding_idx", "pad_idx", "pad_id", "pad_index
 
 
 def padding_values(layers: Iterable[Module]) -> list[int]:
-    """The numbers that may stand for padding: those that the layers name, and then the usual ones."""
+    """Return the numbers that may stand for padding: those that the layers name, and then the usual ones."""
     named = (vars(layer).get(name) for layer in layers for name in _PADDING_NAMES)
     return list(dict.fromkeys([*(value for value in named if type(value) is int), *_USUAL_PADDING]))
 
 
 def tokens_in(sequences: Tensor, padding: Iterable[int], is_mask: bool) -> int | None:
-    """The entries of a [sequence, token] tensor that count, or None if it holds neither tokens nor a mask.
+    """Count the non-padding entries of a [sequence, token] tensor; None if it holds neither tokens nor a mask.
 
-    A value counts as padding only if each row has it at one end alone. Reads the device.
+    A value other than -100 counts as padding only if the rows have it at one end alone. Reads the device.
     """
     is_binary = bool(((sequences == 0) | (sequences == 1)).all())
     if is_binary and (is_mask or sequences.dtype == torch.bool):

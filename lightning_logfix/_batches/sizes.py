@@ -21,7 +21,7 @@ class _Length(NamedTuple):
     rank: int  # the lower, the likelier it counts samples: labels, then lists, then first and second dimensions
 
     def of(self, batch: object) -> int:
-        """Its value in this batch, or 0 if that has no such part."""
+        """Return this length in the batch, or 0 if the batch has no such part."""
         try:
             part = part_at(batch, self.path)
             return part.shape[self.dimension] if isinstance(part, Tensor) else len(part)
@@ -58,7 +58,10 @@ def likely_samples(batch: object) -> int | None:
 
 
 class BatchSizes:
-    """Follows one pass over a dataloader, from its batch `index` on. `loader` is None if several make up a batch."""
+    """Counts the samples in each batch of one pass over a dataloader, from its batch `index` on.
+
+    `loader` is None if several dataloaders make up a batch.
+    """
 
     def __init__(self, loader: Any, index: int) -> None:
         self._batches: Any = getattr(loader, "batch_sampler", None) if isinstance(loader, DataLoader) else None
@@ -71,7 +74,7 @@ class BatchSizes:
         if self.usual and not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True):
             with suppress(TypeError, NotImplementedError):  # it has no length
                 self._samples = len(loader.batch_sampler.sampler) if len(loader) == len(loader.batch_sampler) else None
-        self.is_mixed = loader is None  # its parts may run short at different times
+        self.is_mixed = loader is None  # several dataloaders, which may run short at different times
         self.index = index - 1
         self._counting: list[_Length] | None = None
         self._guess: Number | None = None
@@ -79,7 +82,7 @@ class BatchSizes:
         self.has_mended = False
 
     def samples(self, batch: object) -> int | None:
-        """Of the current batch, or None if neither the dataloader nor the batch shows it."""
+        """Return the current batch's number of samples, or None if neither the dataloader nor the batch shows it."""
         if self._samples is not None and self.usual:
             left = self._samples - self.index * self.usual
             dealt = self._batches.size_of(self.index) if hasattr(self._batches, "size_of") else min(self.usual, left)
@@ -95,7 +98,7 @@ class BatchSizes:
         return self._common_length(batch) if self.is_mixed else None
 
     def _choose(self, batch: object) -> list[_Length]:
-        """The lengths that count the samples, as far as the first batch shows."""
+        """Pick the lengths that count the samples, as far as the first batch shows."""
         lengths = list(_lengths(batch))
         full = [length for length in lengths if length.of(batch) == self.usual]
         # The pair `(x, y)` has the length of a batch of two.
@@ -105,14 +108,14 @@ class BatchSizes:
         return [next(length for length in lengths if length.rank in (_LABELS, _FIRST))]
 
     def _common_length(self, batch: object) -> int | None:
-        """The first dimension of its tensors, if they agree on it and it cannot be time."""
+        """Return the first dimension of the batch's tensors, if they agree on it and it cannot be time."""
         first = [length for length in _lengths(batch) if length.rank in (_LABELS, _FIRST)]
         is_sure = self.stacks or any(length.rank == _LABELS for length in first)
         found = {length.of(batch) for length in first}
         return (found.pop() or None) if is_sure and len(found) == 1 else None
 
     def weight(self, batch: object, guess: Number) -> Number:
-        """Lightning's guess, scaled down for a short batch if the guess never changes.
+        """Return the batch's weight: Lightning's guess of its size, scaled for a short batch if it never changes.
 
         A guess that varies, such as a count of nodes, may be the right weight.
         """
@@ -130,6 +133,6 @@ class BatchSizes:
 
 
 def iterates_as(thing: object, base: type) -> bool:
-    """It gives what torch's class of that kind gives. torchdata's stateful ones do too."""
+    """Tell whether `thing` is a `base` whose `__iter__` is torch's own, or that of torchdata's stateful classes."""
     method = getattr(type(thing), "__iter__", None)
     return isinstance(thing, base) and str(getattr(method, "__module__", "")).startswith(("torch.", "torchdata."))

@@ -1,1 +1,1 @@
-"""Takes `self.log` calls: works out each call site once, and copies the value."""
+"""Receives `self.log` calls: checks each call site once, and copies the value of every call."""

@@ -13,10 +13,10 @@ MAX_CACHED = 64  # a program that logs a random subset of its keys makes a new l
 
 
 class CallBuffer:
-    """Call number n owns slot n of `cells`, `numbers` and `sizes`.
+    """Stores the values and batch sizes of the current batch's calls, in slots that are allocated ahead.
 
-    A call fills its slots, then counts by being appended to `calls`. That one move keeps a call whole for a
-    signal handler or an exception that lands in between.
+    Call number n owns slot n of `cells`, `numbers` and `sizes`. A call fills its slots, then counts by being appended
+    to `calls`. That one move keeps a call whole for a signal handler or an exception that lands in between.
     """
 
     def __init__(self, device: Device) -> None:
@@ -33,7 +33,7 @@ class CallBuffer:
         self._spans: dict[tuple[int, int], Tensor] = {}
 
     def reserve(self, count: int) -> int:
-        """Make room for more calls. Returns the first free slot."""
+        """Make room for `count` more calls, and return the first free slot."""
         start, width = len(self.calls), len(self.cells)
         if start + count > width:
             staging = self._device.zeros(2, 2 * (start + count) + 64)
@@ -67,7 +67,7 @@ class CallBuffer:
         self.calls += signatures
 
     def pack(self, inferred_size: Number | None) -> BatchValues | None:
-        """The calls made since the last `pack`."""
+        """Return the calls made since the last `pack` as one `BatchValues`, or None if there are none."""
         if (start := self._packed) == len(self.calls):
             return None
         signatures = tuple(self.calls[start:])
@@ -87,7 +87,7 @@ class CallBuffer:
         return BatchValues(layout, row, numbers, sizes, 1 if inferred_size is None else inferred_size)
 
     def rewind(self) -> None:
-        """Free the slots. Only for the loop's own events, which never come in the middle of a call."""
+        """Free the slots if all calls are packed. Only the loop may call it, as it never interrupts a `log` call."""
         if self._packed == len(self.calls):
             self._packed, self.calls = 0, []
 

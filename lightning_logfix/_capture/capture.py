@@ -1,4 +1,4 @@
-"""The path that every `self.log` call takes: one dict lookup and one copy."""
+"""Receives every `self.log` call. A call that has been seen before costs one dict lookup and one copy."""
 
 import threading
 from collections.abc import Callable
@@ -35,22 +35,22 @@ Traced = tuple[list[TracedCall], "Traced | None"]  # one graph's calls, and thos
 
 
 class Listener(Protocol):
-    """The stage that is running."""
+    """What `Capture` reports calls to: the running stage, such as training or validation."""
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None: ...
 
     def score_logged(self, key: Key, call: OverEpoch) -> object:
-        """Returns the step value, if there is one."""
+        """Receive a call whose value comes from `over_epoch`, and return its step value, if there is one."""
 
     def value_logged(self, key: Key, value: object) -> None:
-        """Called for the first value from a batch-level call site, and for each one from an epoch-level hook."""
+        """Receive the first value from a batch-level call site, and each one from an epoch-level hook."""
 
     def follows(self, key: Key, value: object, original: object) -> bool:
-        """Hears of a batch-level call, and says whether it has to hear of the next. `value` may be a copy."""
+        """Receive a batch-level call, and tell whether the next one must come here too. `value` may be a copy."""
 
 
 class Capture:
-    """Takes `self.log` calls in place of stock, and keeps them until `pack`. `enter` must come first."""
+    """Receives `self.log` calls in place of stock Lightning, and keeps them until `pack`. Call `enter` first."""
 
     replaces_stock = True
 
@@ -65,44 +65,47 @@ class Capture:
         self.traced: Traced | None = None  # calls that compiled code has left
         self.batch: object = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
-        self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # mends Lightning's guess of it
+        self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # corrects Lightning's guess
         self._unweighed: Number | None = None  # that guess, until `pack` has passed it through `weight`
         self._last_guess: Number | None = None
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
         self.watches_state = False  # only with accumulation, to keep the cost off other runs
         self.watches_metrics = False  # a value may be a Metric's result
         self.states = StateWatch(module.holders)
-        self._original: object = None  # of the copy that is being logged for compiled code
+        self._original: object = None  # the tensor behind the copy that is being logged for compiled code
         self._recorded = {True: RecordedCalls(), False: RecordedCalls()}  # by whether it is training
         self._on_cpu, self._on_cuda = device.device.type == "cpu", device.device.type == "cuda"
         self._scopes: dict[tuple[bool, int | None], Sites] = {}
 
     def enter(self, listener: Listener, training: bool, loader: int | None) -> None:
-        """The calls that follow belong to this stage and dataloader."""
+        """Assign the calls that follow to this stage and dataloader."""
         self._listener, self._training, self._loader = listener, training, loader
         self._sites = self._scopes.setdefault((training, loader), Sites())
         self._fast, self._latest, self._last_guess = self._sites.fast, self._sites.latest, None
 
     def name_loaders(self, names: dict[int, str]) -> None:
-        """For the evaluation that follows."""
+        """Set the dataloaders' names for the next evaluation. If they differ, its call sites are resolved anew."""
         if names != self._resolver.loader_names:
             self._resolver.loader_names = names
             self._scopes = {scope: sites for scope, sites in self._scopes.items() if scope[1] is None}
 
     def recheck_calls(self) -> None:
-        """Each call site takes the slow path once more."""
+        """Clear the fast path's caches, so that each call site takes the slow path once more."""
         for sites in self._scopes.values():
             for known in (sites.fast, sites.latest, sites.metrics, sites.blocks):
                 known.clear()
 
     @dynamo.eager
     def log_nested(self, owner: str, call: RawCall, value: object, batch_size: object) -> None:
-        """A call by the module at this path."""
+        """Record a call made by the nested LightningModule at the path `owner`."""
         for part, entry in split((*call, owner), value):
             self._leniently(self.log, part, entry, batch_size)
 
     def _leniently(self, log: Callable[..., None], call: RawCall, *values: object) -> None:
-        """Stock drops most calls of nested modules unseen, so none may end a run."""
+        """Call `log`, and turn an error into one warning per module and name.
+
+        Stock drops most calls of nested modules unseen, so none may end a run.
+        """
         try:
             log(call, *values)
         except Exception as error:
@@ -112,6 +115,7 @@ class Capture:
 
     @dynamo.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
+        """Record one call: copy its value and `batch_size` into the buffer. A new call goes to `_log_slowly`."""
         if self._on_cuda and cuda_graphs.is_recording():
             for part, entry in split(call, value):
                 self._recorded[self._training].record(part, entry, batch_size)
@@ -167,6 +171,7 @@ class Capture:
 
     @dynamo.eager
     def log_dict(self, hook: str, options: RawCall, entries: dict[str, Any], batch_size: Any) -> None:
+        """Record the entries of one `self.log_dict` call."""
         if self._on_cuda and cuda_graphs.is_recording():
             for name, value in entries.items():
                 self.log((hook, name, *options), value, batch_size)
@@ -184,7 +189,7 @@ class Capture:
             alike.setdefault(value.dtype if plain else None, []).append(name)
         size_type, known, others = type(batch_size), self._sites.blocks, alike.pop(None, [])
         if size_type is Tensor and (batch_size.ndim or (batch_size.is_cpu and not self._on_cpu)):
-            size_type = object  # no block takes it
+            size_type = object  # matches no cached block, so the entries are logged one by one
         try:
             blocks = [known[(hook, options, size_type, dtype, *names)] for dtype, names in alike.items()]
         except (KeyError, TypeError):
@@ -214,7 +219,7 @@ class Capture:
 
     @dynamo.eager
     def take_traced(self) -> None:
-        """Take the calls that compiled code left behind."""
+        """Record the calls that compiled code has left in `traced`, oldest first."""
         calls: list[TracedCall] = []
         with self.lock:
             while self.traced is not None:
@@ -228,7 +233,11 @@ class Capture:
                 self._resolver.has_frames = True
 
     def _log_copy(self, call: RawCall, value: object, batch_size: object, extra: object) -> None:
-        """Compiled code gives the nested module in place of its path, and could not tell whether it is held."""
+        """Record a call that compiled code or a CUDA graph has left behind.
+
+        Compiled code gives a nested module in place of its path, and cannot tell whether the trained module holds it.
+        If it does not, the call is dropped.
+        """
         at = OWNER
         if len(call) == at or (isinstance(call[at], str) and not call[at]):
             self._log_late(call, value, batch_size, extra)
@@ -253,7 +262,7 @@ class Capture:
             recorded.log_again(self._log_copy, {(call.key.hook, call.key.name) for call in self.buffer.calls})
 
     def pack(self) -> BatchValues | None:
-        """The calls made since the last `pack`. The caller holds the lock."""
+        """Return the calls made since the last `pack`, or None if there are none. The caller holds the lock."""
         if self.traced is not None:
             self.take_traced()
         if (guess := self._unweighed) is not None:
@@ -262,7 +271,10 @@ class Capture:
 
     @dynamo.never_compiled
     def _infer_size(self, key: Key | None) -> None:
-        """Get Lightning's guess of the batch size. It is the first tensor's length, so a repeat needs no search."""
+        """Set `size` to Lightning's guess of the batch size.
+
+        The guess is the first tensor's length, so a batch with the same length as the last needs no search.
+        """
         batch: Any = self.batch
         if key is None or batch is None:
             return
@@ -354,7 +366,7 @@ class Capture:
             self._log_step_value(key, self._listener.score_logged(key, value), size)
 
     def _log_step_value(self, key: Key, step_value: object, size: Tensor | Number | None) -> list[CallSignature]:
-        """A Metric's. Returns the calls that it has made of it."""
+        """Buffer the step value of a Metric or of `over_epoch`, one call per entry, and return their signatures."""
         added = []
         if key.on_step and step_value is not None:
             for keys, tensor, whole in expand(key, step_value):
@@ -381,7 +393,7 @@ class Capture:
 
 
 class SideCapture(Capture):
-    """Takes a copy of each call that stock has accepted. Stock has the last word, so it refuses nothing."""
+    """Records a copy of each call that stock has accepted, for audit mode. It refuses no call, as stock decides."""
 
     replaces_stock = False
     is_on = True

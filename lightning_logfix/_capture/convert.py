@@ -9,7 +9,7 @@ from lightning_logfix._model.values import Number
 
 
 class BadArgument(Exception):
-    """What is wrong with an argument, and the type of exception that stock raises for it."""
+    """An argument of `self.log` is invalid. `kind` is the type of exception that stock raises for it."""
 
     def __init__(self, kind: type[Exception], problem: str) -> None:
         super().__init__(problem)
@@ -17,6 +17,7 @@ class BadArgument(Exception):
 
 
 def plain_value(name: str, value: object, on_cpu: bool, traced: bool) -> Tensor | Number:
+    """Return a logged value as a 0-dim tensor or a Python number, or raise `BadArgument`."""
     if isinstance(value, Tensor):
         if value.numel() != 1:
             problem = not_scalar(value.shape, f"self.log({name!r}, value.mean())")
@@ -31,6 +32,7 @@ def plain_value(name: str, value: object, on_cpu: bool, traced: bool) -> Tensor 
 
 
 def plain_size(size: object, on_cpu: bool) -> Tensor | Number | None:
+    """Return a `batch_size` as a 0-dim tensor, a Python number or None, or raise `BadArgument`."""
     if size is None:
         return None
     if isinstance(size, Tensor) and size.numel() == 1:
@@ -43,6 +45,7 @@ def plain_size(size: object, on_cpu: bool) -> Tensor | Number | None:
 
 
 def not_scalar(shape: Size, example: str) -> str:
+    """Return the error text for a tensor that is empty or has several elements."""
     if 0 in shape:
         return f"the tensor of shape {tuple(shape)} is empty, but must have a single element. Skip an empty selection."
     return (

@@ -1,4 +1,4 @@
-"""`self.log` calls that were recorded into a CUDA graph. A replay of the graph runs no Python."""
+"""Repeats the `self.log` calls that were recorded into a CUDA graph, since a replay of the graph runs no Python."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ RawCall = tuple[Any, ...]  # the fields of `Arguments`, as the user passed them
 
 @dynamo.eager
 def is_recording() -> bool:
+    """Tell whether the current CUDA stream is being captured into a graph."""
     return torch.cuda.is_current_stream_capturing()
 
 
@@ -22,11 +23,14 @@ class _Recorded(NamedTuple):
     call: RawCall
     value: object  # a copy
     batch_size: object
-    original: object  # tells a buffer from a sample
+    original: object  # shares the logged tensor's memory, by which a buffer is recognized
 
 
 class RecordedCalls:
-    """Each replay fills the copies that were made while recording. They are logged after each batch, as stock's are."""
+    """The calls made while a CUDA graph was recorded, with copies of their values.
+
+    Each replay refills the copies. They are logged after each batch, as stock's are.
+    """
 
     def __init__(self) -> None:
         self.calls: dict[tuple[str, str], list[_Recorded]] = {}  # by hook and name
@@ -46,7 +50,10 @@ class RecordedCalls:
         self._in_batch.add((hook, name))
 
     def log_again(self, log: Callable[[RawCall, object, object, object], None], logged: set[tuple[str, str]]) -> None:
-        """`logged` has the hook and name of the calls that Python has made in this batch."""
+        """Pass the recorded calls to `log`, except those that Python has made in this batch.
+
+        `logged` has the hook and name of the latter.
+        """
         self._in_batch.clear()
         for site, calls in self.calls.items():
             if site not in logged:
@@ -55,5 +62,8 @@ class RecordedCalls:
 
 
 def _alias(value: object) -> object:
-    """A new object on the same memory. Each replay refills one tensor, and that does not make it state."""
+    """Return a new tensor object on the same memory, or None if the value is not a tensor.
+
+    Each replay refills one tensor. Logged as the same object, it would be taken for running state.
+    """
     return value.detach() if isinstance(value, Tensor) else None

@@ -11,7 +11,10 @@ _ATTRIBUTE, OWNER = 11, 13  # places in `Arguments`
 
 
 def split(call: RawCall, value: Any) -> list[tuple[RawCall, Any]]:
-    """Each with its value: "losses" and {"a": x} give "losses/a" and x. Dynamo can trace this."""
+    """Return a (call, value) pair for each entry of a dict value, or the call itself for any other value.
+
+    "losses" with {"a": x} gives "losses/a" with x. Dynamo can trace this.
+    """
     if not (has_entries(value) and isinstance(call[1], str)):
         return [(call, value)]
     hook, name, attribute = call[0], call[1], call[_ATTRIBUTE]
@@ -27,4 +30,5 @@ def split(call: RawCall, value: Any) -> list[tuple[RawCall, Any]]:
 
 
 def has_entries(value: object) -> bool:
+    """Tell whether a logged value is a mapping or a `MetricCollection`."""
     return isinstance(value, (Mapping, MetricCollection))  # older Dynamos cannot trace a union

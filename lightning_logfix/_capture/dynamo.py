@@ -16,7 +16,7 @@ set_grad_enabled = torch._C._set_grad_enabled  # the public one builds a context
 
 
 def with_changing_ints(function: F) -> F:
-    """While the function is traced, an int from a module, such as `global_step`, may turn dynamic.
+    """Let Dynamo treat a module's ints, such as `global_step`, as dynamic while it traces the function.
 
     Otherwise each of its values is a new graph. Older releases of torch have no such switch.
     """
@@ -32,19 +32,22 @@ def with_changing_ints(function: F) -> F:
 
 
 def never_compiled(function: F) -> F:
-    """Dynamo may inline the function, but after a graph break it runs as plain Python, at no cost per call."""
+    """Keep Dynamo from compiling the function on its own, at no cost per call.
+
+    Dynamo may still inline it, but after a graph break it runs as plain Python.
+    """
     eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined, unused-ignore]
     return function
 
 
 def eager(function: F) -> F:
-    """Neither the function nor anything it calls is compiled."""
+    """Keep Dynamo from compiling the function and anything that it calls."""
     return torch._dynamo.disable(function)
 
 
 @torch._dynamo.assume_constant_result  # type: ignore[untyped-decorator]
 def is_first_in_graph() -> bool:
-    """True for the first call in each graph. It runs while tracing, and its answer is compiled in."""
+    """Tell whether this is the first call in the graph being traced. The answer is compiled into the graph."""
     context: object = TracingContext.get()
     if context is None:  # torch 2.0
         return True

@@ -19,13 +19,14 @@ class Overrides:
         self._by_name: dict[str, dict[str, object]] = {}
 
     def of(self, name: str) -> dict[str, object]:
-        """The arguments that are set for this name; later patterns win."""
+        """Return the arguments that `keys=` sets for this name; later patterns win."""
         if name not in self._by_name:
             matches = [given for pattern, given in self._patterns.items() if fnmatchcase(name, pattern)]
             self._by_name[name] = {argument: value for given in matches for argument, value in given.items()}
         return self._by_name[name]
 
     def warn_of_unused(self, names: set[str]) -> None:
+        """Warn of each pattern that matches none of the logged names."""
         for pattern in self._patterns:
             if names and not any(fnmatchcase(name, pattern) for name in names):
                 hint = f"The nearest names are {nearest(pattern.strip('*'), names, 3)}."

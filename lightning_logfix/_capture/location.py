@@ -12,7 +12,7 @@ _PROGRAMS = "lightning_logfix._regression."
 
 
 def caller(module: object) -> Location | None:
-    """The user's frame that called `log` or `log_dict`, above any override with its helpers and decorators."""
+    """Return the user's line that called `log` or `log_dict`, above any override with its helpers and decorators."""
     # By id, because a code object that Dynamo has rewritten may not be hashable.
     logs = [getattr(type(module), name) for name in ("log", "log_dict")]
     logs += [entry for log in logs for entry in (type(log).__call__, getattr(log, "_self_wrapper", None))]  # proxies
@@ -30,9 +30,10 @@ def caller(module: object) -> Location | None:
 
 
 def search(module: object, hook: str, name: str) -> Location | None:
-    """The call that logs this name, for a compiled graph, which leaves no frame. Else the hook's first line.
+    """Find the call that logs this name in the source, or else return the hook's first line.
 
-    Among equally likely calls, one in the hook comes first, and then one in another method of the module.
+    This serves compiled graphs, which leave no stack frame. Among equally likely calls, one in the hook comes first,
+    and then one in another method of the module.
     """
     if (own := _code_of(getattr(type(module), hook, None))) is None:
         return None
@@ -49,7 +50,7 @@ def search(module: object, hook: str, name: str) -> Location | None:
 
 
 def first_return(module: object, hook: str) -> Location | None:
-    """The first line of a hook that returns a value, or else its first line."""
+    """Find a hook's first line that returns a value, or else its first line."""
     if (code := _code_of(getattr(type(module), hook, None))) is None:
         return None
     lines = dict(enumerate(file.lines, 1)) if (file := calls.read(code.co_filename)) else {}

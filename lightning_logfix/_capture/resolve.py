@@ -46,7 +46,7 @@ class LoggingModule(Protocol):
 
     @property
     def steps_over_iterator(self) -> bool:
-        """`training_step` takes `dataloader_iter`."""
+        """Whether `training_step` takes `dataloader_iter`."""
 
     def has_logger(self) -> bool: ...
     def logging_levels(self, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]: ...
@@ -58,7 +58,10 @@ class LoggingModule(Protocol):
 
 
 class Arguments(NamedTuple):
-    """A call without its value and `batch_size`. The hot path passes a plain tuple in this order."""
+    """The arguments of a `self.log` call, but for the value and `batch_size`.
+
+    The fast path passes a plain tuple in this order.
+    """
 
     hook: str
     name: str
@@ -77,6 +80,7 @@ class Arguments(NamedTuple):
     whole: str | None = None  # for an entry of a dict, the name that the dict was logged under
 
     def for_over_epoch(self) -> "Arguments":
+        """Return a copy whose `on_step` and `on_epoch` have the defaults of `over_epoch`."""
         on_step, on_epoch = levels(self.on_step, self.on_epoch)
         return self._replace(on_step=on_step, on_epoch=on_epoch)
 
@@ -103,6 +107,7 @@ class Resolver:
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
 
     def key(self, call: Arguments, metric: Metric | type[OverEpoch] | None, training: bool, loader: int | None) -> Key:
+        """Check a call and return its key, which is added to the key table if it is new."""
         module, written = self._module, call
         if overrides := self.overrides.of(call.name):
             call = Arguments._make(overrides.get(name, given) for name, given in call._asdict().items())
@@ -166,7 +171,7 @@ class Resolver:
         return known
 
     def _winner_over(self, key: Key) -> Key | None:
-        """The key that keeps a nested module from having this name."""
+        """Return the key that keeps a nested module from using this name, or None if the name is free."""
         if key.root in self._keys.shadowed:
             return key
         if not {AXIS, "epoch"}.isdisjoint((key.name, key.step_tag, key.epoch_tag)):
@@ -174,7 +179,7 @@ class Resolver:
         return self._keys.rival_of(key)
 
     def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> list[str]:
-        """Note and return the overrides that change what the call means."""
+        """Report the `keys=` overrides that change what the call means, and return their names."""
         if not overrides:
             return []
         was = call._asdict() | {"reduce_fx": reduction_name(call.reduce_fx), "logger": call.logger is not False}
@@ -189,7 +194,7 @@ class Resolver:
         return changed
 
     def adopt(self, children: list[Key]) -> None:
-        """Enter the keys of an expanded Metric result."""
+        """Add the keys for the entries of a Metric's vector or dict result to the key table."""
         for key in children:
             if key.id not in self._keys.local and key.root not in self._keys.shadowed:
                 self._keys.add(key)
@@ -229,7 +234,7 @@ class Resolver:
         return self._attributes[id(metric)]
 
     def as_metrics_result(self, name: str, value: object) -> str | None:
-        """Says what to log in place of a refused vector, if a Metric of the module has returned it."""
+        """Return advice on what to log in place of a refused vector, if it is the result of a Metric; else None."""
         if not (isinstance(value, Tensor) and value.squeeze().ndim == 1 and value.numel()):
             return None
         for path, metric in self._module.metrics().items():
@@ -243,6 +248,7 @@ class Resolver:
         return None
 
     def locate(self, call: Arguments) -> Location | None:
+        """Find the user's line that made the call."""
         module = self._module.nested.at(call.owner) if call.owner else self._module.module
         if self.has_frames:
             return location.caller(module or self._module.module)
@@ -250,16 +256,21 @@ class Resolver:
         return location.search(module, hook, name)
 
     def misuse(self, call: Arguments, problem: str) -> Exception:
+        """Build Lightning's `MisconfigurationException` for a call; see `refusal`."""
         return self.refusal(self._module.misconfiguration, call, problem)
 
     def refusal(self, kind: type[Exception], call: Arguments, problem: str) -> Exception:
+        """Build an exception that names the key, the hook, the user's line and the problem."""
         hook = f" in `{call.hook}`" if call.hook else ""
         place = self.locate(call)
         return kind(f"`self.log({call.name!r}, ...)`{hook}{f' ({place})' if place else ''}: {problem}")
 
 
 def signature_of(key: Key, dtype: torch.dtype | None, value: object, size: object) -> CallSignature:
-    """Also notes on the key the dtypes that stock would publish. A dtype of None is a Python number."""
+    """Build a call's `CallSignature`, and note on the key the dtypes that stock would publish.
+
+    A `dtype` of None stands for a Python number.
+    """
     default = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
     step = dtype if key.metric is not None or dtype in (torch.float32, torch.float64) else default
     if key.reduction == "cumsum":  # a total soon outgrows float32
@@ -275,6 +286,7 @@ def signature_of(key: Key, dtype: torch.dtype | None, value: object, size: objec
 
 
 def check_function(resolver: Resolver, call: Arguments, value: OverEpoch) -> None:
+    """Raise `TypeError` if the first argument of `over_epoch` is not callable."""
     if not callable(value.function):
         problem = f"`over_epoch` got a {type(value.function).__name__} where the function goes."
         raise resolver.refusal(TypeError, call, f"{problem} Write `over_epoch(f, y, preds)`, and do not call `f`.")

@@ -1,4 +1,7 @@
-"""Notes what a logged tensor is: state that something holds, or a result with a gradient. The reducer decides."""
+"""Notes whether a logged tensor is running state, such as a buffer or a Metric's result, or has a gradient.
+
+Under gradient accumulation, `_reduce/steps.py` uses this to choose between the micro-batches' mean and the last value.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,10 +16,10 @@ from lightning_logfix._model.batches import CallSignature
 
 
 class Holder(NamedTuple):
-    """A buffer or a Metric."""
+    """A buffer or a Metric: something that keeps a value from one batch to the next."""
 
     value: Callable[[], object]  # what it holds now, or has last computed
-    updates: Callable[[], int] = int  # since a Metric's last reset, or 0
+    updates: Callable[[], int] = int  # a Metric's number of updates since its last reset; 0 for a buffer
 
 
 class _Site:
@@ -30,12 +33,12 @@ class _Site:
         self.batch = -1
         self.updates = self.updates_before = 0
         self.last: weakref.ref[Tensor] | None = None  # weak, or a loss would keep its graph alive
-        self.before: weakref.ref[Tensor] | None = None  # in an earlier batch
+        self.before: weakref.ref[Tensor] | None = None  # what `last` was when this batch began
         self.version = 0
 
 
 class StateWatch:
-    """Goes by the identity of the tensors, and never reads their values."""
+    """Recognizes logged tensors that are running state. It goes by their identity, and never reads their values."""
 
     def __init__(self, holders: Callable[[], list[Holder]]) -> None:
         self._holders = holders
@@ -44,7 +47,7 @@ class StateWatch:
 
     @dynamo.eager
     def signature_for(self, signature: CallSignature, value: object) -> CallSignature:
-        """The call's signature, or its variant for state or for a gradient."""
+        """Return the call's signature, or a variant that marks the value as state or as having a gradient."""
         if not (signature.key.on_step and isinstance(value, Tensor)):
             return signature
         site = self._sites.get(signature)

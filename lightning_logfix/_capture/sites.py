@@ -1,4 +1,4 @@
-"""What is remembered of each `self.log` call site, so that its later calls need no checks."""
+"""Caches what is known of each `self.log` call site, so that its later calls need no checks."""
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -22,7 +22,10 @@ class Sites:
 
 
 def metric_site(raw: RawCall, metric: Metric, step_value: object) -> tuple[object, ...] | None:
-    """What a later call must share to be logged the same way; None unless the step value is a scalar or absent."""
+    """Return the cache key for a call that logs a Metric.
+
+    It is None if the step value is neither a scalar tensor nor absent, or if an argument cannot be hashed.
+    """
     if step_value is not None and not (type(step_value) is Tensor and not step_value.ndim):
         return None
     site = raw, id(metric), getattr(step_value, "dtype", None)

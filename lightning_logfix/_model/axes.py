@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Axes:
-    """Outlives a run: it is kept for the Trainer, and in checkpoints."""
+    """Remembers each tag's last x, and chooses the next. It outlives a run, with the Trainer and in checkpoints."""
 
     steps: dict[str, int] = field(default_factory=dict)  # each tag's last x on the step axis
     epochs: dict[str, int] = field(default_factory=dict)  # and on the epoch axis
@@ -19,12 +19,12 @@ class Axes:
         vars(self).update(vars(other))
 
     def use(self, unit: str) -> None:
-        """An x in another unit says nothing about where a curve may go on."""
+        """Set the unit of the step axis. A new unit resets each tag's last x, which means nothing in that unit."""
         if unit != self.unit:
             self.unit, self.steps = unit, dict.fromkeys(self.steps, -1)
 
     def on_steps(self, tags: Iterable[str], x: int, gap: int = 0) -> dict[int, list[str]]:
-        """Place tags at `x`. One that another stage has moved further goes `gap` past that."""
+        """Place tags on the step axis, and return them by x. A tag goes at `x`, but at least `gap` past its last."""
         placed: dict[int, list[str]] = {}
         for tag in tags:
             at = self.steps[tag] = max(x, self.steps[tag] + gap) if tag in self.steps else x
@@ -32,7 +32,10 @@ class Axes:
         return placed
 
     def after_fit(self, tag: str, epoch: int, by_epoch: bool) -> int | None:
-        """A value from outside the fit's epochs stays on the step axis, unless its tag or `by_epoch` says otherwise."""
+        """Place a value from outside the fit's epochs: return its epoch, or None for the step axis.
+
+        It stays on the step axis unless `by_epoch` is set, or its tag is on the epoch axis already.
+        """
         return self.on_epochs(tag, epoch, "alone", in_fit=False) if by_epoch or tag in self.epochs else None
 
     def on_epochs(self, tag: str, epoch: int, owner: str, in_fit: bool) -> int | None:

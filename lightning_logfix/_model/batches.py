@@ -29,11 +29,11 @@ class CallSignature:
     # The tensor is state, not a sample: a buffer or a Metric holds it, or the last batch logged the same object.
     # "restarted" is the result of a Metric that has been reset since the last batch.
     state: Literal["held", "restarted", "repeated"] | None = None
-    has_gradient: bool = False  # so it comes from this batch. Noted only under accumulation.
+    has_gradient: bool = False  # then it was computed in this batch. Noted only under accumulation.
 
 
 class Call(NamedTuple):
-    """Where one call of a batch left its value and its `batch_size`."""
+    """One call of a batch, with the places of its value and its `batch_size` in the `BatchValues`."""
 
     signature: CallSignature
     at: int  # in the row if the value is on the device, else in the numbers
@@ -41,7 +41,10 @@ class Call(NamedTuple):
 
 
 class Layout:
-    """The calls of a batch. The row has a place for each value, then one for each size if any is a tensor."""
+    """The sequence of calls in a batch, shared by all batches that make the same calls.
+
+    A batch's device row has a place for each value, then one for each size if any is a tensor.
+    """
 
     def __init__(self, signatures: Sequence[CallSignature]) -> None:
         self.calls = [Call(s, at, at + len(signatures) * (s.sizing == "tensor")) for at, s in enumerate(signatures)]
@@ -55,7 +58,10 @@ class Layout:
 
 @dataclass(eq=False, slots=True)
 class Verdicts:
-    """Whether a step keeps its last value, for the keys of which only the values can tell."""
+    """Says for each key whether an accumulated step keeps its last value, as for a counter, or reduces them all.
+
+    It has only the keys that are judged by their values; see `_reduce/sample_or_counter.py`.
+    """
 
     on_host: dict[Key, bool]
     places: dict[Key, int]  # of the other keys, in the row
@@ -78,13 +84,13 @@ class Verdicts:
         self._host = values
 
     def keeps_last(self, key: Key) -> bool:
-        """The row must have been fetched."""
+        """Tell whether the step keeps this key's last value. The row must have been fetched."""
         return bool(self._host[self.places[key]]) if key in self.places else self.on_host.get(key, False)
 
 
 @dataclass(eq=False, slots=True)
 class BatchValues:
-    """What one batch or hook logged. Reading `callback_metrics` in mid-batch splits a batch into several."""
+    """The values that one batch or hook logged. Reading `callback_metrics` in mid-batch splits a batch in several."""
 
     layout: Layout
     row: Tensor | None
@@ -104,11 +110,11 @@ class BatchValues:
         self._host = values
 
     def value(self, call: Call) -> Number:
-        """A call's value; the row must have been fetched."""
+        """Return a call's value. The row must have been fetched."""
         return self._host[call.at] if call.signature.on_device else self.numbers[call.at]
 
     def step_weight(self, call: Call) -> Number:
-        """The explicit `batch_size`, else 1; the row must have been fetched."""
+        """Return a call's explicit `batch_size`, or else 1. The row must have been fetched."""
         if call.signature.sizing == "implicit":
             return 1
         return self.sizes[call.size_at] if call.signature.sizing == "number" else self._host[call.size_at]

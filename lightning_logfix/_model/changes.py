@@ -1,4 +1,4 @@
-"""What fix mode has done differently from stock."""
+"""Records what fix mode has done differently from stock."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -59,7 +59,7 @@ class ChangeLog:
         self.of_run[name, kind] = self._store[name, kind] = Change(name, reason)
 
     def adopt(self, changes: Changes) -> None:
-        """Rank 0's, since the loggers get its values."""
+        """Replace this run's changes with rank 0's, since the loggers get its values."""
         for slot in self.of_run.keys() - changes.keys():
             del self._store[slot]
         self.of_run = dict(changes)

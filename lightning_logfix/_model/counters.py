@@ -11,13 +11,16 @@ Place = tuple[int, int]  # a dataloader and a step, as in `StepValue`
 
 
 def counter_name(key: Key) -> str:
-    """Without the hook, so that a total survives a resume with code that logs it elsewhere."""
+    """Return the name of a key's counter.
+
+    It omits the hook, so that a total survives a resume with code that logs it elsewhere.
+    """
     return f"{'train' if key.training else 'eval'}:{key.tag}" + f"@{key.owner}" * bool(key.owner)
 
 
 @dataclass
 class Counter:
-    """One rank's value of one such number, after each step that may still be written."""
+    """One rank's counter, with its value after each step that may still be written."""
 
     merge: str | None  # the reduction over ranks, if it is synced
     group: list[int] | None = None
@@ -29,7 +32,7 @@ class Counter:
     added: Number = 0
 
     def at(self, place: Place | None = None) -> Number | None:
-        """The value after that step, or the newest."""
+        """Return the value after the step at `place`, or the newest."""
         count = len(self.places) if place is None else bisect_right(self.places, place)
         return self.values[count - 1] if count else self.start
 
@@ -41,7 +44,7 @@ class Counter:
             self.values.append(value)
 
     def since(self, place: Place | None = (-1, -1)) -> "Counter":
-        """A copy without the steps up to that one, or with None without any."""
+        """Return a copy with only the steps after `place`: by default all, and with None only the newest value."""
         count = len(self.places) if place is None else bisect_right(self.places, place)
         kept = self.places[count:], self.values[count:]
         return Counter(self.merge, self.group, self.at(place), *kept, self.occasion, self.added)

@@ -69,14 +69,14 @@ _KINDS = {kind.__name__: kind for kind in get_args(Edit)}
 
 
 class Fix(NamedTuple):
-    """What to do about a finding: edits where they are small and sure, and else a sentence."""
+    """The remedy for a finding: edits where they are small and sure, and else a sentence of advice."""
 
     edits: tuple[Edit, ...] = ()
     advice: str = ""
 
 
 def add_logfix(note: str) -> SetOption:
-    """The edit that turns fix mode on."""
+    """Return the edit that turns fix mode on."""
     return SetOption("Trainer", "callbacks", "[LogFix()]", note)
 
 
@@ -84,7 +84,7 @@ FIX_MODE = Fix((add_logfix("or LOGFIX=fix"),))
 
 
 def target_of(edit: Edit) -> object:
-    """The call or the `keys=` entry that an edit changes. Fixes with one target must be printed as one."""
+    """Return the call or the `keys=` entry that an edit changes. Fixes with one target must be printed as one."""
     if isinstance(edit, SetArgument):
         return edit.file, edit.call
     return edit.pattern if isinstance(edit, OverrideKey) else None
@@ -102,7 +102,7 @@ def contradict(edit: Edit, other: Edit) -> bool:
 
 
 def to_plain(edits: Iterable[Edit]) -> list[tuple[Any, ...]]:
-    """The edits as tuples, for a pickle."""
+    """Convert the edits to tuples, for a pickle."""
     return [(type(edit).__name__, *astuple(edit)) for edit in edits]
 
 

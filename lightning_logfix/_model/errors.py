@@ -1,4 +1,4 @@
-"""LogFix's own exception and warning."""
+"""LogFix's own exception and warning, and the helpers that issue and word them."""
 
 import difflib
 import logging
@@ -30,7 +30,7 @@ class LogFixWarning(UserWarning):
 
 
 def warn(message: str, never_raise: bool = False, at: Location | None = None) -> None:
-    """It points at the user's line: `at`, or else the nearest one in the stack.
+    """Issue a `LogFixWarning` that points at the user's line: `at`, or else the nearest one in the stack.
 
     With `never_raise`, a filter that turns warnings into errors cannot end the run or hide another error.
     """
@@ -49,7 +49,10 @@ def warn(message: str, never_raise: bool = False, at: Location | None = None) ->
 
 @contextmanager
 def _own_line() -> Iterator[None]:
-    """A tqdm bar leaves the cursor at its end, so it is wiped, and drawn again below. Rich does that by itself."""
+    """Give the block's output a line of its own, by wiping any tqdm bar and drawing it again below.
+
+    A tqdm bar leaves the cursor at its end. Rich makes room by itself.
+    """
     with tqdm.external_write_mode(sys.stderr, nolock=True):
         with suppress(AttributeError, OSError, ValueError):  # there is none, or it is closed
             sys.stdout.flush()
@@ -57,18 +60,22 @@ def _own_line() -> Iterator[None]:
 
 
 def is_users(frame: FrameType) -> bool:
+    """Tell whether a stack frame is the user's code, and not that of LogFix, Lightning, torch or their helpers."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS
 
 
 def report_fault(message: str) -> None:
-    """LogFix itself is at fault, and the run goes on. The traceback goes to the Python logger "lightning_logfix"."""
+    """Warn of an error in LogFix itself, and go on. The traceback goes to the Python logger "lightning_logfix"."""
     logging.getLogger("lightning_logfix").debug(message, exc_info=True)
     warn(message, never_raise=True)
 
 
 @contextmanager
 def contained(purpose: str) -> Iterator[None]:
-    """For LogFix's extras, which must not end a run, and for work after an error, which must not hide it."""
+    """Turn an exception in the block into a warning that LogFix could not do `purpose`.
+
+    It is for LogFix's extras, which must not end a run, and for work after an error, which must not hide it.
+    """
     try:
         yield
     except Exception as error:
@@ -76,7 +83,7 @@ def contained(purpose: str) -> Iterator[None]:
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
-    """The choices most like `word`, quoted for a message."""
+    """Return the `count` choices most like `word`, quoted for a message."""
     matchers = {choice: difflib.SequenceMatcher(None, choice, word) for choice in choices}
     # `quick_ratio` ignores the letters' order, so it sees through two that were swapped.
     ranked = sorted(matchers, key=lambda choice: -matchers[choice].ratio() - matchers[choice].quick_ratio())

@@ -1,4 +1,4 @@
-"""What the audit hears of a run, in the order in which it happens."""
+"""The events that a run sends to the audit's rules, roughly in the order in which they happen."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ class LoggedMetric(NamedTuple):
 
 
 class PaddingFound(NamedTuple):
-    """What is known of an evaluation's repeated samples, before its epoch ends."""
+    """An evaluation's repeated samples are known. It comes before the evaluation's epoch ends."""
 
     counted_twice: Mapping[int, Padding]  # by dataloader
     is_in_outputs: bool = False  # what the hooks have kept or gathered has a repeat
@@ -37,7 +37,7 @@ class BatchesStarted(NamedTuple):
 
 
 class ValueLogged(NamedTuple):
-    """The first value from a batch-level call site, or any value from an epoch-level hook."""
+    """A value was logged: the first from a batch-level call site, or any from an epoch-level hook."""
 
     at: LoopPosition
     key: Key
@@ -55,7 +55,7 @@ class MetricLogged(NamedTuple):
 
 
 class BatchEnded(NamedTuple):
-    """Sent only while a rule sets `watches_batches`. A rule may not read the device here."""
+    """A batch has ended. Sent only while a rule sets `watches_batches`. A rule may not read the device here."""
 
     training: bool
     batch_idx: int
@@ -71,7 +71,7 @@ class StepEnded(NamedTuple):
 
 
 class StepsWritten(NamedTuple):
-    """A training write. In audit mode these are this rank's values, as fix mode would have them."""
+    """Training step values were written. In audit mode they are this rank's, as fix mode would have them."""
 
     at: LoopPosition
     values: Sequence[StepValue]
@@ -116,7 +116,7 @@ class ValidationStarted(NamedTuple):
 
 
 class BatchesEnded(NamedTuple):
-    """The last batch of what `BatchesStarted` began has ended."""
+    """The last batch of a training epoch, or of an evaluation's dataloader, has ended."""
 
     at: LoopPosition
     loader: int | None
@@ -124,7 +124,7 @@ class BatchesEnded(NamedTuple):
 
 
 class MetricsRead(NamedTuple):
-    """The callbacks' `on_train_epoch_end` has run, and the module's follows."""
+    """Callbacks have read these values in `on_train_epoch_end`. The module's own hook runs next."""
 
     reads: Sequence[MetricRead]
 
@@ -137,7 +137,7 @@ class EpochHooksEnded(NamedTuple):
 
 
 class MonitorsRun(NamedTuple):
-    """The monitors are about to judge."""
+    """Checkpoints, early stopping or plateau schedulers are about to read their monitored values."""
 
     at: LoopPosition
     when: When
@@ -155,6 +155,7 @@ class EpochEnded(NamedTuple):
     mends: frozenset[tuple[str, Kind]]  # what fix mode has mended, by key id
 
     def has_mended(self, key: Key, *kinds: Kind) -> bool:
+        """Tell whether fix mode has corrected the key in one of these ways."""
         return any((key.root, kind) in self.mends for kind in kinds)
 
 
@@ -167,13 +168,13 @@ class RankTotals(NamedTuple):
     mesh: Mesh
 
     def of(self, key: Key) -> list[Total]:
-        """The totals of the data-parallel ranks that have the key."""
+        """Return the totals of the data-parallel ranks that have the key."""
         ranks = self.mesh.one_of_each(rank for rank, totals in enumerate(self.by_rank) if key.id in totals)
         return [self.by_rank[rank][key.id] for rank in ranks]
 
 
 class EvaluationEnded(NamedTuple):
-    """The evaluation's Metrics have been reset."""
+    """An evaluation is over, and its Metrics have been reset."""
 
     at: LoopPosition
 
@@ -187,7 +188,7 @@ class KeyShadowed(NamedTuple):
 
 
 class AxisFault(NamedTuple):
-    """The key that `x_axis` names gives no good x."""
+    """The key that `x_axis` names is missing, or has a value that cannot serve as x."""
 
     kind: Literal["missing", "falls", "fraction", "unusable"]
     step: int

@@ -1,4 +1,4 @@
-"""What the audit and `verify` report."""
+"""The findings that the audit and `verify` report."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +50,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Revision:
-    """What a measurement changes in a run's findings."""
+    """The findings of a run that `verify` withdraws, and those that it adds."""
 
     withdrawn: list[Finding] = field(default_factory=list)
     added: list[Finding] = field(default_factory=list)

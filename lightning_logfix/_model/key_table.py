@@ -20,6 +20,7 @@ class _NameIndex:
             self._by_name.setdefault(name, {})[key.id] = key
 
     def sharing_with(self, key: Key) -> list[Key]:
+        """Return the keys that share a name with this one."""
         names = (*_names(key), *_starts(key), *[f"{key.name}/"] * (key.metric is not None))
         found = {other.id: other for name in names for other in self._by_name.get(name, {}).values()}
         return [other for other in found.values() if other.shares_a_name_with(key)]
@@ -67,6 +68,7 @@ class KeyTable:
         return self._all.get(key_id) or self._expired[key_id]
 
     def add(self, key: Key) -> None:
+        """Enter a key that this rank has logged, and queue it to be sent to the other ranks."""
         self.local[key.id] = self._all[key.id] = key
         self._unshared.append(key)
         self.on_added(key)
@@ -89,13 +91,13 @@ class KeyTable:
                 self.shadow(nested, key)
 
     def rival_of(self, key: Key, among: Iterable[Key] | None = None) -> Key | None:
-        """The key of another module that has this nested one's name. The outer module's comes first."""
+        """Return the key of another module that has this nested one's name, or None. The outer module's is first."""
         among = (other for other in self._names.sharing_with(key) if other.id in self._all) if among is None else among
         rivals = (k for k in among if k.owner != key.owner and not k.is_muted and k.shares_a_name_with(key))
         return min(rivals, key=lambda rival: bool(rival.owner), default=None)
 
     def shadow(self, key: Key, winner: Key) -> None:
-        """Leave a nested module's key out for the rest of the run."""
+        """Leave a nested module's key out for the rest of the run, because `winner` has its name."""
         is_news, was_entered = key.root not in self.shadowed, self._nested.pop(key.root, None) is not None
         self.shadowed.add(key.root)
         for known in (key, *self):
@@ -107,7 +109,7 @@ class KeyTable:
             self.on_shadowed(key, winner, was_entered)
 
     def is_logged(self, key_id: str) -> bool:
-        """In this run, by any rank, as far as they have told each other."""
+        """Tell whether any rank has logged the key in this run, as far as the ranks have told each other."""
         return key_id in self.local or key_id in self.agreed
 
     def expire(self, key: Key) -> None:
@@ -118,15 +120,19 @@ class KeyTable:
             self._nested.pop(key.id, None)
 
     def listed_and(self, ids: Iterable[str]) -> list[Key]:
-        """The listed keys, and the expired ones among these."""
+        """Return the listed keys, and the expired ones among these ids."""
         return [*self, *(self._expired[i] for i in dict.fromkeys(ids) if i in self._expired and i not in self._all)]
 
     def take_unshared(self) -> list[Key]:
+        """Return the keys added since the last call, which the other ranks have yet to get."""
         keys, self._unshared = self._unshared, []
         return keys
 
     def agree(self, by_rank: list[list[Key]]) -> None:
-        """All ranks see the same new keys, so they reach the same table and the same conflicts."""
+        """Enter each rank's new keys, and note those that the ranks reduce in different ways.
+
+        All ranks see the same new keys, so they reach the same table and the same conflicts.
+        """
         for rank, keys in enumerate(by_rank):
             for key in keys:
                 # Copied, because `remember` may mute it, and an agreed key must be the same on all ranks.
@@ -145,7 +151,10 @@ class KeyTable:
             self.agreements += 1
 
     def _agree_on_shadows(self) -> None:
-        """Only agreed keys count here, so all ranks decide alike. Of two nested ones, the later gives way."""
+        """Leave out the nested modules' keys whose name is taken. Of two nested ones, the later gives way.
+
+        Only agreed keys count here, so all ranks decide alike.
+        """
         nested = [key for key in self.agreed.values() if key.owner and not key.is_muted]
         names = _NameIndex(self.agreed.values() if nested else ())
         for key in reversed(nested):
@@ -153,14 +162,17 @@ class KeyTable:
                 self.shadow(key, winner)
 
     def members(self, key: Key, world_size: int) -> Sequence[int]:
-        """The ranks whose values merge with this rank's, if the key crosses ranks."""
+        """Return the ranks whose values merge with this rank's, if the key crosses ranks."""
         group = self._groups.get(key.id, key.group)
         if group is None:
             return range(world_size)
         return group if self.rank in group else [self.rank]
 
     def leaves_copies_out(self, key: Key) -> bool:
-        """It is a sum over ranks of which some share their batches. No other reduction minds a copy."""
+        """Tell whether the key is a sum over ranks that share batches, so that equal values must count once.
+
+        No other reduction is changed by a copy.
+        """
         return self.mesh.shares_batches and key.reduction in SUMS and self._groups.get(key.id, key.group) is None
 
     def _account(self, first: Key, other: Key, rank: int) -> str:

@@ -1,4 +1,4 @@
-"""What a `self.log` call site means, worked out once."""
+"""Defines `Key`, which holds what a `self.log` call site means: its names, its reduction and where its values go."""
 
 from __future__ import annotations
 
@@ -78,24 +78,27 @@ class Key:
         return {self.tag, self.epoch_tag} if self.on_epoch else set()
 
     def shares_a_name_with(self, other: Key) -> bool:
-        """With or without suffixes. A Metric's result may yet be split into names below its own."""
+        """Tell whether two keys have a name in common, with or without suffixes.
+
+        A Metric's result may yet be split into names below its own, so those count too.
+        """
         ours, theirs = ({key.name, key.tag, key.step_tag, key.epoch_tag} for key in (self, other))
         pairs = (self, other), (other, self)
         return bool(ours & theirs) or any(a.metric is not None and b.name.startswith(f"{a.name}/") for a, b in pairs)
 
     def mute(self) -> None:
-        """Its values go nowhere, not even those that are on their way."""
+        """Stop the key's values from going anywhere, even those that are already captured."""
         self.is_muted = True
         self.on_step = self.on_epoch = self.logger = self.prog_bar = self.shares_steps = self.is_axis = False
 
     def move_to(self, loader: int | None) -> None:
-        """Its named dataloader has another index now."""
+        """Update the dataloader's index, which can change for a named dataloader."""
         self.loader = loader
         for child in self._children.values():
             child.move_to(loader)
 
     def child(self, part: str) -> Key:
-        """The key of one entry of a Metric's vector or dict result."""
+        """Return the key for one entry of a Metric's vector or dict result."""
         if not part:
             return self
         if part not in self._children:
@@ -105,9 +108,13 @@ class Key:
 
 
 def ends_run(hook: str, run: str | None = None) -> bool:
-    """Without `run`, for a hook in which a key has been accepted."""
+    """Tell whether the hook is one that ends a `run` of this kind, such as `on_train_end` for "fit".
+
+    Without `run` any kind counts, which suits a hook in which a key has already been accepted.
+    """
     return any(hook in hooks for name, hooks in _LAST_HOOKS.items() if run in (name, None))
 
 
 def is_batch_hook(hook: str) -> bool:
+    """Tell whether a hook runs within a batch, and not at the start or end of an epoch or a run."""
     return "batch" in hook or not hook.endswith(("_start", "_end"))

@@ -1,4 +1,4 @@
-"""Frozen facts about the Trainer's loops."""
+"""Plain records of the Trainer's state: its position in the loops, its monitors, and the samples that it repeats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ When = Literal["step", "validation", "epoch"]
 
 
 class LoopPosition(NamedTuple):
-    """Where the Trainer is at one moment."""
+    """The Trainer's stage, epoch and step at one moment."""
 
     stage: StageName = "training"
     fitting: bool = True
@@ -61,7 +61,7 @@ class Monitor(NamedTuple):
 
 
 class FileNaming(NamedTuple):
-    """How a `ModelCheckpoint` names its files."""
+    """The settings by which a `ModelCheckpoint` names its files."""
 
     label: str
     folder: str
@@ -81,7 +81,7 @@ class Destination(NamedTuple):
 
 
 class MetricRead(NamedTuple):
-    """A callback has used, or kept, a value of `callback_metrics` or `logged_metrics`."""
+    """A value of `callback_metrics` or `logged_metrics` that a callback has used or kept."""
 
     name: str
     value: Tensor
@@ -121,20 +121,20 @@ class Padding(NamedTuple):
         return (self.batches - 1) * self.batch_size + self.last_batch_size
 
     def size_of(self, index: int) -> int:
-        """The number of samples in stock's batch."""
+        """Return the number of samples in stock's batch with this index."""
         return self.last_batch_size if index == self.batches - 1 else self.batch_size
 
     def spares(self, metric: str) -> bool:
-        """The Metric at this path, with those inside it, has left the repeat out."""
+        """Tell whether the Metric at this path, with those inside it, has left the repeated sample out."""
         found = [is_spared for path, is_spared in self.spared.items() if f"{path}.".startswith(f"{metric}.")]
         return bool(found) and all(found)
 
 
 @dataclass
 class Repeats:
-    """What has become of the repeated samples in one evaluation, on one rank or on all."""
+    """Records whether an evaluation's repeated samples were left out or counted twice, on one rank or on all."""
 
-    mended: set[int] = field(default_factory=set)  # the dataloaders
+    mended: set[int] = field(default_factory=set)  # the dataloaders whose repeats were left out
     counted_twice: dict[int, Padding] = field(default_factory=dict)
     is_short: bool = False  # a batch has lost a sample
     is_in_outputs: bool = False  # what the hooks have kept has a repeat
@@ -149,9 +149,9 @@ class Repeats:
 
 
 class SaveMoment(NamedTuple):
-    """What was going on when a checkpoint's contents were asked for."""
+    """The circumstances in which a checkpoint's contents were asked for."""
 
     abrupt: bool = False  # a signal handler, another thread or an exception: it can be between any two lines
-    in_handler: bool = False  # the first of those, which the other ranks are likely to be in too
-    in_metric: bool = False  # one of those lines is a Metric's
+    in_handler: bool = False  # in a signal handler, which the other ranks are likely to be in too
+    in_metric: bool = False  # it has interrupted a Metric's code
     before_batch_end: bool = False  # the module's `on_train_batch_end` has yet to run

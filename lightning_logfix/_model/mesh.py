@@ -1,4 +1,4 @@
-"""Which ranks get the same batches, as those of a tensor-parallel group do."""
+"""Describes which ranks get the same batches, as those of a tensor-parallel group do."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,13 +10,16 @@ SAME = 1e-6  # the relative difference up to which a rank's number is a copy of 
 
 @dataclass(frozen=True)
 class Mesh:
-    """`replicas` has each rank's data-parallel rank. Ranks with the same one form a replica of the model."""
+    """Groups the ranks into replicas of the model. The ranks of one replica get the same batches.
+
+    `replicas` has each rank's data-parallel rank.
+    """
 
     replicas: tuple[int, ...] = (0,)
 
     @classmethod
     def data_parallel(cls, ranks: int) -> "Mesh":
-        """Each rank has batches of its own."""
+        """Return the mesh in which each rank has batches of its own."""
         return cls(tuple(range(ranks)))
 
     @cached_property
@@ -29,7 +32,7 @@ class Mesh:
         return self.count < len(self.replicas)
 
     def one_of_each(self, ranks: Iterable[int]) -> list[int]:
-        """For each replica, the first of these ranks that belongs to it."""
+        """Return for each replica the first of these ranks that belongs to it."""
         if not self.shares_batches:
             return sorted(set(ranks))
         first: dict[int, int] = {}
@@ -38,7 +41,7 @@ class Mesh:
         return sorted(first.values())
 
     def without_copies(self, values: Mapping[int, float]) -> list[int]:
-        """The ranks whose value differs from that of the one before it in its replica, and so is their own part."""
+        """Return the ranks whose value is not a copy of that of the rank before them in their replica."""
         last: dict[int, float] = {}
         kept = []
         for rank, value in values.items():
@@ -47,7 +50,7 @@ class Mesh:
         return kept
 
     def previous(self) -> list[int]:
-        """For each rank the one before it in its replica, or itself."""
+        """Return for each rank the one before it in its replica, or itself if it is the first."""
         last: dict[int, int] = {}
         found = []
         for rank, replica in enumerate(self.replicas):
@@ -56,7 +59,7 @@ class Mesh:
         return found
 
     def inherited(self, rank: int, saved: "Mesh") -> list[int]:
-        """The ranks of a checkpoint whose sums this rank takes over, so that no total changes."""
+        """Return the ranks of a checkpoint whose sums this rank takes over, so that no total changes."""
         if saved == self:
             return [rank]
         return saved.one_of_each(range(len(saved.replicas)))[self.replicas[rank] :: self.count]

@@ -1,4 +1,4 @@
-"""What the ranks send to each other."""
+"""The messages that the ranks send to each other."""
 
 from dataclasses import dataclass
 from enum import Enum

@@ -1,4 +1,4 @@
-"""The constructor's options, checked and in plain types."""
+"""The options of `LogFix(...)`, checked and in plain types."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """`LogFix` describes each."""
+    """The arguments of `LogFix`, whose docstring describes each."""
 
     mode: str = "fix"
     epoch_axis: str = "auto"
@@ -47,7 +47,10 @@ class Options:
             raise ValueError(f"LogFix(x_axis={self.x_axis!r}): pass 'step', 'samples' or the name of a logged key.")
 
     def with_gate(self, words: Mapping[str, object]) -> "Options":
-        """The options of a run. `words` are those of `LOGFIX`, whose gate also holds for a LogFix in the code."""
+        """Return a run's options, with `strict` and `verify` settled from these and the `LOGFIX` variable.
+
+        `words` is the parsed variable. Its `strict` and `verify` also hold for a LogFix in the code.
+        """
         strict = self.strict or bool(words.get("strict"))
         said = [bool(verify) for verify in (self.verify, words.get("verify")) if verify is not None]
         return replace(self, strict=strict, verify=any(said) if said else strict)
@@ -62,4 +65,5 @@ class Options:
         return "step" if self.epoch_axis == "auto" and self.x_axis != "step" else self.epoch_axis
 
     def is_x_axis(self, key: Key) -> bool:
+        """Tell whether this is the training key that `x_axis` names."""
         return key.training and self.x_axis in key.tags and self.x_axis not in ("step", "samples")

@@ -14,7 +14,7 @@ Arguments = dict[str, Any]  # keywords by their names, and positional ones by "0
 
 
 def over_epoch(function: Callable[..., object], /, *arguments: object, **keywords: object) -> Any:
-    """A value for `self.log` whose epoch value is `function` of all the epoch's samples.
+    """Make a value for `self.log` whose epoch value is `function` of all the epoch's samples.
 
         self.log("val_f1", over_epoch(f1_score, y, preds, average="macro"))
 
@@ -30,7 +30,7 @@ def over_epoch(function: Callable[..., object], /, *arguments: object, **keyword
 
 
 class OverEpoch:
-    """One batch's call. It holds copies, as the caller may go on to change its data in place."""
+    """The function and arguments of one `over_epoch` call. It copies them, as the caller may change them in place."""
 
     def __init__(self, function: Callable[..., object], given: Arguments) -> None:
         self.function = function
@@ -44,12 +44,12 @@ class OverEpoch:
 
 
 def _versions(given: Arguments) -> dict[str, int]:
-    """Each counts its tensor's changes in place. An inference tensor has no such count."""
+    """Return each tensor's count of changes in place. An inference tensor has no such count."""
     return {s: v._version for s, v in given.items() if isinstance(v, Tensor) and not v.is_inference()}
 
 
 def levels(on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:
-    """`on_step` and `on_epoch`. In every hook, the default is the epoch value alone."""
+    """Fill in the defaults of `on_step` and `on_epoch` for `over_epoch`: in every hook, the epoch value alone."""
     has_epoch_value = on_epoch is None or bool(on_epoch)
     return not has_epoch_value if on_step is None else bool(on_step), has_epoch_value
 
@@ -59,12 +59,13 @@ def name_of(function: object) -> str:
 
 
 def is_data(value: object) -> bool:
-    """It can be copied and sent to another rank. A function, a dtype or a tokenizer stays where it is."""
+    """Tell whether a value can be copied and sent to another rank, unlike a function, a dtype or a tokenizer."""
     is_plain = value is None or type(value) in (list, tuple, dict, str, bool, int, float)
     return is_plain or isinstance(value, (Tensor, np.ndarray))  # older Dynamos cannot trace a union
 
 
 def copied(value: Any) -> Any:
+    """Copy the tensors, arrays and containers in a value. Tensors are detached."""
     return mapped(value, _copy)
 
 
@@ -76,7 +77,7 @@ def _copy(leaf: Any) -> Any:
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """New lists, tuples, dicts and dataclasses, with `change` applied to all else that they hold."""
+    """Rebuild nested lists, tuples, dicts and dataclasses, with `change` applied to all else that they hold."""
     kind = type(value)
     if isinstance(value, (Tensor, np.ndarray, str, int, float)) or value is None:
         return change(value)

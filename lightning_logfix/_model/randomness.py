@@ -1,4 +1,4 @@
-"""The random generators that all code shares: Python's, NumPy's and torch's."""
+"""Seeds and restores the global random generators: Python's, NumPy's and torch's."""
 
 import random
 import sys
@@ -10,6 +10,7 @@ import torch
 
 @contextmanager
 def random_state_kept(device: torch.device) -> Iterator[None]:
+    """Restore the random generators of Python, NumPy, the CPU and this device when the block ends."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:
@@ -21,7 +22,7 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 def seed_all(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed` would also seed the devices that `random_state_kept` does not put back."""
+    """Seed the generators that `random_state_kept` restores. `torch.manual_seed` would seed other devices too."""
     random.seed(seed)
     if (numpy := sys.modules.get("numpy")) is not None:
         numpy.random.seed(seed)

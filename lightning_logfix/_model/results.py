@@ -1,4 +1,4 @@
-"""Answers from the history: the best point, and a table."""
+"""Implements `LogFix.best` and `LogFix.to_dataframe` on the history."""
 
 from collections import Counter
 from typing import TYPE_CHECKING

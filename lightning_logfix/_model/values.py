@@ -1,4 +1,4 @@
-"""The numbers that travel between the layers."""
+"""The types of step values, epoch values and totals, which all layers share."""
 
 from typing import Any, NamedTuple, TypedDict
 
@@ -28,7 +28,7 @@ class StepValue(NamedTuple):
     sized: bool = True  # the weight is a sum of explicit batch sizes, not a count of micro-batches
     counter: bool = False  # not to be averaged over steps
     x: int | None = None  # the user's `step` key at that step
-    scale: Number = 1  # of the weight, among ranks
+    scale: Number = 1  # multiplies the weight when the ranks' values are merged
 
 
 class EpochValue(NamedTuple):
@@ -50,7 +50,7 @@ MetricState = dict[str, MetricPart]  # by the path of each Metric inside, and ""
 
 
 class NonFiniteCount(NamedTuple):
-    """Where a key was first NaN or inf, and how often it has been."""
+    """The place of a key's first NaN or inf, and the number of such values."""
 
     epoch: int
     step: int
@@ -58,13 +58,15 @@ class NonFiniteCount(NamedTuple):
     values: int
 
     def plus(self, other: "NonFiniteCount | None") -> "NonFiniteCount":
+        """Add two counts, and keep the earlier place."""
         return self if other is None else min(self, other)._replace(values=self.values + other.values)
 
     def place(self, key: Key) -> str:
+        """Describe the place of the first one, for a message."""
         batch = f", batch {self.batch}" if key.per_batch else ""
         return f"epoch {self.epoch}{batch} (step {self.step})"
 
 
 def plain(number: Number) -> Number:
-    """A float, as in stock, unless that would round an integer."""
+    """Convert a number to a float, as stock does, unless that could round an integer."""
     return number if isinstance(number, int) and abs(number) > 2**53 else float(number)

@@ -25,7 +25,7 @@ def _count(patch: Patch, undo: ExitStack | None) -> None:
 
 
 def replace(patch: Patch, owner: object, name: str, ours: object, undo: ExitStack | None) -> None:
-    """Set an attribute of a class, a module, a function or an object. Without `undo` it is for good."""
+    """Set an attribute of a class, a module, a function or an object until `undo` closes, or for good without it."""
     is_slot = hasattr(getattr_static(type(owner), name, None), "__set__")  # such as a function's `__code__`
     is_plain = not (is_slot or isinstance(owner, type))  # `setattr` may be refused, or register a submodule
 
@@ -48,12 +48,12 @@ def replace(patch: Patch, owner: object, name: str, ours: object, undo: ExitStac
 
 
 def change_class(patch: Patch, thing: object, subclass: type, undo: ExitStack) -> None:
-    """Make an object one of a subclass, which is the only way to reach its properties and special methods."""
+    """Change an object's class to a subclass, which is the only way to reach its properties and special methods."""
     replace(patch, thing, "__class__", subclass, undo)
 
 
 class StandIn:
-    """Takes the place of a method of one object, and keeps that as `method`. Others may come to sit on top of it."""
+    """Replaces a method of one object, and keeps the original as `method`. Other stand-ins may be stacked on it."""
 
     def __init__(self, patch: Patch, owner: object, name: str, undo: ExitStack | None) -> None:
         self.owner, self.name, self.method = owner, name, getattr(owner, name)

@@ -6,7 +6,7 @@ _RUN, _FIX = "a run", "a run in fix mode"
 
 
 class Patch(Enum):
-    """Each entry says what is changed, for how long, and why."""
+    """The patches that LogFix makes. Each says what is changed, for how long, and why."""
 
     LOG = "the code of `LightningModule.log` and `log_dict`", _RUN, "gets each call, under any override or wrapper"
     CONNECTOR = "the class of the Trainer's logger connector", _RUN, "hears of the loops' batches and epochs"
@@ -74,7 +74,7 @@ class Patch(Enum):
 
 
 def page() -> str:
-    """The text of docs/patches.md."""
+    """Return the text of docs/patches.md."""
     head = [
         "# What LogFix patches",
         "",

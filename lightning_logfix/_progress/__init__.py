@@ -1,4 +1,4 @@
-"""The progress bars, for the namespace that `from lightning_logfix import ...` serves."""
+"""The progress bars that `lightning_logfix` exports, built on the preferred one of Lightning's two packages."""
 
 from lightning_logfix._lightning import namespace
 from lightning_logfix._progress.bars import bar_classes

@@ -16,6 +16,8 @@ else:
 
 
 class _Throttle:
+    """Lets an action happen at most once in `interval` seconds."""
+
     def __init__(self, interval: float) -> None:
         if not isinstance(interval, int | float) or not interval >= 0:
             raise ValueError(f"min_interval={interval!r}: expected a number of seconds, zero or more.")
@@ -31,7 +33,10 @@ class _Throttle:
 
 
 class _Small(float):
-    """A value that three decimals would hide. It is still a number, for a subclass that overrides `get_metrics`."""
+    """A float too small for three decimals, which prints with three significant digits.
+
+    It is still a number, for a subclass that overrides `get_metrics`.
+    """
 
     def __format__(self, spec: str) -> str:
         return super().__format__(".3g" if spec in ("", ".3f") else spec)
@@ -134,7 +139,10 @@ class RichBar(Resuming, _RichBase):
 
 @cache
 def bar_classes(lightning: namespace.Namespace) -> tuple[type[TQDMBar], type[RichBar]]:
-    """Lightning finds its bar by `isinstance`, so each namespace needs classes of its own."""
+    """Build the tqdm and the Rich bar class for `lightning.pytorch` or `pytorch_lightning`.
+
+    Lightning finds its bar by `isinstance`, so each of the two needs classes of its own.
+    """
     module = "lightning_logfix" if lightning is namespace.preferred() else "lightning_logfix.pytorch_lightning"
     stock = lightning.root.callbacks
 

@@ -1,4 +1,4 @@
-"""Puts a bar where a resumed fit goes on."""
+"""Starts a progress bar at the batch where a resumed fit goes on."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +9,10 @@ else:
 
 
 class Resuming(_Base):
-    """Lightning's bars count a resumed epoch from zero, and from 2.5 on they are not told that it starts.
+    """A mixin that makes a progress bar count a resumed epoch from the batches that are already done.
 
-    What runs first depends on the checkpoint and the release: a training batch, a validation or the epoch's end.
+    Lightning's bars count it from zero, and from 2.5 on they are not told that it starts. What runs first depends on
+    the checkpoint and the release: a training batch, a validation or the epoch's end.
     """
 
     _is_resuming = False  # until the first batch
@@ -19,7 +20,7 @@ class Resuming(_Base):
     _skipped = 0  # the batches of this epoch that ran before the resume
 
     def _count_from(self, done: int) -> None:
-        """Shows this many batches as done, and measures the rate from now on."""
+        """Show this many batches as done, and measure the rate from now on."""
         raise NotImplementedError
 
     @property

@@ -18,7 +18,7 @@ _MAX_LAYOUTS = 64
 
 
 class Amount(NamedTuple):
-    """What one call does to a counter."""
+    """One call's change to a counter: a number to add, or its new value."""
 
     name: str
     merge: str | None
@@ -26,11 +26,11 @@ class Amount(NamedTuple):
     place: Place
     value: Tensor | Number
     adds: bool = True  # else it is the counter's new value
-    occasion: int | None = None
+    occasion: int | None = None  # as in `Counter`
 
 
 class OwnCounters:
-    """Follows the `cumsum` keys, and the keys that `also` picks, whose value is a counter that the user keeps."""
+    """This rank's counters: the `cumsum` keys, and the keys that `also` picks, which the user counts up."""
 
     def __init__(self, device: Device, skip: bool, also: Callable[[Key], bool]) -> None:
         self._device, self._skip, self._also = device, skip, also
@@ -41,10 +41,11 @@ class OwnCounters:
     def load(self, counters: RankCounters) -> None:
         # One attribute, so that a signal handler finds each amount either waiting or added.
         self._state: tuple[RankCounters, list[Amount]] = counters, []
-        self._sums: tuple[int, dict[str, Tensor | Number]] = 0, {}  # of so many of the waiting amounts
+        self._sums: tuple[int, dict[str, Tensor | Number]] = 0, {}  # a count n, and the first n amounts' sums
         self._repeats = {name: (c.occasion, c.added) for name, c in counters.items() if c.occasion is not None}
 
     def follows(self, key: Key) -> bool:
+        """Tell whether the key is one of the counters."""
         return key.reduction == "cumsum" or self._also(key)
 
     def add_calls(self, batches: Iterable[BatchValues], place: Place, occasion: int | None = None) -> None:
@@ -52,6 +53,7 @@ class OwnCounters:
             self.add(amount)
 
     def add(self, amount: Amount) -> None:
+        """Queue an amount. If a resume repeats the hooks of its `occasion`, undo what they added before."""
         waiting = self._state[1]
         occasion, added = self._repeats.pop(amount.name, (None, 0))
         if amount.adds and occasion is not None and occasion == amount.occasion:
@@ -86,13 +88,14 @@ class OwnCounters:
         return value.nan_to_num(0, 0, 0) if adds and self._skip else value
 
     def copy(self) -> "OwnCounters":
-        """For another thread, which fetches it. `adopt` then saves this one the work."""
+        """Return a copy for another thread to fetch. `adopt` then saves this one the work."""
         other = copy(self)
         known, waiting = self._state
         other._state, other._origin = (known, list(waiting)), (known, len(waiting))
         return other
 
     def adopt(self, fetched: "OwnCounters") -> None:
+        """Take over the totals of a fetched `copy`, unless this one has fetched or changed them since."""
         (known, waiting), (origin, count) = self._state, fetched._origin
         if origin is known and count:  # else this one has moved on by itself
             self._sums, self._state = (0, {}), (fetched.fetch(), waiting[count:])
@@ -105,7 +108,7 @@ class OwnCounters:
         self._state = self._state[0], list(_on_host(self._state[1], values))
 
     def read(self) -> RankCounters:
-        """A copy with everything in it. It changes nothing, so it is safe at any moment."""
+        """Return a copy of the counters with the waiting amounts added. It changes nothing, so it is always safe."""
         known, waiting = self._state
         counters, waiting = {name: counter.since() for name, counter in known.items()}, list(waiting)
         tensors = [amount.value for amount in waiting if isinstance(amount.value, Tensor)]
@@ -120,12 +123,13 @@ class OwnCounters:
         return counters
 
     def fetch(self) -> RankCounters:
+        """Add the waiting amounts to the counters, and return those. It may read the device."""
         if self._state[1]:
             self._sums, self._state = (0, {}), (self.read(), [])
         return self._state[0]
 
     def forget_steps(self, training: bool, until: Place | None) -> None:
-        """Nothing up to that step is left to write."""
+        """Drop the training or evaluation counters' step values up to `until`, or all: none is left to write."""
         known, waiting = self._state
         if known:
             self._state = (
@@ -134,7 +138,7 @@ class OwnCounters:
             )
 
     def tensor(self, names: Sequence[str], offsets: Sequence[Number], open_batch: Iterable[BatchValues]) -> Tensor:
-        """These totals with the open batch, each plus its offset. There is no host read."""
+        """Return the named totals on the device, each with the open batch and its offset. There is no host read."""
         (known, waiting), (count, sums) = self._state, self._sums
         self._sums = len(waiting), _summed(sums, waiting[count:])
         sums = _summed(self._sums[1], self._amounts(open_batch, (0, 0), None))
@@ -145,7 +149,7 @@ class OwnCounters:
 
 
 def _on_host(amounts: Iterable[Amount], values: list[float]) -> Iterator[Amount]:
-    """`values` are those of the amounts that are tensors. A whole number adds up exactly as an int."""
+    """Replace the amounts' tensors by their fetched `values`. A whole number becomes an int, to add up exactly."""
     numbers = (int(value) if value.is_integer() else value for value in values)
     return (amount._replace(value=next(numbers)) if isinstance(amount.value, Tensor) else amount for amount in amounts)
 

@@ -1,4 +1,4 @@
-"""Every transfer between the host and the device."""
+"""Moves values between the host and the device, in as few transfers as possible."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -11,13 +11,13 @@ class Readable(Protocol):
     """Holds device values that the host will want."""
 
     def unread(self) -> Tensor | None:
-        """A flat tensor, or None if the host has it all."""
+        """Return the values still to be fetched as a flat tensor, or None if the host has them all."""
 
     def receive(self, values: list[float]) -> None: ...
 
 
 class Device:
-    """Where packed state lives, and the widest float there."""
+    """The device that holds the logged values, and the widest float dtype that it supports."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         self.device = device
@@ -29,19 +29,22 @@ class Device:
             return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def upload(self, data: Sequence[object], dtype: torch.dtype | None = None) -> Tensor:
+        """Copy Python numbers to the device as one tensor, without blocking on CUDA."""
         # From pageable memory CUDA may first wait for its queue. torch keeps pinned memory until the copy is done.
         is_cuda = self.device.type == "cuda"
         host = torch.tensor(data, dtype=dtype or self.dtype, device="cpu", pin_memory=is_cuda)
         return host.to(self.device, non_blocking=is_cuda)
 
     def scalars(self, numbers: Sequence[float], dtypes: list[str]) -> list[Tensor]:
+        """Upload the numbers together, and return a 0-dim tensor of the given dtype for each."""
         return split(dtypes, self.upload([float(number) for number in numbers])) if numbers else []
 
     def index(self, positions: Sequence[object]) -> Tensor:
+        """Upload positions as an index tensor."""
         return self.upload(positions, torch.int64)
 
     def read(self, tensors: Sequence[Tensor]) -> list[float]:
-        """All elements of the tensors, in one transfer per device."""
+        """Return all elements of the tensors as Python floats, in one transfer per device."""
         places: dict[torch.device, list[Tensor]] = {}
         for tensor in tensors:
             wide = torch.float64 if tensor.is_cpu and self.device.type != "cpu" else self.dtype
@@ -64,17 +67,16 @@ def fetch(holders: Iterable[Readable]) -> None:
 
 
 def split(dtypes: list[str], values: Tensor) -> list[Tensor]:
-    """One 0-dim tensor per value, each of its own dtype. Nothing else refers to their memory."""
-    kinds = {
-        name: values.dtype if name == "float64" else getattr(torch, name) for name in dtypes
-    }  # it may lack float64
+    """Split a vector into 0-dim tensors, each of its own dtype. Nothing else refers to their memory."""
+    # The device may lack float64.
+    kinds = {name: values.dtype if name == "float64" else getattr(torch, name) for name in dtypes}
     with torch.inference_mode(False):
         converted = {name: values.to(kind, copy=True).unbind() for name, kind in kinds.items()}
     return [converted[name][i] for i, name in enumerate(dtypes)]
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy on the device, in float32 if that has no float64."""
+    """Copy a tensor to the device, as float32 if it is float64 and the device has none."""
     narrow = tensor.dtype == torch.float64 and _widest_float(device) != torch.float64
     return (tensor.float() if narrow else tensor).to(device, copy=True)
 

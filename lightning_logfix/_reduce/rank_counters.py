@@ -1,4 +1,4 @@
-"""The arithmetic of counters over several ranks."""
+"""Combines the ranks' counters, such as `cumsum` totals, into one value."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from lightning_logfix._reduce.reductions import REDUCTIONS
 def members(
     by_rank: Sequence[RankCounters], rank: int, name: str, mesh: Mesh, own: RankCounters | None = None
 ) -> list[Counter]:
-    """The counters that make up this rank's value. `own` are its newest, if it has gone on since `by_rank`."""
+    """Return the counters that make up this rank's value of `name`.
+
+    `by_rank` is what each rank last sent. `own` has this rank's newest counters, if it has gone on since.
+    """
     heard = {at: counters[name] for at, counters in enumerate(by_rank) if name in counters}
     found = dict(sorted({**heard, rank: own[name]}.items())) if own and name in own else heard
     first = found.get(rank) or next((c for c in found.values() if c.merge and rank in (c.group or [rank])), None)
@@ -25,7 +28,7 @@ def members(
 
 
 def merged(counters: Sequence[Counter], place: Place | None = None) -> Number | None:
-    """Their joint value after that step, or the newest."""
+    """Return the counters' joint value after the step at `place`, or the newest. None if they have no value."""
     values = [value for counter in counters if (value := counter.at(place)) is not None]
     if len(values) < 2:
         return next(iter(values), None)
@@ -34,7 +37,7 @@ def merged(counters: Sequence[Counter], place: Place | None = None) -> Number | 
 
 
 def taken_over(saved: Sequence[RankCounters]) -> RankCounters:
-    """For the rank that goes on for all of these, after a resume with fewer ranks."""
+    """Merge several ranks' saved counters for the one rank that continues them, after a resume with fewer ranks."""
     counters = {name: counter for name, counter in next(iter(saved), {}).items() if counter.merge is None}
     for name in dict.fromkeys(name for part in saved for name, counter in part.items() if counter.merge):
         parts = [part[name] for part in saved if name in part]
@@ -51,9 +54,9 @@ def taken_over(saved: Sequence[RankCounters]) -> RankCounters:
 def carried_forward(
     by_rank: Sequence[RankCounters], rank: int, own: RankCounters
 ) -> tuple[list[RankCounters], list[str]]:
-    """When the others cannot be asked: each has advanced as this rank has since `by_rank`.
+    """Estimate all ranks' counters when they cannot be asked, and return them with the names that are guessed.
 
-    Also returns the names for which that is a guess.
+    Each rank is assumed to have advanced as far as this one has since `by_rank`.
     """
     result = [{name: counter.since() for name, counter in counters.items()} for counters in by_rank]
     guessed = []

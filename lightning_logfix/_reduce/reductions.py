@@ -1,4 +1,4 @@
-"""The reductions. Each keeps a (total, weight) pair and divides last; weight 0 means empty.
+"""The reductions that `reduce_fx` can name. Each keeps a (total, weight) pair and divides last; weight 0 means empty.
 
 Each has a host form for Python numbers, which stay exact, and a device form that reduces
 the rows of a matrix with one column per key. A new one is a class here, and a line in `REDUCTIONS`.
@@ -15,7 +15,7 @@ from lightning_logfix._model.values import Number, Total
 
 
 class Reduction:
-    """The base of all: it adds the values up. That of a batch with `batch_size=0` never counts."""
+    """The base class of the reductions, which adds the values up. A value with `batch_size=0` never counts."""
 
     additive = True  # totals and weights merge by adding
     weighted = False  # by the batch size
@@ -23,7 +23,7 @@ class Reduction:
     pools_unasked = False  # covers all ranks without `sync_dist`, as that cannot count a value twice
 
     def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
-        """Reduce values, given the batch size and the order of each."""
+        """Reduce values to a `Total`, given the batch size and the order of each. `skip` leaves out NaN and inf."""
         if not math.isfinite(sum(values)) or 0 in sizes:
             finite, empty = list(map(math.isfinite, values)), [size == 0 for size in sizes]
             kept = [i for i in range(len(values)) if self._counts(finite[i], empty[i], skip)]
@@ -38,6 +38,7 @@ class Reduction:
         return Total(sum(values), len(values))
 
     def merge(self, totals: Iterable[Total]) -> Total:
+        """Combine the totals of several batches or ranks into one."""
         filled = [total for total in totals if total.weight]
         return self._merge(filled) if filled else Total()
 
@@ -45,13 +46,14 @@ class Reduction:
         return Total(sum(t.total for t in totals), sum(t.weight for t in totals))
 
     def result(self, total: Total) -> Number:
+        """Return the reduced value of a total, or NaN if it is empty."""
         return self._result(total) if total.weight else math.nan
 
     def _result(self, total: Total) -> Number:
         return total.total
 
     def terms(self, values: Tensor, sizes: Tensor, stamps: Tensor, skip: bool) -> tuple[Tensor, Tensor]:
-        """The (total, weight) pair of each single value."""
+        """Return the (total, weight) pair of each single value, on the device."""
         finite, filled = values.isfinite(), sizes != 0
         if self.empty_is_zero:
             kept, values = finite if skip else finite | filled, values.masked_fill(~filled, 0)
@@ -65,11 +67,11 @@ class Reduction:
         return values, torch.ones_like(values)
 
     def combine(self, totals: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """`merge`, down each column."""
+        """Merge the (total, weight) pairs down each column: the device form of `merge`."""
         return totals.sum(0), weights.sum(0)
 
     def finish(self, total: Tensor, weight: Tensor) -> Tensor:
-        """`result`, for each column."""
+        """Return each column's reduced value: the device form of `result`."""
         return self._finish(total, weight).masked_fill(weight == 0, math.nan)
 
     def _finish(self, total: Tensor, weight: Tensor) -> Tensor:
@@ -180,7 +182,7 @@ class Last(Reduction):
 
 
 class FirstNonFinite(Extreme):
-    """The stamp of the first NaN or inf; the weight counts them. Empty batches are exempt."""
+    """Finds the first NaN or inf: the total is its stamp, and the weight counts them. Empty batches are exempt."""
 
     weighted = True
 
@@ -227,14 +229,14 @@ _FUNCTIONS: dict[str, tuple[Callable[..., object], ...]] = {
 
 
 def for_stock(reduce_fx: object) -> object:
-    """The `reduce_fx` argument, or the nearest that stock takes. Dynamo can trace this."""
+    """Return `reduce_fx` if stock has that reduction, and else the nearest that it has. Dynamo can trace this."""
     if isinstance(reduce_fx, str):
         return NEAREST_IN_STOCK.get(reduce_fx.lower(), reduce_fx)
     return NEAREST_IN_STOCK["cumsum"] if reduce_fx is torch.cumsum else reduce_fx
 
 
 def reduction_name(reduce_fx: object) -> str | None:
-    """The name for a `reduce_fx` argument, or None if it is not supported."""
+    """Return the name in `REDUCTIONS` for a `reduce_fx` argument, or None if it is not supported."""
     if isinstance(reduce_fx, str):
         name = "mean" if reduce_fx.lower() == "avg" else reduce_fx.lower()
         return name if name in REDUCTIONS else None

@@ -20,6 +20,7 @@ class Block(NamedTuple):
 
 
 def expand(key: Key, result: object) -> list[Block]:
+    """Split a Metric's result into blocks with a key for each entry, such as "acc/0". Refuse what cannot be logged."""
     # Stock puts any tensor into `callback_metrics`, as long as no logger or bar must show it.
     blocks = []
     if isinstance(result, Tensor) and result.numel() != 1 and not (key.logger or key.prog_bar):

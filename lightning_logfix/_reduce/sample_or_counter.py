@@ -30,7 +30,7 @@ TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each 
 
 
 class Accumulated(Protocol):
-    """An optimizer step."""
+    """An optimizer step with its micro-batches, as far as `Trends` needs it."""
 
     x: int
     batches: list[BatchValues]
@@ -42,12 +42,15 @@ class Accumulated(Protocol):
 
 
 def _is_noise(turns: Count, runs: Count) -> Count:
-    """At least one move in five reverses the one before. Noise does so in half or more, a schedule once a cycle."""
+    """Tell whether at least one move in five reverses the one before.
+
+    Noise does so in half or more, a schedule once a cycle.
+    """
     return (turns > 0) & (4 * turns >= runs)
 
 
 def _follow_numbers(known: Sequence[float], values: Sequence[Number]) -> list[float]:
-    """Adds one step of a Python number."""
+    """Add one step's Python numbers to a key's [turns, runs, direction], and return the new list."""
     turns, runs, direction = known
     for before, after in pairwise(values):
         earlier, direction = direction, (after > before) - (after < before)
@@ -57,10 +60,11 @@ def _follow_numbers(known: Sequence[float], values: Sequence[Number]) -> list[fl
 
 
 def _follow_tensors(known: Tensor, values: Tensor, batches: int, kinds: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds values of shape [step, micro-batch, key], whose first is from the fit's batch number `batches`.
+    """Update the keys' statistics `known` with new values, and judge each step.
 
-    `kinds` says of each key whether it is a float, and whether it is summed. Returns what is known afterwards, and as
-    [step, key] whether the last value is kept.
+    `values` has the shape [step, micro-batch, key], and its first is from the fit's batch number `batches`. `kinds`
+    says of each key whether it is a float, and whether it is summed. Returns the new statistics, and as [step, key]
+    whether the last value is kept.
     """
     (direction, last, last_gain, first, pace), counts = known[:5], known[5:]
     series = values.flatten(0, 1)
@@ -113,7 +117,7 @@ class _Group(NamedTuple):
 
 @dataclass(eq=False)
 class _Plan:
-    """Where the values are, in steps that make the same calls. A number's place is its batch and its slot."""
+    """The places of the values in steps that make the same calls. A number's place is its batch and its slot."""
 
     numbers: dict[Key, list[tuple[int, int]]]
     uploads: list[tuple[int, int]]
@@ -122,7 +126,7 @@ class _Plan:
 
 
 class Trends:
-    """Follows the keys that only their values can decide, with no host read.
+    """Decides from the trend of a key's values whether a step keeps the last one, with no host read.
 
     Steps wait, and are judged on the device 16 at a time. A key's first 32 steps each get a verdict of their own.
     Later ones take that of the last 16th step, so that reading them costs no more.
@@ -143,7 +147,7 @@ class Trends:
         self._standing: tuple[dict[Key, int], Tensor | None] = {}, None
 
     def state(self, open_step: Accumulated | None) -> TrendState:
-        """Plain data for a checkpoint. It reads the device. A signal handler may call it."""
+        """Return the statistics as plain data for a checkpoint. It reads the device. A signal handler may call it."""
         self.fold()
         numbers, table = self._numbers, self._state[0]
         if open_step is not None and open_step.accumulates:
@@ -152,7 +156,7 @@ class Trends:
         return {"numbers": numbers, "tensors": dict(tensors)}
 
     def add(self, step: Accumulated) -> None:
-        """The step has ended."""
+        """Add a step that has ended. Its Python numbers are judged now, and its tensors at the next `fold`."""
         self._numbers = self._judged_on_host(step)
         self._state[1].append(step)
         self._age += 1
@@ -160,7 +164,7 @@ class Trends:
             self._standing = self._plan(step).places, self.fold()
 
     def fold(self) -> Tensor | None:
-        """Judges the waiting steps. Returns the last one's row."""
+        """Judge the waiting steps on the device, and return the last one's row of verdicts."""
         table, waiting = self._state
         if not waiting:
             return None
@@ -169,7 +173,7 @@ class Trends:
         return row
 
     def judge(self, step: Accumulated) -> None:
-        """Completes the verdicts of the step's last batch. An open step does not count for later ones until it ends."""
+        """Complete the verdicts of the step's last batch. An open step does not count for later ones until it ends."""
         last = step.batches[-1]
         if last.verdicts is None:
             self._judged_on_host(step)
@@ -179,7 +183,7 @@ class Trends:
                 self._judged_on_device(self._state[0], [step])
 
     def _judged_on_host(self, step: Accumulated) -> dict[str, list[float]]:
-        """Gives the step its verdicts, as far as they take no work on the device."""
+        """Give the step the verdicts that take no work on the device, and return the numbers' new statistics."""
         plan, batches, numbers, on_host = self._plan(step), step.batches, dict(self._numbers), {}
         for key, places in plan.numbers.items():
             values = [batches[batch].numbers[at] for batch, at in places]
@@ -192,7 +196,7 @@ class Trends:
         return numbers
 
     def _judged_on_device(self, table: Tensor, steps: list[Accumulated]) -> tuple[Tensor, Tensor | None]:
-        """Gives each step a row, unless it has one. Returns the table after them, and the last one's own row."""
+        """Give each step a row of verdicts, unless it has one. Return the new table, and the last step's own row."""
         row = None
         for plan, run in groupby(steps, self._plan):
             alike, row = list(run), None

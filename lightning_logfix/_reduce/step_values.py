@@ -1,4 +1,4 @@
-"""Step values on the host, and how they merge over micro-batches, steps and ranks."""
+"""Merges step values on the host: over micro-batches, steps and ranks."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from lightning_logfix._reduce.reductions import REDUCTIONS
 
 
 def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number], skip: bool) -> tuple[Number, Number]:
-    """The result and its weight, which is 0 if nothing counted."""
+    """Reduce values with the key's reduction. Return the result and its weight, which is 0 if nothing counted."""
     reduction = REDUCTIONS[key.reduction]
     total = reduction.add(values, weights, [1] * len(values), skip)
     weight = total.weight if reduction.weighted else min(total.weight, 1)
@@ -18,7 +18,7 @@ def reduce_values(key: Key, values: Sequence[Number], weights: Sequence[Number],
 
 
 def merge_step_values(key: Key, points: Sequence[StepValue], skip: bool) -> StepValue:
-    """One point from the parts of a step, or from several steps; it stands at the newest."""
+    """Merge the parts of a step, or several steps, into one point at the newest step."""
     if len(points) == 1:
         return points[0]
     value, weight = reduce_values(key, [p.value for p in points], [p.weight * p.scale for p in points], skip)
@@ -26,7 +26,7 @@ def merge_step_values(key: Key, points: Sequence[StepValue], skip: bool) -> Step
 
 
 def window(key: Key, points: Sequence[StepValue], skip: bool) -> StepValue:
-    """One point for the steps between two writes. Steps count equally unless they have a `batch_size`."""
+    """Merge the steps between two writes into one point. Steps count equally unless they have a `batch_size`."""
     if len(points) == 1 or all(point.counter for point in points):
         return points[-1]
     steps = [p if p.sized else p._replace(weight=min(p.weight, 1), sized=True, scale=1) for p in points]

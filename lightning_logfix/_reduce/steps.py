@@ -1,4 +1,4 @@
-"""Step values. They stay with their batches, unreduced, until someone wants one."""
+"""Groups batches into steps, and reduces a step's values only when someone asks for them."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -29,15 +29,15 @@ class Step:
     anchor: Sample | None = None  # the newest call that logged the `step` key
     earlier: dict[str, StepValue] = field(default_factory=dict)  # micro-batches from before a resume
     ran: bool = True  # False if the epoch ended before the optimizer stepped: its values are shown, but not written
-    trends: Trends | None = None  # in training
+    trends: Trends | None = None  # set in training only
 
     @property
     def accumulates(self) -> bool:
-        """It has values from more than one micro-batch."""
+        """Whether the step has values from more than one micro-batch."""
         return bool(self.batches) and (bool(self.earlier) or self.batches[0].order != self.batches[-1].order)
 
     def samples(self) -> dict[Key, list[Sample]]:
-        """For each key, the calls that make up its value, unless `verdicts` says that only the last does."""
+        """Return for each key the calls that make up its value. `verdicts` may still say that only the last counts."""
         if len(self.batches) == 1:
             batch = self.batches[0]
             return {key: [(batch, call)] for key, call in batch.layout.steps.items()}
@@ -51,7 +51,7 @@ class Step:
         return {key: calls[-1:] if _is_state(calls) else calls for key, calls in samples.items()}
 
     def in_doubt(self) -> dict[Key, list[Sample]]:
-        """The keys of which only the values can tell whether to reduce them."""
+        """Return the keys that may be samples to reduce or counters to keep, so that only their values can tell."""
         return {
             key: calls
             for key, calls in self.samples().items()
@@ -59,13 +59,13 @@ class Step:
         }
 
     def verdicts(self) -> Verdicts | None:
-        """On those keys. There is no host read."""
+        """Return whether each key of `in_doubt` keeps its last value, judging it if needed. There is no host read."""
         if self.trends is not None and self.accumulates:
             self.trends.judge(self)
         return self.batches[-1].verdicts
 
     def seed(self, samples: list[Sample]) -> StepValue | None:
-        """The part from before a resume that these calls add to."""
+        """Return the key's value from this step's micro-batches before a resume, if these calls add to one."""
         return None if not self.earlier or _is_state(samples) else self.earlier.get(samples[0][1].signature.key.id)
 
 
@@ -73,12 +73,15 @@ Selection = dict[Key, tuple[Step, list[Sample]]]
 
 
 def _may_be_counter(key: Key) -> bool:
-    """The mean is the default, and a sum may be meant for the ranks alone. Any other reduction is meant for batches."""
+    """Tell whether the key's reduction leaves open that its value is a counter.
+
+    The mean is the default, and a sum may be meant for the ranks alone. Any other reduction is meant for batches.
+    """
     return key.reduction == "mean" or (key.reduction == "sum" and key.asks_for_sync and not key.on_epoch)
 
 
 def _is_state(samples: list[Sample]) -> bool:
-    """Known to be, whatever its values."""
+    """Tell whether the calls are known to log running state, such as a buffer, whatever their values."""
     signatures = [call.signature for _, call in samples]
     return (
         signatures[0].key.name == AXIS
@@ -88,13 +91,16 @@ def _is_state(samples: list[Sample]) -> bool:
 
 
 def _is_sample(samples: list[Sample]) -> bool:
-    """Known to be one batch's own: it has a gradient, or is what a Metric gives for that batch."""
+    """Tell whether the calls are known to log each batch's own value: with a gradient, or a Metric's for a batch."""
     last = samples[-1][1].signature
     return bool(last.key.metric) or last.state == "restarted" or any(c.signature.has_gradient for _, c in samples)
 
 
 def rank_scale(samples: list[Sample]) -> Number:
-    """Without a `batch_size` micro-batches count equally, but ranks count by their samples."""
+    """Return the factor on a step value's weight among ranks: the mean inferred batch size, or 1.
+
+    Without a `batch_size` micro-batches count equally, but ranks count by their samples.
+    """
     signature = samples[0][1].signature
     if not (signature.infers_size and signature.key.shares_steps):
         return 1
@@ -102,7 +108,7 @@ def rank_scale(samples: list[Sample]) -> Number:
 
 
 def newest(steps: list[Step], wanted: Callable[[Key], bool] | None = None, since: int = -1) -> Selection:
-    """Each key's newest step, oldest first, among the steps with a batch newer than `since`."""
+    """Select each key's newest step, oldest first, among the steps with a batch newer than `since`."""
     seen: set[Layout] = set()
     found: set[Key] = set()
     selections = []
@@ -130,6 +136,7 @@ class Steps:
         self._limit = 16
 
     def add(self, batch: BatchValues) -> None:
+        """Add a batch's values to the open step."""
         step = self.open
         if step is None or not batch.layout.steps:
             return
@@ -145,6 +152,7 @@ class Steps:
         step.anchor = self._anchor
 
     def seal(self) -> Step | None:
+        """Close the open step, and return it."""
         step, self.open = self.open, None
         return step
 
@@ -153,13 +161,13 @@ class Steps:
 
 
 def parts_of(steps: Collection[Step]) -> list[Readable]:
-    """All that their values and their x come from."""
+    """Return everything that has to be fetched to read these steps' values and their x."""
     parts: list[Readable] = [batch for step in steps for batch in step.batches]
     return parts + [step.anchor[0] for step in steps if step.anchor] + list(filter(None, map(Step.verdicts, steps)))
 
 
 def to_step_values(selections: Iterable[Selection], skip: bool, also: Iterable[Readable] = ()) -> list[StepValue]:
-    """Step values on the host. `also` rides along in the one transfer, if there is one."""
+    """Reduce the selected steps to values on the host. If that takes a transfer, `also` is fetched in it too."""
     entries = [entry for selection in selections for entry in selection.items()]
     steps = dict.fromkeys(step for _, (step, _) in entries)
     parts = parts_of(steps)
@@ -216,7 +224,7 @@ class _Pool:
         return self._size + len(self._numbers) - 1
 
     def places(self, batch: BatchValues, call: Call) -> tuple[int, int]:
-        """Where the call's value and weight are."""
+        """Return the positions of the call's value and weight in the pool."""
         signature = call.signature
         value = self._starts[batch] + call.at if signature.on_device else self.number(batch.value(call))
         if signature.sizing == "implicit":
@@ -235,7 +243,7 @@ class _Pool:
 
 
 def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[Key], Tensor]:
-    """Step values and their weights as [2, key], with no host read; and the keys in that order."""
+    """Reduce the selected steps on the device. Return the keys, and their values and weights as [2, key]."""
     verdicts = {step: step.verdicts() for step in dict.fromkeys(step for step, _ in selection.values())}
     pool = _Pool([*(batch for step in verdicts for batch in step.batches), *filter(None, verdicts.values())])
     alike: dict[tuple[str, int, bool], dict[Key, list[tuple[int, int]]]] = {}
@@ -261,7 +269,7 @@ def to_tensors(selection: Selection, device: Device, skip: bool) -> tuple[list[K
 
 
 def reduce_rows(reduction: Reduction, values: Tensor, weights: Tensor, skip: bool) -> Tensor:
-    """`reduce_values` down each column, as [2, key]."""
+    """Reduce each column as `reduce_values` does, and return the results and weights as [2, key]."""
     total, weight = reduction.combine(*reduction.terms(values, weights, torch.ones_like(values), skip))
     return torch.stack((reduction.finish(total, weight), weight if reduction.weighted else weight.clamp(max=1)))
 

@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """How to add a batch of one layout."""
+    """The work of adding a batch to the totals, prepared once for each layout."""
 
     groups: list[_Group]
     on_device: dict[Key, None]
@@ -64,6 +64,7 @@ class Totals:
         self._host: dict[Key, Total] = {}
 
     def add(self, batches: Sequence[BatchValues]) -> None:
+        """Queue the values of a batch, and `fold` once enough are waiting."""
         if batches:
             self._pending += batches
             self._pending_calls += len(batches[-1].layout.calls)
@@ -101,12 +102,12 @@ class Totals:
         self._touched.clear()
 
     def take(self) -> dict[Key, Total]:
-        """What was added since the last call, as far as it has been fetched."""
+        """Return and forget the totals added since the last call, as far as they have been fetched to the host."""
         taken, self._host = self._host, {}
         return taken
 
     def hand_over(self) -> "Totals":
-        """What is on the device, for another thread to fetch. `take_back` returns it."""
+        """Move the totals on the device into a new `Totals`, for another thread to fetch. See `take_back`."""
         part = copy(self)
         part._host, part._touched, self._touched = {}, self._touched, {}
         if part._touched:
@@ -114,10 +115,12 @@ class Totals:
         return part
 
     def take_back(self, part: "Totals") -> None:
+        """Merge in the fetched totals of a part from `hand_over`."""
         for key, total in part.take().items():
             self._merge(key, total)
 
     def take_all(self) -> dict[Key, Total]:
+        """Return and forget all totals, with those of the waiting batches. Reads the device."""
         self.fold()
         fetch([self])
         return self.take()

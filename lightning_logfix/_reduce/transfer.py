@@ -8,7 +8,10 @@ from lightning_logfix._reduce.device import Readable
 
 
 class Transfer:
-    """`fetch` in two halves. Only CUDA can copy without blocking, so on other accelerators the first half waits."""
+    """A `fetch` in two halves: the constructor starts the copy to the host, and `finish` delivers the values.
+
+    Only CUDA can copy without blocking, so on other accelerators the first half waits.
+    """
 
     def __init__(self, holders: Iterable[Readable]) -> None:
         wanted = [(holder, tensor) for holder in dict.fromkeys(holders) if (tensor := holder.unread()) is not None]

@@ -1,4 +1,4 @@
-"""The step values that no write has taken yet."""
+"""Holds step values until they are written to the loggers."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,7 +12,7 @@ MAX_STEPS = 1024  # on the device; beyond that they move to the host
 
 
 class UnwrittenSteps:
-    """Keeps, by `mode`, each key's "latest" value, its "mean" over the steps, or "all" of them."""
+    """Collects the step values between two writes: by `mode`, each key's "latest", its "mean", or "all" of them."""
 
     def __init__(self, steps: Steps, mode: str, skip: bool, lookup: Callable[[str], Key]) -> None:
         self._steps = steps
@@ -24,6 +24,7 @@ class UnwrittenSteps:
         self.points: list[StepValue] = []
 
     def add(self, step: Step, wanted: Callable[[Key], bool] | None) -> None:
+        """Note a finished step for the next write. `wanted` is as in `read`."""
         if not step.ran:
             return
         if self._mode != "latest" and step.batches and wanted is not None:
@@ -36,13 +37,16 @@ class UnwrittenSteps:
             self.points += [point for point in step.earlier.values() if point.key not in logged]
 
     def read(self, wanted: Callable[[Key], bool] | None, also: Iterable[Readable] = ()) -> None:
-        """Move the finished steps' values into `points`. With None, nobody wants them."""
+        """Move the finished steps' values of the `wanted` keys into `points`. With None, discard them."""
         selections = self._select(wanted)
         if wanted is not None:
             self.points = self.condensed(self.points + to_step_values(selections, self._skip, also))
 
     def hand_over(self, wanted: Callable[[Key], bool] | None) -> tuple[list[Readable], Callable[[], list[StepValue]]]:
-        """`read` and `take` for another thread: what has to be fetched, and what then gives the points."""
+        """Prepare `read` and `take` for another thread.
+
+        Return what has to be fetched from the device, and a function that then gives the points.
+        """
         selections, earlier = self._select(wanted), self.take()
         parts = parts_of({step: None for selection in selections for step, _ in selection.values()})
         return parts, lambda: self.condensed(earlier + to_step_values(selections, self._skip))
@@ -60,6 +64,7 @@ class UnwrittenSteps:
         return [newest([step], wanted) for step in sealed]
 
     def take(self, wanted: Callable[[Key], bool] | None = None) -> list[StepValue]:
+        """Remove and return the points of the `wanted` keys, or all points."""
         points = self.points
         if wanted is None:
             self.points = []
@@ -73,7 +78,7 @@ class UnwrittenSteps:
         self._steps.recent, self._sealed, self.points = [], [], []
 
     def condensed(self, points: list[StepValue]) -> list[StepValue]:
-        """One point a key, unless all are kept. The points come oldest first."""
+        """Reduce the points to one per key, unless `mode` is "all". They must come oldest first."""
         if self._mode == "all":
             return points
         if self._mode == "latest":

@@ -1,4 +1,4 @@
-"""A case: a Lightning program, and the answer it must give."""
+"""Defines a case of the `check` command: a Lightning program, and the answer it must give."""
 
 import math
 import os
@@ -32,7 +32,7 @@ class Case:
         return (self.program.__doc__ or "").strip()
 
     def obstacle(self) -> str | None:
-        """Why the case cannot run here."""
+        """Return the reason why the case cannot run here, or None if it can."""
         if self.ranks > 1:
             import torch.distributed as dist
 
@@ -59,7 +59,7 @@ def case(
 
 
 def matches(value: object, right: object) -> bool:
-    """Whole numbers must be exact, and others good to float32."""
+    """Tell whether a program's answer is the right one. An int must be exact, and a float good to float32."""
     if isinstance(right, list):
         return isinstance(value, list) and len(value) == len(right) and all(map(matches, value, right))
     if isinstance(right, float) and isinstance(value, int | float):

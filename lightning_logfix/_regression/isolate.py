@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
 
 def run(job: Job) -> list[object]:
-    """Each rank's result, or its `Failure`."""
+    """Run the job, and return each rank's result or its `Failure`."""
     return run_on_ranks(partial(_work, job), Cluster(job.ranks, job.folder, job.patience, job.timeout), _context())
 
 

@@ -1,4 +1,4 @@
-"""What a case's program is written with: a Lightning namespace, a folder, and LogFix or not."""
+"""The helpers that a case's program uses to build its module, Trainer and data, with or without LogFix."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -23,7 +23,10 @@ class Lab:
         self.logfix: Any = None  # its LogFix
 
     def module(self, **hooks: Any) -> Any:
-        """A module with one weight and these hooks. `training_step` returns a loss unless the hook does."""
+        """Build a LightningModule with one weight and these hooks. Arguments that are no hooks become attributes.
+
+        Under automatic optimization, `training_step` returns a dummy loss unless the hook returns a tensor.
+        """
         step = hooks.pop("training_step", lambda *_: None)
 
         class Model(self.lightning.LightningModule):  # type: ignore[name-defined, misc]
@@ -46,7 +49,10 @@ class Lab:
         return model
 
     def trainer(self, *callbacks: object, logfix: Any = True, **arguments: object) -> Any:
-        """A quiet one-epoch CPU Trainer that writes every step to `rows`. `logfix`: its options, or False for stock."""
+        """Build a quiet one-epoch CPU Trainer that writes every step to `rows`.
+
+        `logfix` is a dict of LogFix's options, True for its defaults, or False for stock.
+        """
         options = {} if logfix is True else logfix
         self.logfix = lightning_logfix.LogFix(**options) if self.fix and logfix is not False else None
         defaults = {
@@ -66,6 +72,7 @@ class Lab:
         return self.lightning.Trainer(**{**defaults, **arguments})
 
     def recorder(self) -> object:
+        """Start `rows` anew, and return a logger that appends to it."""
         rows = self.rows = []
 
         class Recorder(self.loggers.Logger):  # type: ignore[name-defined, misc]
@@ -79,13 +86,14 @@ class Lab:
         return Recorder()
 
     def points(self, tag: str) -> list[tuple[int, float]]:
+        """Return the (x, value) pairs that the latest Trainer has written for a tag."""
         return [(x, row[tag]) for x, row in self.rows if tag in row]
 
     def values(self, tag: str) -> list[float]:
         return [value for _, value in self.points(tag)]
 
     def checkpoint(self, **arguments: object) -> Any:
-        """A `ModelCheckpoint` that keeps every file, as `<step>.ckpt`."""
+        """Build a `ModelCheckpoint` that keeps every file, as `<step>.ckpt`."""
         names = {"dirpath": str(self.folder), "filename": "{step}", "auto_insert_metric_name": False}
         return self.callbacks.ModelCheckpoint(**{**names, "save_top_k": -1, **arguments})
 
@@ -93,7 +101,7 @@ class Lab:
         return self.loggers.TensorBoardLogger(self.folder, name="tensorboard", version=0, default_hp_metric=False)
 
     def tensorboard_points(self, tag: str, hidden_too: bool = False) -> list[tuple[int, float]]:
-        """A tag's points in the event files. TensorBoard hides those that a later x does not exceed."""
+        """Read a tag's points from the event files. TensorBoard hides those that a later x does not exceed."""
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
         points: list[tuple[int, float]] = []
@@ -106,6 +114,6 @@ class Lab:
 
 
 def data(values: int | Iterable[float], batch_size: int = 1, **arguments: Any) -> DataLoader[torch.Tensor]:
-    """Batches of these numbers, or of 0, 1, 2 ... up to a count."""
+    """Build a DataLoader of these numbers, or of 0, 1, 2 ... up to a count."""
     numbers = torch.tensor(list(range(values) if isinstance(values, int) else values), dtype=torch.float32)
     return DataLoader(numbers, batch_size=batch_size, **arguments)  # type: ignore[arg-type]

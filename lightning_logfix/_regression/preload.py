@@ -1,4 +1,4 @@
-"""Imported once by the process that all isolated programs fork from."""
+"""Imports the slow modules once, in the fork server that starts each case's processes."""
 
 import gc
 from contextlib import suppress

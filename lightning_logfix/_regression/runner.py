@@ -1,4 +1,4 @@
-"""`check`: runs the cases with and without LogFix."""
+"""Runs the cases of the `check` command with and without LogFix, and formats the results."""
 
 import math
 import os
@@ -26,7 +26,7 @@ VERSION = 1
 
 
 def select(patterns: Sequence[str]) -> list[Case]:
-    """The cases that match any name or glob; "A2" includes "A2-rich"."""
+    """Return the cases that match any name or glob, or all if none is given. "A2" includes "A2-rich"."""
 
     def fits(name: str, pattern: str) -> bool:
         return any(fnmatchcase(part.lower(), pattern.lower()) for part in (name, name.partition("-")[0]))
@@ -38,7 +38,7 @@ def select(patterns: Sequence[str]) -> list[Case]:
 
 
 def outcome(case: Case, namespace: str, fix: bool, root: Path) -> tuple[object, str]:
-    """The program's answer on rank 0 or how it failed, and any traceback."""
+    """Run a case, and return its answer on rank 0 or how it failed, and any traceback."""
     if reason := case.obstacle():
         raise CannotRun(reason)
     folder = Path(tempfile.mkdtemp(prefix=f"{case.name}-", dir=root))
@@ -63,6 +63,8 @@ def _plain(value: object) -> object:
 
 
 def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """Run each case with and without LogFix, and return the report. `progress` gets each case's row as it ends."""
+
     def one(case: Case) -> dict[str, Any]:
         row = {"name": case.name, "description": case.description, "right": case.right}
         try:
@@ -95,12 +97,14 @@ def check(cases: Sequence[Case], namespace: str, progress: Callable[[dict[str, A
 
 
 def shown(value: object) -> str:
+    """Format an answer for a table."""
     if isinstance(value, list):
         return ", ".join(map(shown, value)) or "nothing"
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def table(result: dict[str, Any]) -> str:
+    """Format the result of `check` for the terminal."""
     rows, failures = [("fault", "stock", "LogFix", "right", "")], []
     for case in result["cases"]:
         answers = shown(case["stock"]), shown(case["logfix"])

@@ -1,4 +1,4 @@
-"""The record of stock's answers by release, and the page made from it."""
+"""Records stock's answers to the cases for each Lightning release, and makes a docs page of them."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from lightning_logfix._regression.runner import shown
 
 
 def record(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """From the result of `check` for each release."""
+    """Collect stock's answers from each release's result of `check`."""
     first = next(iter(results.values()))
     releases = {
         release: {"lightning": result["lightning"], "stock": {case["name"]: case["stock"] for case in result["cases"]}}
@@ -17,12 +17,13 @@ def record(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def faults(recorded: dict[str, Any]) -> list[int]:
-    """For each release, the number of cases that stock gets wrong."""
+    """Count, for each release, the cases that stock gets wrong."""
     stocks = (release["stock"] for release in recorded["releases"].values())
     return [sum(not matches(stock[name], case.right) for name, case in CASES.items()) for stock in stocks]
 
 
 def page(recorded: dict[str, Any]) -> str:
+    """Return the Markdown page with a row for each case and a column for each release."""
     releases = recorded["releases"].values()
     rows = [["case", "program", "right, and LogFix", *(release["lightning"] for release in releases)]]
     rows.append(["---"] * len(rows[0]))

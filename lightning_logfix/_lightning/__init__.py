@@ -1,1 +1,1 @@
-"""The only layer that knows a Trainer. It turns loop events into calls on the engine."""
+"""Connects LogFix to a Trainer, by turning its loops' events into calls on the engine. No lower layer knows one."""

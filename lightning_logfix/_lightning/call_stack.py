@@ -1,4 +1,4 @@
-"""Reads from the call stack who is running: which callback, or a signal handler that has broken into other code."""
+"""Reads from the call stack what is running: which callback, or a signal handler that has interrupted other code."""
 
 import re
 import signal
@@ -18,12 +18,12 @@ def module_of(frame: FrameType) -> str:
 
 
 def current_frames() -> list[FrameType]:
-    """From the innermost."""
+    """Return the caller's stack frames, innermost first."""
     return [frame for frame, _ in walk_stack(sys._getframe(1))]
 
 
 def running_callback(frames: list[FrameType]) -> tuple[object, list[FrameType]]:
-    """The callback whose hook these frames are in, and the frames of that hook. Else None and no frames."""
+    """Return the callback whose hook these frames are in, and that hook's frames; else None and no frames."""
     for at, frame in enumerate(frames):
         if frame.f_code.co_name == "_call_callback_hooks":
             return frame.f_locals.get("callback"), frames[:at]
@@ -31,7 +31,7 @@ def running_callback(frames: list[FrameType]) -> tuple[object, list[FrameType]]:
 
 
 def present_moment() -> SaveMoment:
-    """Abrupt inside a signal handler, whoever installed it."""
+    """Describe this moment for a checkpoint: it is abrupt inside a signal handler, whoever installed that."""
     frames = current_frames()
     handlers = {id(getattr(signal.getsignal(number), "__code__", None)) for number in signal.valid_signals()}
     for frame in frames:
@@ -47,11 +47,12 @@ def is_in_model_checkpoint() -> bool:
 
 
 def moment_of(exception: BaseException) -> SaveMoment:
+    """Describe, for a checkpoint, the moment at which this exception was raised."""
     return SaveMoment(abrupt=True, in_metric=_has_metric_code(frame for frame, _ in walk_tb(exception.__traceback__)))
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """Python passes a handler the frame that it broke into."""
+    """Tell whether a frame has its caller's frame as an argument, as Python passes it to a signal handler."""
     code = frame.f_code
     arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]]
     arguments += [entry for argument in arguments[-1:] if type(argument) is tuple for entry in argument]  # `*args`

@@ -1,4 +1,4 @@
-"""What a callback keeps from one run to the next."""
+"""The state that a `LogFix` callback keeps from one run to the next."""
 
 import copy
 import weakref
@@ -20,7 +20,7 @@ _PLAIN = ("history", "findings", "changes", "has_fitted", "loaded_by_hand")
 
 @dataclass
 class CallbackState:
-    """One experiment: the runs of one Trainer."""
+    """The history, findings and progress of one experiment, that is, of the runs of one Trainer."""
 
     axes: Axes = field(default_factory=Axes)
     history: History = field(default_factory=dict)
@@ -37,7 +37,10 @@ class CallbackState:
     logging_callbacks: dict[str, set[int]] = field(default_factory=dict)  # their ids, for each stage that has logged
 
     def for_run(self, trainer: object, fitting: bool) -> "CallbackState":
-        """Another Trainer is another experiment. Only a test of the model keeps the fit's history."""
+        """Return the state for a new run: this one for the same Trainer, else a fresh one.
+
+        A fresh one keeps the history, unless the run is a fit.
+        """
         if self.loaded_by_hand:
             self.trainer = weakref.ref(trainer)
         if self.trainer is not None and self.trainer() is trainer:
@@ -48,17 +51,18 @@ class CallbackState:
         return state
 
     def saved(self, progress: Progress | None) -> SavedState:
+        """Return the part of the state that goes into a checkpoint."""
         return SavedState(self.axes, self.history, progress, self.logs)
 
     def load(self, saved: SavedState) -> None:
-        """In place, because a run's parts hold the axes and the history."""
+        """Take over a checkpoint's state. Done in place, because a run's parts hold the axes and the history."""
         self.axes.load(saved.axes)
         self.history.clear()
         self.history.update(saved.history)
         self.logs = saved.logs
 
     def to_plain(self) -> dict[str, object]:
-        """What a pickle keeps: plain data and public classes, with the checkpoint's format for the rest."""
+        """Return what a pickle keeps: plain data and public classes, with the checkpoint's format for the rest."""
         return {
             "checkpoint": codec.Encoder().encode(SavedState(self.axes, {}, self.progress, self.logs)),
             "spawned_fit": self.spawned_fit and tuple(self.spawned_fit),
@@ -67,7 +71,7 @@ class CallbackState:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "CallbackState":
-        """Read what `to_plain` has written."""
+        """Rebuild the state from what `to_plain` has returned."""
         saved, fit = codec.decode(plain["checkpoint"]), plain["spawned_fit"]
         kept = {name: copy.deepcopy(plain[name]) for name in _PLAIN}
         return cls(saved.axes, progress=saved.progress, logs=saved.logs, spawned_fit=fit and Weights(*fit), **kept)

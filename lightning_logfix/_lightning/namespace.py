@@ -1,4 +1,4 @@
-"""Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with unrelated classes."""
+"""Finds the installed Lightning, which ships as `lightning.pytorch` and `pytorch_lightning`, with unrelated classes."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ _PACKAGES = {"lightning": NAMES[0], "pytorch_lightning": NAMES[1], "lightning_fa
 
 
 class Namespace:
-    """One of the two packages."""
+    """One of Lightning's two packages, with its release number and its modules."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -25,13 +25,15 @@ class Namespace:
         self.release = Version(self.root.__version__).release[:2]
 
     def module(self, path: str) -> Any:
+        """Import a submodule of this package, such as `trainer.call`."""
         return import_module(f"{self.name}.{path}")
 
 
 class _CallersLogger:
-    """Both packages print through one global logger, which is that of the one imported last.
+    """Sends each `rank_zero` message to the Python logger of the Lightning package that it comes from.
 
-    LogFix imports both, and must not take the messages away from the logger that the user has set up.
+    Both packages print through one global logger, which is that of the one imported last. LogFix imports both, and must
+    not take the messages away from the logger that the user has set up.
     """
 
     def __init__(self, default: str) -> None:
@@ -45,6 +47,7 @@ class _CallersLogger:
 
 @cache
 def installed() -> dict[str, Namespace]:
+    """Return the Lightning packages that can be imported, by name. Raise `ImportError` if there is none."""
     found, failures, unused = {}, [], [name for name in NAMES if name not in sys.modules]
     for name in NAMES:
         try:
@@ -59,10 +62,12 @@ def installed() -> dict[str, Namespace]:
 
 
 def preferred() -> Namespace:
+    """Return `lightning.pytorch` if it is installed, else `pytorch_lightning`."""
     return next(iter(installed().values()))
 
 
 def of(trainer: object) -> Namespace:
+    """Return the Lightning package that this Trainer comes from."""
     for namespace in installed().values():
         if isinstance(trainer, namespace.root.Trainer):
             return namespace
@@ -70,6 +75,6 @@ def of(trainer: object) -> Namespace:
 
 
 def callback_base() -> type:
-    """A `Callback` that both namespaces accept."""
+    """Build a `Callback` base class that the Trainers of both packages accept."""
     bases = dict.fromkeys(namespace.root.Callback for namespace in installed().values())
     return type("Callback", tuple(bases), {"__module__": __name__})

@@ -20,9 +20,10 @@ _BATCH_END = "on_train_batch_end"
 
 
 class CallbackOrder:
-    """Each decision rests on what all ranks share, because saving a checkpoint is a collective.
+    """Delays the hooks of checkpoints and of the progress bar until the values that they read have been logged.
 
-    `ranked` hears of the checkpoints that have had their `on_train_batch_end`.
+    Each decision rests on what all ranks share, because saving a checkpoint is a collective. `ranked` is called with
+    the checkpoints that have had their `on_train_batch_end`.
     """
 
     def __init__(
@@ -46,12 +47,16 @@ class CallbackOrder:
         self._module_has_batch_end = self._view.overrides(_BATCH_END)
 
     def share_step_early(self) -> bool:
-        """Ahead of the batch-end hooks. False if there is nothing to share, or it has to wait for them."""
+        """Merge the step's values across ranks ahead of the batch-end hooks.
+
+        Return False if there is nothing to merge, or that has to wait for the hooks.
+        """
         if early := bool(self._synced.keys) and not self._step_is_shared_late():
             self._training.share_step()
         return early
 
     def around_batch_end(self, call: Call, by_step: "list[ModelCheckpoint]", arguments: Sequence[object]) -> None:
+        """Run the callbacks' `on_train_batch_end`, but hold back the checkpoints whose values come later."""
         self.before_module_hook = self._module_has_batch_end
         if by_step:
             self._call_without_waiting_checkpoints(call, by_step, arguments)
@@ -76,6 +81,7 @@ class CallbackOrder:
         self._ranked(due)
 
     def after_module_batch_end(self) -> None:
+        """Run the merge and the checkpoints that have waited for the module's `on_train_batch_end`."""
         if self._synced.keys and self._step_is_shared_late():
             self._training.share_step()
         if checkpoints := self._after_module:
@@ -84,14 +90,14 @@ class CallbackOrder:
             self._ranked(checkpoints)
 
     def release_overdue(self) -> None:
-        """For a validation that was announced and had no batches."""
+        """Run the checkpoints that still wait for a validation, which was announced and had no batches."""
         if checkpoints := self._after_validation:
             self._after_validation = []
             self._release(checkpoints)
         self._arguments = ()
 
     def _step_is_shared_late(self) -> bool:
-        """The step's one collective comes before the batch-end hooks, unless it is needed for keys they log."""
+        """Tell whether the step's one collective comes after the batch-end hooks, as it is needed for keys they log."""
         if self._shares_late[0] is not (keys := self._synced.keys):
             late = [key for key in keys if key.hook == _BATCH_END]
             self._shares_late = keys, len(late) == len(keys) or any(key.tags & self._monitored for key in late)
@@ -107,7 +113,10 @@ class CallbackOrder:
         return name not in self._view.dicts().callback
 
     def _batch_end_values_are_late(self) -> bool:
-        """Checkpoints run before the module's `on_train_batch_end`, and would miss what it logs."""
+        """Tell whether the checkpoints must wait for the module's `on_train_batch_end`.
+
+        In stock they run before it, and would miss what it logs.
+        """
         if self._synced.keys and self._step_is_shared_late():
             return True
         keys = self._training.keys.agreed if self._view.world_size > 1 else self._training.keys.local
@@ -125,7 +134,7 @@ class CallbackOrder:
                 self.call_hook(checkpoint, _BATCH_END, *self._arguments)
 
     def around_validation_end(self, call: Call) -> None:
-        """Each waiting checkpoint gets its `on_train_batch_end` just ahead of its `on_validation_end`."""
+        """Run the callbacks' `on_validation_end`. A waiting checkpoint first gets its `on_train_batch_end`."""
         trainer = self._view.trainer
         checkpoints, self._after_validation = self._after_validation, []
 
@@ -140,7 +149,7 @@ class CallbackOrder:
             call_with(trainer, {**late, **self.resumed.without_value(), **self.resumed.done_with_this_step()}, call)
 
     def _all_ranks_have(self, name: str | None) -> bool:
-        """True also for a name that `self.log` has not been given."""
+        """Tell whether every rank has a value of this name. True also for a name that `self.log` has not been given."""
         table = self._training.keys
         keys = [key for key in table.agreed.values() if name in key.tags]
         if not keys or any(key.pools or key.metric is not None for key in keys):
@@ -149,16 +158,21 @@ class CallbackOrder:
         return all(ids.intersection(table.orders.get(rank, ())) for rank in range(self._view.world_size))
 
     def around_monitors(self, call: Call) -> None:
+        """Run the monitors' `on_train_epoch_end`, under the rules of `ResumedMonitors`."""
         checkpoints = monitors.checkpoints(self._view.trainer, self._view.namespace)
         with self.resumed.as_unranked(), self.resumed.ranking_once(checkpoints):
             call_with(self._view.trainer, self.resumed.without_value() | self.resumed.done_with_this_step(), call)
 
     def around_epoch_end(self, call: Call) -> None:
-        """The bar would draw the epoch's line before the module and the monitors have logged."""
+        """Run the callbacks' `on_train_epoch_end` without the progress bar, which waits for `release_bar`.
+
+        It would draw the epoch's line before the module and the monitors have logged.
+        """
         self._bar = self._view.trainer.progress_bar_callback
         call_with(self._view.trainer, {id(self._bar): None}, call)
 
     def release_bar(self) -> None:
+        """Run the progress bar's delayed `on_train_epoch_end`."""
         bar, self._bar = self._bar, None
         if bar is not None:
             self.call_hook(bar, "on_train_epoch_end")

@@ -1,4 +1,4 @@
-"""Sees a callback's `on_train_epoch_end` use a value that the module's hook is about to replace.
+"""Notices when a callback's `on_train_epoch_end` uses a value that the module's hook is about to replace.
 
 The Trainer's dicts must stay plain ones, which cannot tell of a read. So for the length of the callbacks' hooks, each
 value in them is of a class that notes its first use and then turns back into a plain tensor.
@@ -28,7 +28,7 @@ _TRIES = 3  # epochs in which to look
 
 @dataclass
 class _Value:
-    """An entry of a dict that a callback has fetched."""
+    """An entry of `callback_metrics` or `logged_metrics`, after a callback has fetched that dict."""
 
     read: MetricRead
     references: int = 0  # to the tensor, when it was fetched
@@ -43,6 +43,8 @@ _watched: dict[int, _Value] = {}  # by the tensor's id
 
 
 class _WatchedTensor(Tensor):
+    """A tensor that notes its first use, and then turns back into a plain one."""
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
@@ -62,7 +64,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def _reader() -> tuple[str, Location] | None:
-    """The class of the callback whose hook is running, and its line. None in Lightning's own callbacks, and in bars."""
+    """Return the running callback's class name and line. None for Lightning's own callbacks, and for bars."""
     callback, frames = running_callback(current_frames()[1:])  # a list with this frame in it would be a cycle
     users = [frame for frame in frames if is_users(frame)]
     if not users or any(base.__name__ == "ProgressBar" for base in type(callback).__mro__):  # fix mode runs a bar last
@@ -71,7 +73,10 @@ def _reader() -> tuple[str, Location] | None:
 
 
 class MetricReads:
-    """Idle unless an earlier epoch's `on_train_epoch_end` has logged, and the module has that hook."""
+    """Collects the callbacks' reads of old values, for the `early-read` rule.
+
+    It is idle unless an earlier epoch's `on_train_epoch_end` has logged, and the module has that hook.
+    """
 
     def __init__(self, view: TrainerView, keys: KeyTable, is_on: bool) -> None:
         self._view, self._keys, self._tries = view, keys, _TRIES * is_on
@@ -80,7 +85,10 @@ class MetricReads:
 
     @contextmanager
     def noting(self) -> Iterator[list[MetricRead]]:
-        """For the callbacks' hooks. Afterwards the list has the values of that hook which they have used or kept."""
+        """Watch the callbacks' `on_train_epoch_end`.
+
+        Afterwards the yielded list has the values logged in that hook which they have used or kept.
+        """
         reads: list[MetricRead] = []
         late = {key.tag for key in self._keys if key.hook == _HOOK} if self._tries else set()
         if not (late and self._view.overrides(_HOOK)):
@@ -101,7 +109,7 @@ class MetricReads:
             reads += [read for name, read in used.items() if name in late]
 
     def note_fetch(self, entries: Mapping[str, object]) -> None:
-        """Someone has fetched one of the dicts from the Trainer."""
+        """Start to watch the values of a dict that someone has fetched from the Trainer."""
         if self._undo is not None:
             with contained("note a callback's read"):
                 self._watch(entries, self._undo)

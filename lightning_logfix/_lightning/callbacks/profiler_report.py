@@ -6,7 +6,10 @@ from lightning_logfix._lightning.trainer.view import TrainerView
 
 
 def print_if_silenced(view: TrainerView) -> None:
-    """The report goes to Lightning's Python logger at INFO level, which many scripts turn off."""
+    """Have the profiler print its report if no one would see it.
+
+    The report goes to Lightning's Python logger at INFO level, which many scripts turn off.
+    """
     profiler = view.trainer.profiler
     if (profiler.filename and profiler.dirpath) or profiler._write_stream is not None or profiler.local_rank != 0:
         return

@@ -1,4 +1,7 @@
-"""Fix mode: after a resume, keeps monitors from judging a value that is missing, or that they have judged before."""
+"""Fix mode: after a resume, keeps monitors from judging a value that is missing, or that they have judged before.
+
+An epoch's value is missing, or "withheld", when only a part of that epoch is known.
+"""
 
 import math
 from collections.abc import Callable
@@ -33,7 +36,10 @@ class _WithGaps(dict[str, object]):
 
 
 class ResumedMonitors:
-    """Monitors go by their id, as `call_with` wants them. A second file for one score would push a best one out."""
+    """Decides which checkpoints and early stoppings to skip after a resume, and what they see of a withheld value.
+
+    A second file for one score would push a best one out. Monitors go by their id, as `call_with` wants them.
+    """
 
     def __init__(self, view: TrainerView, training: Training) -> None:
         self._view, self._training = view, training
@@ -43,6 +49,7 @@ class ResumedMonitors:
         self._covered: ExitStack | None = None
 
     def start(self) -> None:
+        """Note the step at which the fit resumes, if it does."""
         if (saved := self._training.resumer.pending) is not None:
             self._step, self._epoch_was_judged = self._view.trainer.global_step, saved.closed
 
@@ -54,14 +61,17 @@ class ResumedMonitors:
         return {name for key in keys for name in (key.tag, key.epoch_tag)}
 
     def without_value(self) -> dict[int, None]:
-        """An early stopping whose value was withheld would raise, or judge the previous epoch's again."""
+        """Return the early stoppings whose value was withheld. They would raise, or judge the last epoch's again."""
         names = self._withheld_names()
         return (
             {m.owner: None for m in self._view.monitors() if m.kind == "stopping" and m.name in names} if names else {}
         )
 
     def as_unranked(self) -> ExitStack:
-        """To a checkpoint a withheld value is NaN. It then saves only if it has room, and any real score beats it."""
+        """Put NaN into `callback_metrics` for each withheld value, until the result closes.
+
+        A checkpoint then saves only if it has room, and any real score beats that file.
+        """
         stack, names = ExitStack(), self._withheld_names()
         if names and self._view.position().epoch_is_over:
             entries = self._view.dicts().callback
@@ -72,7 +82,7 @@ class ResumedMonitors:
         return stack
 
     def cover_gaps(self) -> None:
-        """Until `uncover_gaps`, at the epoch's end, a withheld value does not make its readers raise."""
+        """Keep the readers of a withheld value from raising, until `uncover_gaps` at the epoch's end."""
         if self._covered or not self._training.epoch.resumed.withheld:
             return
         trainer, self._covered = self._view.trainer, ExitStack()
@@ -100,7 +110,7 @@ class ResumedMonitors:
         return dict.fromkeys(self._withheld_names(), self._view.device.scalars([math.nan], ["float32"])[0])
 
     def done_with_this_step(self) -> dict[int, None]:
-        """Those that had judged the step of the resume before its checkpoint."""
+        """Return the monitors that had already judged the current step when the resumed checkpoint was saved."""
         view = self._view
         if self._step is None or self._step != view.trainer.global_step:
             self._step = None
@@ -118,7 +128,10 @@ class ResumedMonitors:
         }
 
     def ranking_once(self, checkpoints: "list[ModelCheckpoint]") -> ExitStack:
-        """At a later step a restored score belongs to older weights. The rest of the hook runs, for `save_last`."""
+        """Keep these checkpoints from saving a second file for a restored score, until the result closes.
+
+        At a later step that score belongs to older weights. The rest of the hook runs, for `save_last`.
+        """
         stack = ExitStack()
         for checkpoint in checkpoints:
             if checkpoint.monitor and self._restored_value(checkpoint.monitor) is not None:

@@ -12,7 +12,7 @@ SECONDS_BETWEEN_DRAWS = 0.1
 
 
 def stock_bar(view: TrainerView) -> Any:
-    """The Trainer's bar, if it is exactly one of Lightning's two, and nobody has replaced a method of it."""
+    """Return the Trainer's bar if it is exactly one of Lightning's two, with no method replaced; else None."""
     bar, stock = view.trainer.progress_bar_callback, view.namespace.root.callbacks
     if type(bar) not in (stock.TQDMProgressBar, stock.RichProgressBar):
         return None
@@ -40,6 +40,7 @@ class TimedBar:
                 self._seconds = max(self._seconds, 1 / bar.refresh_rate)
 
     def skips(self, batch_idx: int) -> bool:
+        """Tell whether to leave out the bar's `on_train_batch_end` for this batch."""
         if self.bar is None:
             return False
         if (batch_idx + 1) % self._batches and batch_idx + 1 != self._total():
@@ -54,19 +55,19 @@ class TimedBar:
         return False
 
     def catch_up(self) -> None:
-        """Training pauses or ends."""
+        """Make up for the last skipped draw, as training pauses or ends."""
         if (batch_idx := self._owed) is not None:
             self._count_up_to(batch_idx)
             self._call_hook(self.bar, "on_train_batch_end", None, None, batch_idx)
 
     def _total(self) -> object:
-        """The bar's own, which `max_steps` may shorten, and which it may lack after a resume."""
+        """Return the bar's own total, which `max_steps` may shorten, and which it may lack after a resume."""
         bar = self.bar
         is_shown = self._is_tqdm or (bar.progress is not None and bar.train_progress_bar_id is not None)
         return bar.train_progress_bar.total if is_shown else None
 
     def _count_up_to(self, batch_idx: int) -> None:
-        """Before 2.6, each draw of the Rich bar adds the batches since the draw before."""
+        """Move the Rich bar's count past the skipped draws. Before 2.6, a draw only adds the batches of one refresh."""
         bar, owed, self._owed = self.bar, self._owed, None
         if owed is not None and not self._is_tqdm and hasattr(bar, "_should_update") and bar.progress is not None:
             bar.progress.update(bar.train_progress_bar_id, completed=batch_idx - batch_idx % self._batches)

@@ -1,4 +1,7 @@
-"""Every private name of Lightning and torchmetrics that LogFix uses. A test holds this list against the source."""
+"""Lists the private names of Lightning and torchmetrics that LogFix uses, and finds those that are missing.
+
+A test holds the lists against the source.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -76,7 +79,10 @@ _SINCE = {"_load_combined_loader_states": (2, 2), "_restart_stage": (2, 5), "_de
 
 
 def missing(trainer: Any, namespace: Namespace) -> list[str]:
-    """Of Lightning's names. A callback or a logger goes by its own class, which may be the user's."""
+    """Return the listed names that this Lightning lacks.
+
+    A callback or a logger is named by its own class, which may be the user's.
+    """
     return [
         f"{label}.{path}"
         for label, owner, paths in _owners(trainer, namespace)
@@ -86,6 +92,7 @@ def missing(trainer: Any, namespace: Namespace) -> list[str]:
 
 
 def missing_in_metric() -> list[str]:
+    """Return the listed names that the installed torchmetrics lacks."""
     metric = SumMetric()
     found = [f"Metric.{name}" for name in _IN_METRIC if not _has(metric, name)]
     is_known = _has(MetricTracker(metric, maximize=True), "_increment_called")

@@ -25,6 +25,7 @@ _warned: set[str] = set()
 
 
 def check(trainer: object, namespace: Namespace) -> None:
+    """Raise if Lightning's or torchmetrics' internals differ. Warn once of a Lightning newer than those tested."""
     version = namespace.root.__version__
     if problems := [*_in_lightning(trainer, namespace), *_in_others(namespace)]:
         raise LogFixError(
@@ -44,7 +45,10 @@ def _name(version: tuple[int, int]) -> str:
 
 
 def _in_lightning(trainer: object, namespace: Namespace) -> Iterator[str]:
-    """The release is to blame only if it is not a supported one."""
+    """Yield a message if Lightning is too old or its internals differ.
+
+    The message blames the release only if it is not a supported one.
+    """
     release, supported = f"{namespace.name} {namespace.root.__version__}", f"{_name(OLDEST)} to {_name(NEWEST)}"
     if namespace.release < OLDEST:
         yield f"{release} is older than {_name(OLDEST)}. Install Lightning {supported}."
@@ -63,6 +67,7 @@ def _in_lightning(trainer: object, namespace: Namespace) -> Iterator[str]:
 
 
 def _in_others(namespace: Namespace) -> Iterator[str]:
+    """Yield a message for an unknown torchmetrics, and for a replaced `log` or `log_dict` with extra options."""
     if missing := private_names.missing_in_metric():
         yield (
             f"torchmetrics {torchmetrics.__version__} differs from the supported releases: {', '.join(missing)} not"
@@ -120,7 +125,7 @@ def _defaults(function: log_routing.Function) -> dict[str, object]:
 
 
 def _methods(cls: type) -> set[str]:
-    """Without the special ones, some of which Python itself adds to a class."""
+    """Return the names of a class's own methods, without the special ones, some of which Python itself adds."""
     return {name for name in vars(cls) if callable(getattr(cls, name)) and not name.startswith("__")}
 
 

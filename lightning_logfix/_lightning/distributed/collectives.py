@@ -1,4 +1,4 @@
-"""Collectives over the Trainer's ranks."""
+"""Gathers tensors from all of the Trainer's ranks, for LogFix's own messages."""
 
 from collections import deque
 from functools import cached_property
@@ -16,21 +16,24 @@ _GATHER_INTO_ONE = ("nccl", "fake")  # backends that are known to fill one tenso
 
 
 def keep_alive(*parts: object) -> None:
-    """Gloo's worker thread lets go of a collective some time after its end.
+    """Hold on to the work and tensors of the last few collectives.
 
-    If it is the last owner of the tensors, it needs the GIL to free them, and a process whose interpreter is shutting
-    down by then dies of SIGABRT.
+    Gloo's worker thread lets go of a collective some time after its end. If it is the last owner of the tensors, it
+    needs the GIL to free them, and a process whose interpreter is shutting down by then dies of SIGABRT.
     """
     _recent.append(parts)
 
 
 def uses_torch(view: TrainerView) -> bool:
-    """False for a strategy with an `all_gather` of its own, such as XLA's."""
+    """Tell whether the strategy gathers with `torch.distributed`, and not its own `all_gather`, as XLA's does."""
     return _inherits(view.trainer.strategy, view.namespace.module("strategies").ParallelStrategy, "all_gather")
 
 
 class StrategyCollectives:
-    """Serves as the exchange's `Collectives`. A strategy with an `all_gather` of its own, such as XLA's, keeps it."""
+    """Gathers from all ranks of the Trainer's strategy.
+
+    Implements the exchange's `Collectives`. A strategy with an `all_gather` of its own, such as XLA's, keeps it.
+    """
 
     def __init__(self, view: TrainerView) -> None:
         self._strategy, stock = view.trainer.strategy, view.namespace.module("strategies")
@@ -60,12 +63,13 @@ class StrategyCollectives:
 
     @cached_property
     def _gather_into_one(self) -> Any:
-        """It spares the host a tensor for each rank."""
+        """Torch's gather into one tensor, or None for other backends. It spares the host a tensor for each rank."""
         if dist.get_backend() not in _GATHER_INTO_ONE:
             return None
         return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
 
     def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
+        """Gather to the ranks that write checkpoints. The others get None."""
         if not (self._uses_torch and self._rank_zero_writes):
             return self.gather(tensor)
         parts = [torch.empty_like(tensor) for _ in range(self.size)] if self.rank == 0 else None
@@ -73,6 +77,7 @@ class StrategyCollectives:
         return None if parts is None else torch.stack(parts)
 
     def pass_aside(self, label: str, payload: bytes) -> list[bytes] | None:
+        """Send bytes to the ranks that write checkpoints, through the store and so without a collective."""
         return self.store.share(label, payload, reads=self.rank == 0 or not self._rank_zero_writes)
 
 

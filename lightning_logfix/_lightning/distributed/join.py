@@ -1,4 +1,4 @@
-"""`torch.distributed.algorithms.Join` lets the ranks run different numbers of batches, which fix mode cannot follow."""
+"""Refuses ranks that run different numbers of batches under torch's `Join`, which fix mode cannot follow."""
 
 import math
 
@@ -9,7 +9,10 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 def refuse_if_uneven(view: TrainerView, exchange: Exchange) -> None:
-    """In an epoch's first batch, where no rank has joined yet."""
+    """Raise if the ranks train inside `Join` on different or unknown numbers of batches.
+
+    Call it in an epoch's first batch, where no rank has joined yet.
+    """
     config = getattr(view.trainer.strategy.model, "_join_config", None)
     if config is None or not config.enable or config.throw_on_early_termination:
         return

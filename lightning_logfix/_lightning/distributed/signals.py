@@ -25,7 +25,10 @@ _NAMES = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGHUP", "SIGINT", "SIGXCPU")
 
 
 class HeldSignals:
-    """`also` is the cluster's requeue signal. `count` adds to a named number that all ranks share, and returns it."""
+    """Delays signal handlers from a step's backward pass until LogFix's collective is over.
+
+    `also` is the cluster's requeue signal. `count` adds to a named number that all ranks share, and returns it.
+    """
 
     def __init__(self, also: int | None, count: Callable[[str, int], int]) -> None:
         self._numbers = {number for number in (also, *(getattr(signal, name, None) for name in _NAMES)) if number}
@@ -37,7 +40,7 @@ class HeldSignals:
         self.is_watching = self._is_holding = False
 
     def watch(self) -> None:
-        """A step starts in which LogFix has a collective."""
+        """Wrap the signal handlers, at the start of a step in which LogFix has a collective."""
         if threading.current_thread() is not threading.main_thread():
             return
         self.is_watching = True
@@ -49,7 +52,7 @@ class HeldSignals:
                 signal.signal(number, self._replaced[number][1])
 
     def hold(self) -> None:
-        """Its backward pass starts."""
+        """Delay the signals that arrive from now on, as the step's backward pass starts."""
         self.watch()  # the step may have installed a handler
         self._is_holding = self.is_watching
 
@@ -72,6 +75,7 @@ class HeldSignals:
         return number not in self._handled and self._count(f"signal{number:d}", 0) > 0
 
     def release(self) -> None:
+        """Put the handlers back, and run those whose signals have waited."""
         if not self.is_watching:
             return
         self.is_watching = self._is_holding = False

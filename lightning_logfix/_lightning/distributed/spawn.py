@@ -12,6 +12,8 @@ from lightning_logfix._patching.inventory import Patch
 
 
 class _Parcel:
+    """Calls `deliver(*contents)` in the process that unpickles it."""
+
     def __init__(self, deliver: Callable[..., None], contents: tuple[object, ...]) -> None:
         self._call = deliver, contents
 

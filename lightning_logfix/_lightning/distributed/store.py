@@ -1,4 +1,4 @@
-"""Messages through the process group's key-value store, which need no place in the order of collectives."""
+"""Sends messages through the process group's key-value store, where they need no place in the order of collectives."""
 
 import time
 from contextlib import suppress
@@ -11,7 +11,10 @@ _SECONDS = 5  # that a checkpoint waits for the other ranks' parts
 
 
 class RankStore:
-    """It uses only `set`, `get`, `add` and `delete_key`, which each store of each torch release has."""
+    """Shares counters and bytes between the ranks.
+
+    It uses only `set`, `get`, `add` and `delete_key`, which each store of each torch release has.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -25,7 +28,10 @@ class RankStore:
         return 0
 
     def share(self, label: str, payload: bytes, reads: bool) -> list[bytes] | None:
-        """Leave the payload. A rank that `reads` gets all with that label, or None if one is late or too large."""
+        """Store this rank's payload under a label.
+
+        A rank that `reads` gets those of all ranks, or None if one is late or too large.
+        """
         if (store := _store()) is None:
             return None
         keys = [f"logfix/{label}/{rank}" for rank in range(self._size)]

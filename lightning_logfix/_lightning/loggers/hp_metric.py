@@ -1,4 +1,7 @@
-"""TensorBoard's HParams tab shows the last point of `hp_metric`, where stock writes -1 at the start of each run."""
+"""Shows the best monitored score as `hp_metric` in TensorBoard's HParams tab.
+
+The tab shows the last point of `hp_metric`, where stock writes -1 at the start of each run.
+"""
 
 import math
 import struct
@@ -56,7 +59,10 @@ class HpMetric:
         return log(*args, **kwargs)
 
     def _has_placeholder(self) -> bool:
-        """From a call of `log_hyperparams` ahead of the run, which templates make. It is among the first events."""
+        """Tell whether the event files already have the -1, among their first events.
+
+        It comes from a call of `log_hyperparams` ahead of the run, which templates make.
+        """
         fs, folder = self._logger._fs, self._logger.log_dir
         self._logger.experiment.flush()
         paths = [path for path in fs.ls(folder, detail=False) if "tfevents" in path] if fs.isdir(folder) else []
@@ -64,7 +70,7 @@ class HpMetric:
 
 
 def best_score(view: TrainerView) -> float | None:
-    """Of the first checkpoint that monitors a logged value, or else of the first `EarlyStopping`."""
+    """Return the best score of the first checkpoint that monitors a logged value, else of the first `EarlyStopping`."""
     trainer = view.trainer
     ranking = [found for found in monitors.checkpoints(trainer, view.namespace) if found.save_top_k != 0]
     # `monitor="step"` is the usual way to keep the latest few files.

@@ -1,4 +1,4 @@
-"""Fix mode: what a run does for the loggers' folders as a whole, beyond writing rows."""
+"""Fix mode: looks after the loggers' folders, by keeping the CSV files' rows and setting TensorBoard's `hp_metric`."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -24,7 +24,7 @@ _SHOW_BEST = "show the best score in TensorBoard's HParams tab"
 
 
 def trainer_being_built() -> tuple[Any, Iterable[object]]:
-    """The Trainer whose `__init__` is running, if any, and the loggers that it has been given but not yet stored."""
+    """Return the Trainer whose `__init__` is running, if any, and the loggers it was given but has not yet stored."""
     arguments = _arguments_of_trainers("__init__")
     if arguments is None or not hasattr(arguments["self"], "callbacks"):
         return None, ()
@@ -33,7 +33,7 @@ def trainer_being_built() -> tuple[Any, Iterable[object]]:
 
 
 def guard_new(trainer: Any, loggers: Iterable[object]) -> None:
-    """Guard the loggers of a Trainer that is being built, now and whenever it launches processes."""
+    """Keep a new Trainer's loggers from erasing their CSV files, now and whenever it launches processes."""
     _guard(trainer, loggers)
     if (launcher := trainer.strategy.launcher) is not None and "launch" not in vars(launcher):
         wrap(Patch.LAUNCHER, launcher, "launch", _around_launch, None)
@@ -68,7 +68,10 @@ def _guard(trainer: Any, loggers: Iterable[object]) -> list[CsvWriter]:
 
 
 def before_setup(trainer: Any) -> None:
-    """`Callback.log` has been set. If Lightning did that, a run is starting and has not yet touched its loggers."""
+    """Keep the loggers from erasing their CSV files, if a run is starting.
+
+    Called when `Callback.log` is set. If Lightning did that, the run has not yet touched its loggers.
+    """
     if any(frame.f_code.co_name == "_attach_model_logging_functions" for frame in current_frames()):
         _guard(trainer, trainer.loggers)
 
@@ -79,7 +82,7 @@ def _arguments_of_trainers(method: str) -> Mapping[str, Any] | None:
 
 
 def _continues_logs(trainer: Any) -> bool:
-    """Any run but a fresh fit. The Trainer sets its `ckpt_path` only after `setup`."""
+    """Tell whether the run is anything but a fresh fit. The Trainer sets its `ckpt_path` only after `setup`."""
     arguments = _arguments_of_trainers("_run")
     return arguments is not None and (trainer.state.fn != "fit" or bool(arguments.get("ckpt_path")))
 
@@ -125,7 +128,7 @@ class LogFolders:
             undo.callback(self._close)
 
     def start_loop(self) -> None:
-        """By the first of them, Lightning has restored all of a checkpoint."""
+        """Cut the CSV files at the resumed checkpoint. By the first loop's start, Lightning has restored all of it."""
         if self._owes_rewind:
             self._owes_rewind, saved = False, self._state.logs
             for file in self._files:
@@ -137,6 +140,7 @@ class LogFolders:
             self.show_best()
 
     def show_best(self) -> None:
+        """Write the best score as `hp_metric`, unless the user logs that key."""
         if self._tabs and self._view.fitting and not self._owes_rewind and not self._users_hp_metric():
             with contained(_SHOW_BEST):
                 if (score := hp_metric.best_score(self._view)) is not None and score != self._withheld_score:
@@ -144,6 +148,7 @@ class LogFolders:
                         tab.show(score)
 
     def for_checkpoint(self, may_save: bool) -> Logs:
+        """Return what a checkpoint keeps of the logs: its place in each CSV file, and who writes `hp_metric`."""
         if self._view.fitting and not self._owes_rewind and (self._files or self._tabs):
             with contained("mark the checkpoint's place in the CSV file"):
                 return Logs([list(file.mark(may_save)) for file in self._files], self._users_hp_metric())
@@ -151,7 +156,7 @@ class LogFolders:
         return self._state.logs
 
     def finish(self) -> None:
-        """The run has ended well, so all of the user's keys are known."""
+        """Show the final best score. The run has ended well, so all of the user's keys are known."""
         self._withheld_score = None
         self.show_best()
 

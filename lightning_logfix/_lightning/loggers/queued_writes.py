@@ -1,4 +1,4 @@
-"""`writes="background"`: a write that runs later, in another thread, sees the Trainer as it was."""
+"""Lets a write that runs later in another thread (`writes="background"`) see the Trainer as it was when queued."""
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
@@ -9,7 +9,7 @@ from lightning_logfix._lightning.trainer.view import TrainerView
 
 
 class WriteState(NamedTuple):
-    """All of the Trainer that a write may look at."""
+    """The parts of the Trainer's state that a write may look at."""
 
     loggers: list[Any]
     total_batch_idx: int
@@ -21,7 +21,7 @@ _queued_at: ContextVar[WriteState | None] = ContextVar("logfix_write_state", def
 
 
 def write_state(view: TrainerView) -> WriteState:
-    """As it is now, or as it was when the running write was queued."""
+    """Return the Trainer's state as it is now, or as it was when the running write was queued."""
     trainer = view.trainer
     return _queued_at.get() or WriteState(
         list(trainer.loggers),
@@ -32,11 +32,12 @@ def write_state(view: TrainerView) -> WriteState:
 
 
 def loggers_to_write(view: TrainerView) -> list[Any]:
-    """`write_state(view).loggers`, at less cost."""
+    """Return `write_state(view).loggers`, at less cost."""
     return (_queued_at.get() or view.trainer).loggers
 
 
 def as_of_now(view: TrainerView, write: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap a write so that, whenever it runs, `write_state` gives it the Trainer's state of this moment."""
     context = copy_context()
     context.run(_queued_at.set, write_state(view))
     return partial(context.run, write)

@@ -1,4 +1,4 @@
-"""What sets the loggers apart. A logger's quirk is a subclass of `LoggerSink` here, and nothing else."""
+"""Writes rows and reports to each kind of logger. All quirks of a logger are in its subclass of `LoggerSink`."""
 
 import re
 import textwrap
@@ -43,7 +43,10 @@ _CALLERS: dict[Occasion, Callable[[Callable[[], None]], None]] = {
 
 
 class LoggerSink:
-    """Any logger. A subclass serves the logger class that `serves` names, from any package, and its subclasses."""
+    """Writes to any logger, through its `log_metrics`.
+
+    A subclass serves the logger class that `serves` names, from any package, and its subclasses.
+    """
 
     serves: ClassVar[str]
     plots_epochs = False
@@ -58,30 +61,32 @@ class LoggerSink:
         _CALLERS[occasion](partial(self.logger.log_metrics, metrics=dict(row), step=x))
 
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
+        """Write a row whose x is an epoch, made at this step and epoch."""
         self.write({**row, "epoch": epoch} if self.epoch_is_column else row, x, occasion)
 
     def xs_to_reach(self, tags: Iterable[str]) -> dict[str, int]:
+        """Return, by tag, the x that a new point must reach to become the value that the logger shows for the run."""
         return {}
 
     def save(self) -> None:
         self.logger.save()
 
     def folder(self) -> str | None:
-        """This run's own folder. Checkpoints go to the same one."""
+        """Return this run's own folder, if the logger has one. Checkpoints go to the same one."""
         logger = self.logger
         version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
         return f"{logger.save_dir}/{logger.name}/{version}" if logger.save_dir else None
 
     def show_report(self, text: str, step: int) -> None:
-        """For a logger that has a place for text."""
+        """Show LogFix's report, if the logger has a place for text."""
 
     def _prefixed(self, name: str) -> str:
-        """For a logger that takes a `prefix`."""
+        """Return the name with the logger's `prefix`. Only for a logger that takes one."""
         return f"{self.logger._prefix}{self.logger.LOGGER_JOIN_CHAR}{name}" if self.logger._prefix else name
 
 
 class CSVSink(LoggerSink):
-    """One row for each call, so each needs its `epoch`."""
+    """Writes to a `CSVLogger`. Each call makes a row of the file, so each needs its `epoch`."""
 
     serves = "CSVLogger"
     epoch_is_column = True
@@ -91,7 +96,7 @@ class CSVSink(LoggerSink):
 
 
 class TensorBoardSink(LoggerSink):
-    """Also shows the report, in the Text tab."""
+    """Writes to a `TensorBoardLogger`, and shows the report in the Text tab."""
 
     serves = "TensorBoardLogger"
     plots_epochs = hides_repeats = True
@@ -111,13 +116,16 @@ class TensorBoardSink(LoggerSink):
 
 
 class MLFlowSink(LoggerSink):
-    """Epoch values go on the epoch axis, and the report among the run's artifacts."""
+    """Writes to an `MLFlowLogger`. Epoch values go on the epoch axis, and the report among the run's artifacts."""
 
     serves = "MLFlowLogger"
     plots_epochs = True
 
     def xs_to_reach(self, tags: Iterable[str]) -> dict[str, int]:
-        """A run's value is its point with the highest step. The store is asked, as other Trainers may have written."""
+        """Return each tag's highest step so far, since MLflow shows that point as the run's value.
+
+        The store is asked, as other Trainers may have written.
+        """
         client, run_id, found = self.logger.experiment, self.logger.run_id, {}
         with contained("read MLflow's earlier points"):
             stored = client.get_run(run_id).data.metrics if run_id else {}  # only rank 0 has a run
@@ -131,7 +139,7 @@ class MLFlowSink(LoggerSink):
 
 
 class WandbSink(LoggerSink):
-    """W&B plots a key against another key of the same row, which `define_metric` names."""
+    """Writes to a `WandbLogger`. W&B plots a key against another key of the same row, which `define_metric` names."""
 
     serves = "WandbLogger"
     plots_epochs = epoch_is_column = True
@@ -169,7 +177,7 @@ def _sink_for(logger: object) -> LoggerSink:
 
 
 class Loggers:
-    """The Trainer's loggers, which a user may swap during a run."""
+    """Gives a sink for each logger that the Trainer has at the moment, since a user may swap them during a run."""
 
     def __init__(self, view: TrainerView) -> None:
         self._view = view
@@ -180,7 +188,7 @@ class Loggers:
         return [known.get(id(lg)) or known.setdefault(id(lg), _sink_for(lg)) for lg in loggers_to_write(self._view)]
 
     def folder(self) -> str | None:
-        """The first logger's. `trainer.log_dir` would broadcast, and wait for all ranks."""
+        """Return the first logger's folder. `trainer.log_dir` would broadcast, and wait for all ranks."""
         return next((sink.folder() for sink in self.sinks()), None)
 
     def show_report(self, text: str) -> None:

@@ -10,7 +10,10 @@ from lightning_logfix._patching.apply import is_untouched
 
 
 def write_row(logger: Any, row: Mapping[str, Number], x: int) -> bool:
-    """False, with nothing written, if anyone else's code is on the usual way and would miss the row."""
+    """Write a row as one event, and tell whether that was done.
+
+    Nothing is written if anyone else's code is on the usual way, and would miss the row.
+    """
     if getattr(rank_zero_only, "rank", 0) != 0 or not is_untouched(logger.log_metrics):
         return False  # on another rank, `log_metrics` drops the row
     writer = logger.experiment

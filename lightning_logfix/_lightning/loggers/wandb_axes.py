@@ -21,7 +21,7 @@ _NOT_USERS = {__name__, *(f"{name}.loggers.wandb" for name in NAMES)}
 
 
 class WandbAxes:
-    """Of one W&B run, which may serve many loggers and fits."""
+    """Tracks the x axes that LogFix and the user have set in one W&B run, which may serve many loggers and fits."""
 
     def __init__(self, run: Any) -> None:
         self.by_epoch: set[str] = set()
@@ -29,11 +29,12 @@ class WandbAxes:
         self._users_own = set() if _has_no_definitions(run) else {"*"}
 
     def note(self, metric: Any) -> None:
-        """Other definitions survive, as W&B merges LogFix's into them."""
+        """Note a definition of the user's that LogFix's would undo. Others survive, as W&B merges LogFix's in."""
         if metric.step_metric or (metric.hidden and metric.name.endswith("*")):
             self._users_own.add(metric.name)
 
     def define(self, run: Any, names: Iterable[str], axis: str) -> None:
+        """Plot these keys against `axis`, except those that the user's own definitions cover."""
         for name in sorted(names):
             taken = any(name == own or (own[-1] == "*" and name.startswith(own[:-1])) for own in self._users_own)
             if not taken and "*" not in name:  # W&B would read the name as a pattern
@@ -59,7 +60,7 @@ def _has_no_definitions(run: Any) -> bool:
 
 @cache
 def listen() -> bool:
-    """False for a W&B that has no such method."""
+    """Start to note the user's `define_metric` calls. Return False for a W&B that has no such method."""
     try:
         run_class = import_module("wandb.sdk.wandb_run").Run
         stock = run_class._define_metric  # `wandb.define_metric` holds the public one from the run's start

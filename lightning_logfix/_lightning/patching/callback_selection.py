@@ -6,7 +6,10 @@ from typing import Any
 
 
 class _Once(list[object]):
-    """Stands in for `trainer.callbacks` until Lightning starts that call. Anyone else sees all the callbacks."""
+    """Stands in for `trainer.callbacks`, and gives only the chosen ones to Lightning's next call of a hook.
+
+    Anyone else sees all the callbacks.
+    """
 
     __slots__ = ("chosen", "real", "trainer")
     chosen: list[object]
@@ -21,7 +24,7 @@ class _Once(list[object]):
 
 
 def call_with(trainer: Any, stand_ins: Mapping[int, object], call: Callable[..., None], *args: object) -> None:
-    """Make a call of all callbacks with some replaced, by their id. None leaves a callback out.
+    """Run Lightning's call of a hook with some callbacks replaced. `stand_ins` goes by id; None leaves one out.
 
     This is `Patch.CALLBACK_LIST`. It runs in every step, where the helpers of `_patching` would cost too much.
     """

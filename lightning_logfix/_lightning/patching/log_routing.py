@@ -1,4 +1,4 @@
-"""What `LightningModule.log` and `log_dict` do while a LogFix run is under way.
+"""Sends the calls of `LightningModule.log` and `log_dict` to LogFix while a run is under way.
 
 For that time Lightning's two functions get the code of the two below, and stay the objects that they were. So LogFix
 sits under every override, wrapper and bound reference, whenever it was made, and none of them can keep hold of LogFix.
@@ -44,7 +44,7 @@ _RESULTS_DEFAULTS = {
 
 
 def trainer_of(log: object) -> Any:
-    """The Trainer of the module that this `log` is bound to, or None."""
+    """Return the Trainer of the module that this `log` is bound to, or None."""
     return getattr(getattr(log, "__self__", None), "_trainer", None)
 
 
@@ -67,6 +67,7 @@ def log(
     metric_attribute: str | None = None,
     rank_zero_only: bool = False,
 ) -> None:
+    """Stand in for `LightningModule.log`: hand the call to the run's capture, or else to `Route.log`."""
     trainer, hook = self._trainer, self._current_fx_name
     capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
     # fmt: off
@@ -99,6 +100,7 @@ def log_dict(
     batch_size: object = None,
     rank_zero_only: bool = False,
 ) -> None:
+    """Stand in for `LightningModule.log_dict`: hand the call to `Route.log_dict`."""
     from lightning_logfix._lightning.patching.log_routing import ROUTES
 
     options = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
@@ -110,7 +112,7 @@ _OPTIONS = log_dict.__code__.co_varnames[2:11]  # from `prog_bar` to `add_datalo
 
 
 class Route:
-    """The way of one namespace's calls, to stock or to a run."""
+    """Sends one Lightning package's `log` and `log_dict` calls to stock's code, to a LogFix run, or to both."""
 
     def __init__(self, module_class: type) -> None:
         self._class = module_class
@@ -130,7 +132,7 @@ class Route:
 
     @never_compiled
     def log(self, module: Any, capture: Any, call: RawCall, value: object, batch_size: object) -> None:
-        """Any call but an eager one by the trained module in fix mode."""
+        """Handle any `log` call but the usual one, which is an uncompiled call by the trained module in fix mode."""
         owner = None
         if (call[0] is None or module._trainer is None) and (holder := _holder_of(module)) is not None:
             capture, owner = holder
@@ -159,7 +161,7 @@ class Route:
 
     @eager
     def _log_score(self, module: Any, capture: Any, call: RawCall, value: OverEpoch, batch_size: object) -> None:
-        """A value of `over_epoch`, where stock logs."""
+        """Log a value of `over_epoch` where stock does the logging: in audit mode, or without LogFix."""
 
         def stock(call: RawCall, value: object) -> None:
             self._stock["log"](module, call[1], value, *call[2:-2], batch_size, *call[-2:])
@@ -173,7 +175,11 @@ class Route:
     def log_dict(
         self, module: Any, dictionary: Any, options: RawCall, batch_size: object, rank_zero_only: bool
     ) -> None:
-        """Takes all entries at once, unless an override, a wrapper or a nested module's routing has to see each."""
+        """Handle a `log_dict` call.
+
+        The capture takes all entries at once, unless an override, a wrapper, compiled code or a nested module's routing
+        has to see each.
+        """
         trainer, hook = module._trainer, module._current_fx_name
         capture: Any = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
         is_own = (hook is not None and trainer is not None) or _holder_of(module) is None
@@ -203,7 +209,7 @@ ROUTES = {space.root.LightningModule.__module__: Route(space.root.LightningModul
 
 @never_compiled
 def _holder_of(module: Any) -> tuple[Any, object] | None:
-    """For a module that no Trainer is calling: the capture of the run whose module holds it, and its path there.
+    """Find the run whose module holds this nested one, and return that run's capture and the module's path.
 
     Compiled code gets the module for a path, and the innermost run. One graph then serves all modules of a class.
     """
@@ -226,7 +232,10 @@ def _path_in(capture: Capture, module: object) -> str | None:
 
 @cache
 def results_class(stock: type) -> type:
-    """Catches the calls of a `log` that does not go through Lightning's, such as an edited copy of it."""
+    """Subclass a loop's result collection, so that its `log` goes to LogFix.
+
+    This catches the calls of a `self.log` that does not go through Lightning's, such as an edited copy of it.
+    """
 
     def log(self: Any, fx: str, name: str, value: object, batch_size: object = None, **given: object) -> None:
         given["logger"] = None if given.get("logger", True) else False  # stock has warned of a missing logger

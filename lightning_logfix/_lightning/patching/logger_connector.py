@@ -8,7 +8,7 @@ from lightning_logfix._output.writer import Row
 
 
 class LoopEvents(Protocol):
-    """The run, as the connector sees it."""
+    """The methods of a run that the logger connector calls."""
 
     def follow(self, action: Callable[..., object], *args: object) -> None: ...
     def start_batch(self, batch: object, loader: int | None) -> None: ...
@@ -25,7 +25,7 @@ class LoopEvents(Protocol):
 
 
 class _Events:
-    """The connector's methods that the loops call."""
+    """LogFix's versions of the connector's methods that the loops call. Each passes its event on to the run."""
 
     logfix_run: LoopEvents
     logfix_loader_at: int  # 2.0 passes the batch's index first
@@ -69,7 +69,7 @@ REPLACED = {name: method for name, method in vars(_Events).items() if callable(m
 
 @cache
 def connector_class(stock: Any, replaces_stock: bool, passes_batch_idx: bool) -> type:
-    """In audit mode each method first runs stock's."""
+    """Subclass the logger connector, so that it reports to the run. In audit mode each method first runs stock's."""
 
     def __reduce_ex__(self: object, protocol: int) -> tuple[object, ...]:
         # A copy of the Trainer is not running, so it gets the stock connector.
@@ -96,6 +96,8 @@ def _after(stock: Callable[..., object], ours: Callable[..., object]) -> Callabl
 
 
 def _noted(inner: Any) -> property:
+    """Wrap a property of the connector, so that the run hears of each read of its dict."""
+
     def read(self: _Events) -> object:
         entries = inner.__get__(self)
         if (run := vars(self).get("logfix_run")) is not None:  # the run may end during another thread's read
@@ -106,6 +108,8 @@ def _noted(inner: Any) -> property:
 
 
 def _refreshed(name: str) -> property:
+    """Build a property that has the run bring a dict up to date, and then returns it."""
+
     def read(self: Any) -> object:
         if (run := vars(self).get("logfix_run")) is not None:
             run.refresh(name == "progress_bar_metrics")

@@ -1,4 +1,6 @@
-"""Lightning's own callbacks that call `logger.log_metrics` themselves. In fix mode their rows go through LogFix.
+"""Fix mode: sends the rows of `LearningRateMonitor` and `DeviceStatsMonitor` through LogFix.
+
+These callbacks call `logger.log_metrics` themselves.
 
 Only Lightning's methods are wrapped, so a subclass's or a user's own call of a logger stays as it is.
 """
@@ -19,13 +21,14 @@ _METHODS = {
 
 
 def methods(namespace: Namespace) -> Iterator[tuple[type, str]]:
+    """Yield the class and name of each callback method that writes to the loggers."""
     for name, wrapped in _METHODS.items():
         owner = getattr(namespace.root.callbacks, name)
         yield from ((owner, method) for method in wrapped if method in vars(owner))
 
 
 def redirected(stock: Callable[..., object], taker: Callable[[object], Take | None]) -> Callable[..., object]:
-    """`taker` says where a Trainer's rows go; None leaves them to stock."""
+    """Wrap a callback's method, so that its rows go where `taker` says for the Trainer. None leaves them to stock."""
 
     def method(callback: Any, trainer: Any, *args: object, **kwargs: object) -> object:
         if (take := taker(trainer)) is None:
@@ -40,13 +43,16 @@ def redirected(stock: Callable[..., object], taker: Callable[[object], Take | No
 
 
 def _only_by_epoch(monitor: Any, trainer: Any) -> bool:
-    """Without an interval, the rate of an optimizer that has no scheduler is written at steps too."""
+    """Tell whether a `LearningRateMonitor` writes the rates of an epoch's start only once an epoch.
+
+    Without an interval, the rate of an optimizer that has no scheduler is written at steps too.
+    """
     scheduled = {id(config.scheduler.optimizer) for config in trainer.lr_scheduler_configs}
     return monitor.logging_interval == "epoch" or all(id(optimizer) in scheduled for optimizer in trainer.optimizers)
 
 
 class _Trainer:
-    """The Trainer, with loggers that only keep what they are given."""
+    """Stands in for the Trainer, with loggers that only keep the rows they are given."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

@@ -1,4 +1,4 @@
-"""Puts a run into a Trainer, and takes it out again.
+"""Patches a Trainer so that it reports to a LogFix run, and undoes that afterwards.
 
 A callback's own hooks cannot do the job: they run before the module's, in an order that the user picks,
 and the Tuner removes them. So the run hears from the logger connector, and wraps the call of all callbacks.
@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 
 class PatchedRun(LoopEvents, Protocol):
-    """The run, as the patches see it."""
+    """What the patches need of a run."""
 
     capture: Capture
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
@@ -41,6 +41,7 @@ class PatchedRun(LoopEvents, Protocol):
 
 
 def run_of(trainer: Any) -> PatchedRun | None:
+    """Return the LogFix run that is attached to this Trainer, or None."""
     return getattr(trainer._logger_connector, "logfix_run", None)
 
 
@@ -54,7 +55,10 @@ def _nothing() -> None:
 
 
 def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
-    """As with `_Patches._replace`, it only passes calls on once `undo` closes. It runs too often for a second layer."""
+    """Wrap Lightning's `_call_callback_hooks`, so that the run can act before and after all callbacks.
+
+    Once `undo` closes it only passes calls on, as with `_Patches._replace`. It runs too often for that second layer.
+    """
     is_on = [True]
     undo.callback(is_on.clear)
 
@@ -117,7 +121,7 @@ def _loop_run(stock: Function, training: bool) -> Function:
 
 
 def _resume_end(stock: Function) -> Function:
-    """Older releases tell the callbacks of a checkpoint only in a fit."""
+    """Wrap `resume_end` to show the run the loaded checkpoint. Older releases tell the callbacks only in a fit."""
 
     def resume_end(connector: Any) -> None:
         if connector._loaded_checkpoint and (active := run_of(connector.trainer)) is not None:
@@ -137,7 +141,7 @@ def _evaluation_reset(stock: Function) -> Function:
 
 
 class _Patches:
-    """The replacements on one namespace's classes. They stay while any run needs them."""
+    """The patches on one Lightning package's classes and functions. They stay while any run needs them."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
@@ -172,7 +176,10 @@ class _Patches:
                 self._undo.close()
 
     def _replace(self, owner: object, name: str, build: Callable[[Any], Function], patch: Patch = Patch.LOOPS) -> None:
-        """A wrapper that someone adds during the run keeps hold of ours, so afterwards ours only passes calls on."""
+        """Replace a function by what `build` makes of it, until the last run ends.
+
+        A wrapper that someone adds during the run keeps hold of ours, so afterwards ours only passes calls on.
+        """
         stock = getattr(owner, name)
         targets = [stock, build(stock)]
         self._undo.callback(targets.pop)

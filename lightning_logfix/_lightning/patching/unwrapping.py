@@ -8,7 +8,7 @@ from types import FunctionType
 
 
 def original(owner: type, name: str) -> FunctionType | None:
-    """None if the method was replaced by one that kept no hold of it."""
+    """Return the function that Lightning defined as this method, or None if it was replaced and no longer exists."""
     home, qualname = vars(sys.modules[owner.__module__]), f"{owner.__qualname__}.{name}"
 
     def among(things: Iterable[object]) -> FunctionType | None:

@@ -26,7 +26,7 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class AuditRun(Run):
-    """A run in which stock logs, and LogFix compares."""
+    """A run in audit mode: stock Lightning logs, and LogFix compares those values with its own."""
 
     capture: SideCapture
 
@@ -63,7 +63,7 @@ class AuditRun(Run):
         super().end_batch()
 
     def follow(self, action: Callable[..., object], *args: object) -> None:
-        """Whatever goes wrong here ends the audit, and not the run."""
+        """Do LogFix's part of an event. Whatever goes wrong here ends the audit, and not the run."""
         if self.capture.is_on:
             try:
                 action(*args)

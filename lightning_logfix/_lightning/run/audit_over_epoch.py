@@ -33,7 +33,7 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class _Placeholder(Metric):
-    """Stock computes it to None, and so publishes nothing of it."""
+    """The empty Metric that stock gets for an `over_epoch` value. It computes to None, so stock publishes nothing."""
 
     full_state_update = False
     score: EpochScore
@@ -51,7 +51,10 @@ class _Placeholder(Metric):
     def compute(self) -> None: ...
 
     def reset(self) -> None:
-        """Stock has written the epoch's other values by now, so an error no longer costs them."""
+        """Reset the score, and raise its delayed error.
+
+        Stock has written the epoch's other values by now, so an error no longer costs them.
+        """
         self.score.reset()
         self.step, failure, self.failure = None, self.failure, None
         if failure is not None:
@@ -59,7 +62,7 @@ class _Placeholder(Metric):
 
 
 class _NoFindings:
-    """The audit's findings wait for the end of the run."""
+    """Gives an `Exchange` no findings to carry, since the audit's wait for the end of the run."""
 
     def take_unshared(self) -> list[Finding]:
         return []
@@ -68,7 +71,10 @@ class _NoFindings:
 
 
 class StockScores:
-    """One run's keys of that kind. They are apart from the audit's, so that they are logged even if the audit fails."""
+    """Computes one run's `over_epoch` values, and adds them to what stock logs.
+
+    Their keys are apart from the audit's, so that they are logged even if the audit fails.
+    """
 
     def __init__(self, view: TrainerView, options: Options) -> None:
         self._view, self._copies = view, MetricCopies(view.mesh)
@@ -98,7 +104,7 @@ class StockScores:
 
     @eager
     def log(self, stock: Callable[[RawCall, object], None], raw: RawCall, value: OverEpoch) -> tuple[RawCall, Metric]:
-        """Makes stock's call. Returns the call and the Metric as the audit is to see them."""
+        """Log an `over_epoch` value through stock. Return the call and the Metric as the audit is to see them."""
         trainer, call = self._view.trainer, Arguments(*raw).for_over_epoch()._replace(metric_attribute=OVER_EPOCH)
         results = trainer._results
         loader = getattr(results, "dataloader_idx", None) if call.add_dataloader_idx else None
@@ -151,6 +157,9 @@ class StockScores:
 
 
 def _forget_placeholders(results: Any) -> None:
-    """The Trainer must not keep the samples, nor a function that cannot be pickled."""
+    """Remove the placeholders from a result collection.
+
+    The Trainer must not keep the samples, nor a function that cannot be pickled.
+    """
     for name in [name for name, item in results.items() if isinstance(item.value, _Placeholder)]:
         del results[name]

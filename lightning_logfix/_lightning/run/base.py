@@ -1,4 +1,4 @@
-"""One `fit`, `validate`, `test` or `predict` with LogFix attached: what both modes do."""
+"""Holds what fix mode and audit mode both do in one `fit`, `validate`, `test` or `predict`."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -48,7 +48,10 @@ if TYPE_CHECKING:
 
 
 class Run(ABC):
-    """Passes the loops' events to an engine, and ends the run. A subclass wires the parts of its mode."""
+    """One `fit`, `validate`, `test` or `predict` with LogFix attached.
+
+    It passes the loops' events to an engine, and reports at the end. A subclass wires the parts of its mode.
+    """
 
     engine: Engine[TrainingStage, EvaluationStage]
     capture: Capture
@@ -114,11 +117,13 @@ class Run(ABC):
             known.add(id(callback))
 
     def inputs(self) -> Inputs:
+        """Return the parts that the engine of either mode needs."""
         view, nonfinite = self.view, NonFiniteLog(self.options.nonfinite, self.view.rank)
         parts = self.options, nonfinite, self.state.history, self.auditor, self._metric_calls
         return Inputs(self.capture, self.keys, view.device, view, *parts)
 
     def attach(self, on_end: Call) -> None:
+        """Patch the Trainer to report to this run, until `detach`, which also calls `on_end`."""
         self._undo = trainer_hooks.attach(self.view.trainer, self.view.namespace, self)
         self._undo.callback(self._metric_calls.close)
         self._undo.callback(self.auditor.close)
@@ -131,7 +136,7 @@ class Run(ABC):
         self._undo.close()
 
     def is_running(self) -> bool:
-        """False for a run whose exception did not pass through `on_exception`."""
+        """Tell whether the run is still under way. False also if its exception bypassed `on_exception`."""
         return self._thread != threading.get_ident() or self._caller in current_frames()
 
     def follow(self, action: Callable[..., object], *args: object) -> None:
@@ -139,10 +144,11 @@ class Run(ABC):
         action(*args)
 
     def around_save(self, save: Call) -> None:
-        """`Trainer.save_checkpoint`, which all ranks must call."""
+        """Run `Trainer.save_checkpoint`, which all ranks must call."""
         save()
 
     def after_save(self, path: object) -> None:
+        """Update `hp_metric`, and tell the audit of the checkpoint file that was just saved."""
         view = self.view
         self._folders.show_best()
         if "misnamed-checkpoint" in self._checks and view.rank == 0:
@@ -152,34 +158,37 @@ class Run(ABC):
                     self.auditor.emit(CheckpointSaved(str(path), namings, names))
 
     def note_fetch(self, entries: Mapping[str, object]) -> None:
-        """Someone has fetched `callback_metrics` or `logged_metrics` from the Trainer."""
+        """Note that someone has fetched `callback_metrics` or `logged_metrics` from the Trainer."""
         self._reads.note_fetch(entries)
 
     def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:  # noqa: B027 - only fix mode dates its rows
-        """Lightning has loaded its weights."""
+        """Note the checkpoint whose weights Lightning has just loaded."""
 
     def before_evaluation(self) -> None:
         self.follow(self.prepare_evaluation)
 
     def checkpoint_state(self) -> SavedState:
-        """With its place in the logs. A handler or a thread may have come in the middle of a logger's save."""
+        """Return LogFix's state for a checkpoint, with its place in the logs.
+
+        A signal handler or a thread may have come in the middle of a logger's save, so those do not save the CSV rows.
+        """
         may_save = self._thread == threading.get_ident() and not present_moment().abrupt
         return replace(self.saved_state(), logs=self._folders.for_checkpoint(may_save))
 
     @abstractmethod
     def saved_state(self) -> SavedState:
-        """Starts no collective, so any rank may ask at any time."""
+        """Return LogFix's state for a checkpoint. Starts no collective, so any rank may ask at any time."""
 
     @abstractmethod
     def load(self, saved: SavedState) -> None: ...
 
     @abstractmethod
     def prepare_evaluation(self) -> None:
-        """Before the loop makes its iterators."""
+        """Get ready for an evaluation, before the loop makes its iterators."""
 
     @abstractmethod
     def _finish(self) -> None:
-        """The run has ended well, on all ranks. Sets `unchecked`."""
+        """Do the ranks' last exchange, and set `unchecked`. Called on all ranks when the run has ended well."""
 
     def start_batch(self, batch: object, loader: int | None) -> None:
         self.engine.active.start_batch(batch, loader)
@@ -206,13 +215,14 @@ class Run(ABC):
         self.engine.end_evaluation()
 
     def hook_results(self) -> Row:
+        """Return the values from the evaluation's epoch-level hooks, which Lightning adds to each loader's results."""
         return {}
 
     def refresh(self, bar: bool) -> None:  # noqa: B027 - in audit mode the dicts are stock's
-        """One of the Trainer's dicts is read."""
+        """Bring the Trainer's dicts up to date, as one is about to be read. `bar` says it is the progress bar's."""
 
     def around_loop(self, go: Callable[[], object], training: bool) -> object:
-        """The Tuner's trials get a run of their own, so nothing of them reaches this one."""
+        """Run a fit or evaluation loop. The Tuner's trials get a run of their own, and leave this one untouched."""
         tuner = f"{self.view.namespace.name}.tuner."
         modules = map(module_of, current_frames())
         if self.is_trial or not any(name.startswith(tuner) for name in modules):
@@ -273,6 +283,7 @@ class Run(ABC):
             self.auditor.emit(MetricsRead(reads))
 
     def around_monitors(self, call: Call) -> None:
+        """Run the `on_train_epoch_end` of checkpoints and early stopping, which follows the module's."""
         self.follow(self.engine.training.end_module_hooks)
         self.auditor.emit(MonitorsRun(self.engine.training.at, "epoch"))
         call()
@@ -292,6 +303,7 @@ class Run(ABC):
         call()
 
     def around_teardown(self, call: Call) -> None:
+        """Finish the run around Lightning's `teardown` hooks: report, detach, and raise if `strict` asks for it."""
         view, reports = self.view, not (self.view.predicting or self.view.trainer.barebones)
         if reports:
             self._finish()
@@ -319,7 +331,7 @@ class Run(ABC):
             raise LogFixError(f"LogFix(strict=True): {' Also, '.join(problems)}")
 
     def _exchange_last(self, exchange: Exchange) -> None:
-        """It carries the last findings and the failed checks. The other ranks wait in it while rank 0 verifies."""
+        """Exchange the last findings and the failed checks. The other ranks wait here while rank 0 verifies."""
         revision = Revision()
         if self.verify is not None and self.view.rank == 0:
             with self.auditor.checking("verify"):
@@ -365,7 +377,10 @@ class Run(ABC):
         self.engine.active.collect()
 
     def _around_exception(self, call: Call, exception: BaseException) -> None:
-        """A second error, such as a read from a failed device, must not hide the first."""
+        """Run the callbacks' `on_exception`, keep what can be kept, and end the run.
+
+        A second error, such as a read from a failed device, must not hide the first.
+        """
         self._checks.discard("misnamed-checkpoint")  # a file that is saved now has to do with what there is
         try:
             with contained("write the last logged values after the exception"):

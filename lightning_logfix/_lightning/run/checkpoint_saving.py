@@ -1,4 +1,4 @@
-"""Fix mode: what a checkpoint gets, by who asks for it and when."""
+"""Fix mode: decides what LogFix puts into a checkpoint, by who asks for it and when."""
 
 import threading
 
@@ -12,7 +12,10 @@ from lightning_logfix._model.loop import SaveMoment
 
 
 class Saver:
-    """`Trainer.save_checkpoint` is the one place where all ranks are known to be, and so may exchange their parts."""
+    """Builds LogFix's state for a checkpoint.
+
+    `Trainer.save_checkpoint` is the one place where all ranks are known to be, and so may exchange their parts.
+    """
 
     def __init__(self, engine: FixingEngine, state: CallbackState, order: CallbackOrder, has_barrier: bool) -> None:
         self._engine, self._state, self._order = engine, state, order
@@ -25,10 +28,11 @@ class Saver:
         self._failed_at = moment_of(exception)
 
     def saved_state(self) -> SavedState:
-        """Starts no collective."""
+        """Return the state of the save that is under way, or else this rank's own. Starts no collective."""
         return self._being_saved or self._state_at(self._moment(), "elsewhere")
 
     def around_save(self, save: Call) -> None:
+        """Collect the ranks' state and save the loggers, as far as this moment allows, and then run the save."""
         moment, outer = self._moment(), self._being_saved
         try:
             self._being_saved = self._state_at(moment, self._others(moment))
@@ -39,7 +43,7 @@ class Saver:
             self._being_saved = outer
 
     def keep_last_progress(self) -> None:
-        """The run has ended. This is for a checkpoint that is saved after it."""
+        """Keep where the run has ended, for a checkpoint that is saved after it."""
         self._state.progress = self._state_at(self._failed_at or SaveMoment(), "elsewhere").progress
 
     def _moment(self) -> SaveMoment:

@@ -44,7 +44,7 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class FixRun(Run):
-    """A run in which LogFix logs, and moves the callbacks that depend on the numbers."""
+    """A run in fix mode: LogFix does the logging, and delays the callbacks that depend on the numbers."""
 
     engine: FixingEngine
 
@@ -226,7 +226,7 @@ class FixRun(Run):
         call()
 
     def _step_has_collective(self) -> bool:
-        """LogFix starts one at the end of the current batch."""
+        """Tell whether LogFix starts a collective at the end of the current batch."""
         training = self.engine.training
         ends_step = not self.view.accumulating()
         return ends_step and bool(training.publisher.synced.keys or training.exchanges_after_batch())

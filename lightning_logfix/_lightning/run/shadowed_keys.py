@@ -6,7 +6,10 @@ from lightning_logfix._output.trainer_metrics import MetricDicts
 
 
 def withdraw_values(key: Key, engine: FixingEngine, dicts: MetricDicts) -> None:
-    """What the loggers have got stays. All else goes, so that no monitor takes it for the other key's value."""
+    """Remove a key's values from the engine and the Trainer's dicts, so that no monitor takes them for another's.
+
+    What the loggers have got stays.
+    """
     stage = engine.training if key.training else engine.evaluation
     engine.refresh(False)  # first, as the waiting calls belong to the active stage
     stage.publisher.refresh()

@@ -1,4 +1,4 @@
-"""Which point of the training the weights stand for that `validate()` or `test()` is about to score."""
+"""Works out the epoch and step of the weights that `validate()` or `test()` is about to score."""
 
 import weakref
 from collections.abc import Mapping
@@ -18,7 +18,10 @@ _loaded: "weakref.WeakKeyDictionary[object, tuple[weakref.ref[object], int, Weig
 
 
 def note_checkpoint(view: TrainerView, checkpoint: Mapping[str, Any], x_axis: str) -> None:
-    """Lightning restores only the weights here, and leaves the Trainer's own epoch and step as they are."""
+    """Remember the epoch and step of a checkpoint that was loaded for an evaluation.
+
+    Lightning restores only the weights here, and leaves the Trainer's own epoch and step as they are.
+    """
     _loaded.pop(view.trainer, None)
     if view.fitting or not {"epoch", "global_step"} <= checkpoint.keys():
         return
@@ -35,6 +38,7 @@ def note_checkpoint(view: TrainerView, checkpoint: Mapping[str, Any], x_axis: st
 
 
 def tested_weights(view: TrainerView, state: CallbackState, x_axis: str) -> Weights:
+    """Return the epoch and step of the module's weights: a loaded checkpoint's, a spawned fit's or the Trainer's."""
     trainer = view.trainer
     module, global_step, weights = _loaded.get(trainer, (lambda: None, None, None))
     if weights is not None and module() is view.module and global_step == trainer.global_step:
@@ -46,7 +50,7 @@ def tested_weights(view: TrainerView, state: CallbackState, x_axis: str) -> Weig
 
 
 def _weights(epoch: int, step: int, epochs: Any, progress: Progress | None, x_axis: str, mesh: Mesh) -> Weights:
-    """Lightning counts an epoch up when it ends, so after a fit `epoch` is one that never ran."""
+    """Build `Weights` for the last epoch that ran. After a fit, Lightning's `epoch` is one that never ran."""
     if epochs is not None and epochs["current"]["started"] <= epochs["current"]["completed"]:
         epoch = max(epoch - 1, 0)
     x = None if progress is None else saved_x(x_axis, progress, mesh)

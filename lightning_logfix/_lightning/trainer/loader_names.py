@@ -1,4 +1,4 @@
-"""`loader_names=True`: the names that a dict gives its dataloaders."""
+"""Names the dataloaders after their keys in a dict, for `loader_names=True`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,7 +9,10 @@ from lightning_logfix._model.loop import Monitor
 
 
 def names_of(combined: Any) -> dict[int, str]:
-    """By `dataloader_idx`. A name is the path through nested dicts and lists, such as "ood/1"."""
+    """Return the names of a `CombinedLoader`'s dataloaders, by `dataloader_idx`.
+
+    A name is the path through nested dicts and lists, such as "ood/1".
+    """
     names = list(_names(combined.iterables, set(map(id, combined.flattened)), (), in_dict=False))
     if len(names) != len(combined.flattened):  # a container that only torch's pytree can open
         return {}
@@ -26,7 +29,10 @@ def _names(node: object, loaders: set[int], path: tuple[str, ...], in_dict: bool
 
 
 def refuse_numbered(monitors: Iterable[Monitor], keys: KeyTable) -> None:
-    """A monitor that waits for `dataloader_idx_N` would never get a value, and some keep quiet about that."""
+    """Raise if a monitor waits for a `dataloader_idx_N` key that is now named after its dataloader.
+
+    It would never get a value, and some monitors keep quiet about that.
+    """
     for monitor in monitors:
         start, numbered, index = monitor.name.rpartition("/dataloader_idx_")
         if not numbered or any(monitor.name in key.tags for key in keys):

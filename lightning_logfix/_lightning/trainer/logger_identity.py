@@ -1,4 +1,4 @@
-"""Where each of a Trainer's loggers writes, as far as the logger object shows it."""
+"""Tells where each of a Trainer's loggers writes, as far as the logger object shows it."""
 
 import re
 from typing import Any
@@ -10,13 +10,17 @@ _TELLS_RUNS_APART = re.compile("prefix|suffix|postfix|version|fold|split|trial|o
 
 
 def destinations(trainer: Any, namespace: Namespace) -> list[Destination]:
+    """Return each logger but `DummyLogger`, with the settings that decide where it writes."""
     dummy = namespace.module("loggers.logger").DummyLogger
     loggers = [logger for logger in trainer.loggers if not isinstance(logger, dummy)]
     return [Destination(logger, _settings(logger)) for logger in loggers]
 
 
 def _settings(logger: Any) -> str:
-    """A user's own logger may rename keys by any attribute. Other numbers and flags are likely to be its counters."""
+    """Describe a logger's name, version, folder and other attributes that may tell its runs apart.
+
+    A user's own logger may rename keys by any attribute. Other numbers and flags are likely to be its counters.
+    """
     attributes = getattr(logger, "__dict__", {}).items()
     named = {
         name: value for name, value in attributes if isinstance(value, str | int) and _TELLS_RUNS_APART.search(name)

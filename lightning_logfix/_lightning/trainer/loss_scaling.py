@@ -10,7 +10,11 @@ _BEFORE_STEP = ("on_before_optimizer_step", "configure_gradient_clipping")
 
 
 class LossScaling:
-    """The two notes count nothing, because a compiled `training_step` with manual optimization traces them."""
+    """Tracks which optimizers' gradients are still multiplied by the `GradScaler`'s scale.
+
+    `note_backward` and `note_step` count nothing, because a compiled `training_step` with manual optimization traces
+    them.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -19,6 +23,7 @@ class LossScaling:
 
     @property
     def scaler(self) -> Any:
+        """The precision plugin's `GradScaler`, or None if it has no enabled one."""
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return scaler if getattr(scaler, "is_enabled", bool)() else None
 
@@ -29,7 +34,7 @@ class LossScaling:
         self._after_backward, self._stepping = False, optimizer
 
     def waiting(self, hook: str) -> list[Any]:
-        """The optimizers whose gradients have not been unscaled. Reads nothing from the device."""
+        """Return the optimizers whose gradients are still scaled in this hook. Reads nothing from the device."""
         optimizers: list[Any] = self._trainer.optimizers if self._after_backward else []
         if hook in _BEFORE_STEP and self._stepping is not None:
             optimizers = [self._stepping]  # a fused one unscales inside its step
@@ -39,6 +44,7 @@ class LossScaling:
         return [o for o in optimizers if id(o) not in states or states[id(o)]["stage"].name == "READY"]
 
     def scaled_gradients(self, hook: str) -> ScaledGradients | None:
+        """Return the gradients that are still scaled in this hook, with the scale, or None if there are none."""
         waiting = self.waiting(hook)
         names = {id(parameter): name for name, parameter in self._trainer.lightning_module.named_parameters()}
         groups = [

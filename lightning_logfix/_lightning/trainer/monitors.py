@@ -1,4 +1,4 @@
-"""Who judges which key, and when: checkpoints, early stopping and plateau schedulers."""
+"""Finds out which key each checkpoint, early stopping and plateau scheduler monitors, and when it looks."""
 
 import re
 from typing import TYPE_CHECKING
@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 
 
 def checkpoints(trainer: "Trainer", namespace: Namespace) -> "list[ModelCheckpoint]":
+    """Return the Trainer's `ModelCheckpoint` callbacks."""
     return [cb for cb in trainer.checkpoint_callbacks if isinstance(cb, namespace.root.callbacks.ModelCheckpoint)]
 
 
 def monitors(trainer: "Trainer", namespace: Namespace) -> list[Monitor]:
+    """Describe each checkpoint, early stopping and plateau scheduler that monitors a key."""
     found = [
         Monitor(id(cb), "checkpoint", type(cb).__name__, cb.monitor, cb.mode, _when(cb, trainer))
         for cb in checkpoints(trainer, namespace)
@@ -33,12 +35,13 @@ def monitors(trainer: "Trainer", namespace: Namespace) -> list[Monitor]:
 
 
 def names_in_filenames(trainer: "Trainer", namespace: Namespace) -> set[str]:
-    """Of the checkpoints that save at a validation's end."""
+    """Return the names in the `filename` templates of the checkpoints that save at a validation's end."""
     names = (cb.filename or "" for cb in checkpoints(trainer, namespace) if _when(cb, trainer) == "validation")
     return set(re.findall(r"\{([^:}]*)", "".join(names)))
 
 
 def file_namings(trainer: "Trainer", namespace: Namespace) -> list[FileNaming]:
+    """Describe how each `ModelCheckpoint` with a `filename` names its files."""
     stock = namespace.root.callbacks.ModelCheckpoint._monitor_candidates
     return [
         FileNaming(
@@ -63,17 +66,21 @@ def _when(checkpoint: "ModelCheckpoint", trainer: "Trainer") -> When:
 
 
 def saves_by_step(checkpoint: "ModelCheckpoint") -> bool:
+    """Tell whether a checkpoint has `every_n_train_steps` or `train_time_interval`."""
     return checkpoint._every_n_train_steps >= 1 or checkpoint._train_time_interval is not None
 
 
 def has_ranked(checkpoint: "ModelCheckpoint", trainer: "Trainer") -> bool:
-    """The checkpoint's `on_train_batch_end` has just ranked this step, and not put that off."""
+    """Tell whether the checkpoint's `on_train_batch_end` has just ranked this step, and not put that off."""
     interval = checkpoint._every_n_train_steps
     due = trainer.global_step % interval == 0 if interval else checkpoint._last_global_step_saved == trainer.global_step
     return due and not getattr(checkpoint, "_defer_save_until_validation", False)
 
 
 def clear_deferred_save(checkpoint: "ModelCheckpoint", global_step: int) -> None:
-    """From 2.5 on a checkpoint notes a save that it owes, and would keep the note after LogFix has had it made."""
+    """Clear a checkpoint's note that it owes a save, if it has saved at this step.
+
+    Newer releases keep such a note, and would still have it after LogFix has had the save made.
+    """
     if checkpoint._last_global_step_saved == global_step and hasattr(checkpoint, "_defer_save_until_validation"):
         checkpoint._defer_save_until_validation = False

@@ -7,7 +7,10 @@ from lightning_logfix._metrics.state import modules
 
 
 class NestedModules:
-    """Looks a module up when it first logs, so it may be added at any time. Nothing is put on the modules."""
+    """Finds the attribute paths of the LightningModules inside the trained one.
+
+    A module is looked up when it first logs, so it may be added at any time. Nothing is put on the modules.
+    """
 
     def __init__(self, outer: Any) -> None:
         self._outer = outer
@@ -16,7 +19,7 @@ class NestedModules:
         self._by_path: dict[str, weakref.ref[Any]] = {}
 
     def path_of(self, module: object) -> str | None:
-        """None if it is not held, or is part of a module that another Trainer is running."""
+        """Return a module's attribute path, or None if it is not held, or is part of one that another Trainer runs."""
         if not self._knows(module):
             self._look_again()
         if not self._knows(module):
@@ -28,7 +31,7 @@ class NestedModules:
         return id(module) in self._found and self._found[id(module)][1][-1]() is module
 
     def _look_again(self) -> None:
-        """Find all of them in one pass, so that the first step's cost does not grow with their square."""
+        """Find all nested modules in one pass, so that the first step's cost does not grow with their square."""
         held = {path: found for path, found in modules(self._outer).items() if path and hasattr(found, "_trainer")}
         for path, module in held.items():
             if not self._knows(module):
@@ -40,9 +43,10 @@ class NestedModules:
         return module is not None and module._trainer not in (None, self._outer._trainer) and module._current_fx_name
 
     def at(self, path: str) -> object:
+        """Return the module that was found at this path, or None."""
         return self._by_path[path]() if path in self._by_path else None
 
 
 def plain_path(path: str) -> str:
-    """Without the wrappers of compile and FSDP."""
+    """Return an attribute path without the parts that `torch.compile` and FSDP add."""
     return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_fsdp_wrapped_module"))

@@ -1,4 +1,4 @@
-"""What LogFix reads from a Trainer."""
+"""Reads from a Trainer what the rest of LogFix needs to know."""
 
 import inspect
 import math
@@ -33,7 +33,10 @@ _STAGES: dict[str, StageName] = {"train": "training", "sanity_check": "sanity_ch
 
 
 class TrainerView:
-    """Serves as the capture's `LoggingModule`, the engine's `Loop` and the audit's `TrainerFacts`."""
+    """Answers questions about a Trainer and its module during one run.
+
+    Implements the capture's `LoggingModule`, the engine's `Loop` and the audit's `TrainerFacts`.
+    """
 
     step_value = staticmethod(step_value)
 
@@ -56,6 +59,7 @@ class TrainerView:
         self.nested = NestedModules(self.module)
 
     def position(self) -> LoopPosition:
+        """Return where the Trainer is now: its stage, epoch, step and batch."""
         trainer, loop = self.trainer, self.epoch_loop
         stage = _STAGES.get(getattr(trainer.state.stage, "value", "train"), "test")
         evaluating = trainer.evaluating or trainer.sanity_checking
@@ -82,13 +86,14 @@ class TrainerView:
         )
 
     def step(self) -> int:
+        """Return the step at which Lightning logs, which may differ from `global_step`."""
         return self.epoch_loop._batches_that_stepped
 
     def batch_idx(self) -> int:
         return self.epoch_loop.batch_progress.current.ready - 1
 
     def accumulating(self) -> bool:
-        """The current batch does not end its step."""
+        """Tell whether the current batch only accumulates gradients, and so does not end its step."""
         return self.trainer.accumulate_grad_batches != 1 and self.epoch_loop._should_accumulate()
 
     def saw_all_batches(self) -> bool:
@@ -105,7 +110,10 @@ class TrainerView:
         return decide() if self.namespace.release < (2, 1) else decide(self.fit_loop._data_fetcher)
 
     def dicts(self) -> MetricDicts:
-        """As they are. Going through the Trainer's properties could start one of stock's collectives."""
+        """Return `callback_metrics`, `logged_metrics` and `progress_bar_metrics` as they are.
+
+        Going through the Trainer's properties could start one of stock's collectives.
+        """
         connector = self.trainer._logger_connector
         return MetricDicts(connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics)
 
@@ -116,6 +124,7 @@ class TrainerView:
 
     @cached_property
     def steps_over_iterator(self) -> bool:
+        """Whether `training_step` takes `dataloader_iter`."""
         try:
             return "dataloader_iter" in inspect.signature(self.module.training_step).parameters
         except (TypeError, ValueError):
@@ -125,7 +134,7 @@ class TrainerView:
         return self.namespace.module("utilities.model_helpers").is_overridden(hook, self.module)
 
     def empty_batch_hooks(self, callback: object) -> set[str]:
-        """The per-batch hooks that a callback inherits unchanged from Lightning."""
+        """Return the per-batch hooks that a callback inherits unchanged from Lightning."""
         hooks = (name for name in vars(self.namespace.root.Callback) if name.startswith("on_") and is_batch_hook(name))
         empty = {n for n in hooks if getattr(getattr(callback, n), "__module__", "").endswith(".callbacks.callback")}
         return empty - {"on_exception", "on_save_checkpoint", "on_load_checkpoint"}
@@ -135,18 +144,18 @@ class TrainerView:
         return [] if combined is None else combined.flattened
 
     def batch_sizes(self, training: bool, loader: int | None, index: int) -> BatchSizes:
-        """For one pass over a dataloader, from its batch `index` on."""
+        """Return the batch sizes of one pass over a dataloader, from its batch `index` on."""
         loaders = self.dataloaders(training)
         loaders = loaders if loader is None else loaders[loader : loader + 1]
         return BatchSizes(loaders[0] if len(loaders) == 1 and not self._draws_own_batches(training) else None, index)
 
     def _draws_own_batches(self, training: bool) -> bool:
-        """The step takes `dataloader_iter`."""
+        """Tell whether the step takes `dataloader_iter`."""
         loop = self.fit_loop if training else self.trainer._evaluation_loop
         return "DataLoaderIter" in type(loop._data_fetcher).__name__
 
     def loader_names(self) -> dict[int, str]:
-        """By index, for those of the evaluation's dataloaders that came in a dict."""
+        """Return the names, by index, of those of the evaluation's dataloaders that came in a dict."""
         combined = self.trainer._evaluation_loop._combined_loader
         return {} if combined is None else loader_names.names_of(combined)
 
@@ -160,6 +169,7 @@ class TrainerView:
         return destinations(self.trainer, self.namespace)
 
     def identity(self) -> object:
+        """Return a value that is equal for all runs of this Trainer, and does not keep it alive."""
         return weakref.ref(self.trainer)
 
     def has_scaled_gradients(self, hook: str) -> bool:
@@ -169,11 +179,11 @@ class TrainerView:
         return self.scaling.scaled_gradients(hook)
 
     def metrics(self) -> dict[str, Metric]:
-        """The module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
+        """Return the module's Metric objects by attribute path, without the wrappers of compile and FSDP."""
         return {plain_path(path): metric for path, metric in parts(self.module).items()}
 
     def all_metrics(self) -> dict[str, Metric]:
-        """Also the Metrics that callbacks hold, or that sit in plain dicts and lists."""
+        """Return `metrics()`, and also the Metrics that callbacks hold or that sit in plain dicts and lists."""
         found = self.metrics()
         known = set(map(id, found.values()))
         for owner in (self.module, *self.trainer.callbacks):
@@ -185,18 +195,23 @@ class TrainerView:
         return found
 
     def holders(self) -> list[Holder]:
+        """Return what may hold a logged tensor from step to step: the module's buffers, and all Metrics."""
         owners = modules(self.module).values()
         buffers = [Holder(partial(owner._buffers.get, name)) for owner in owners for name in owner._buffers]
         return buffers + [Holder(partial(last_result, m), partial(all_updates, m)) for m in self.all_metrics().values()]
 
     def group_ranks(self, group: object) -> list[int] | None:
+        """Return the ranks of a `sync_dist_group`. None stands for all; empty, for a group without this rank."""
         if group is None or self.world_size == 1 or isinstance(group, str):
             return None
         return sorted(dist.get_process_group_ranks(group)) if isinstance(group, dist.ProcessGroup) else []
 
 
 def _mesh_of(strategy: Any, ranks: int) -> Mesh:
-    """By how the strategy deals the data out. Only where ranks share it do they ask each other, as a run starts."""
+    """Work out which ranks get the same batches, from how the strategy deals the data out.
+
+    Only where ranks share batches do they ask each other, as a run starts.
+    """
     dealing = (getattr(strategy, "distributed_sampler_kwargs", None) if ranks > 1 else None) or {}
     if dealing.get("num_replicas", ranks) >= ranks:
         return Mesh.data_parallel(ranks)
@@ -206,7 +221,7 @@ def _mesh_of(strategy: Any, ranks: int) -> Mesh:
 
 
 def _held_modules(owner: object) -> list[tuple[str, Module]]:
-    """Those that are plain attributes, or sit in a small dict or list, each with the expression that reaches it."""
+    """Return the modules in an object's attributes or small dicts and lists, each with the expression to reach it."""
     held: list[tuple[str, object]] = []
     for name, value in vars(owner).items():
         held.append((name, value))

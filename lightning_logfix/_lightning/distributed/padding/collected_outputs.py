@@ -46,7 +46,7 @@ class Batch(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """Counts of samples: of this rank's last batches, of stock's in their place, and of rank 0's first."""
+    """The sample counts of this rank's last batches, of stock's in their place, and of rank 0's first batch."""
 
     own: Sequence[int]
     stock: Sequence[int]
@@ -54,11 +54,11 @@ class _Sizes(NamedTuple):
 
 
 class _DoesNotFit(Exception):
-    """An output does not show where its samples are."""
+    """Raised when an output does not show where its samples are."""
 
 
 def lists_of(owners: Iterable[object]) -> dict[_Path, Added]:
-    """The lists among their attributes, whole, by paths that are the same on all ranks."""
+    """Return the lists among these objects' attributes, whole, by paths that are the same on all ranks."""
     found = (pair for index, owner in enumerate(owners) for pair in _lists(vars(owner), (index,)))
     return {path: Added(entries, 0, len(entries)) for path, entries in found}
 
@@ -72,7 +72,7 @@ def _lists(value: object, path: _Path) -> Iterator[tuple[_Path, list[Any]]]:
 
 
 def added_since(before: Mapping[_Path, Added], now: Mapping[_Path, Added]) -> dict[_Path, Added]:
-    """Without the lists that are themselves new entries of another."""
+    """Return what each list has gained, without the lists that are themselves new entries of another."""
     known = {id(entries): stop for entries, _, stop in before.values()}
     added: dict[_Path, Added] = {}
     for path, (entries, _, stop) in now.items():
@@ -83,7 +83,7 @@ def added_since(before: Mapping[_Path, Added], now: Mapping[_Path, Added]) -> di
 
 
 def packed(first: Batch, most_bytes: int) -> bytes:
-    """A first batch's outputs for the other ranks; empty if they are too large or cannot be pickled."""
+    """Pickle a first batch's outputs for the other ranks. Empty if they are too large or cannot be pickled."""
     with suppress(Exception):
         outputs = {path: placed(entries[start:stop], None) for path, (entries, start, stop) in first.added.items()}
         if len(payload := pickle.dumps((first.samples, outputs))) <= most_bytes:
@@ -92,7 +92,9 @@ def packed(first: Batch, most_bytes: int) -> bytes:
 
 
 def refill(last: Sequence[Batch], stock_sizes: Sequence[int], first: bytes, source: bytes) -> bool:
-    """Make the outputs of the last batches stock's, in all lists or in none, so that they still match each other.
+    """Add the repeat to the last batches' outputs, and tell whether any changed.
+
+    All lists get it or none, so that they still match each other.
 
     `source` starts with the repeat. `first` is rank 0's, which is never short, and so shows what goes with the samples.
     """
@@ -115,7 +117,10 @@ def refill(last: Sequence[Batch], stock_sizes: Sequence[int], first: bytes, sour
 
 
 def _refilled(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[Any]:
-    """`parts` are one output of each last batch. The same list comes back if it has nothing for each sample."""
+    """Return `parts`, one output of each last batch, with the repeat added.
+
+    The same list comes back if it has nothing for each sample.
+    """
     if isinstance(first, int | float | str | np.generic | None):
         return parts
     if any(type(part) is not type(first) for part in (*parts, source)):
@@ -152,7 +157,7 @@ def _refilled_array(parts: list[Any], first: Any, source: Any, sizes: _Sizes) ->
 
 
 def _per_sample(lengths: Sequence[int], first: int, sizes: _Sizes) -> int:
-    """The number of entries that each sample has, or 0 if the lengths do not go with the samples."""
+    """Return the number of entries that each sample has, or 0 if the lengths do not go with the samples."""
     each = first // sizes.first
     return each * ([*lengths, first] == [each * size for size in (*sizes.own, sizes.first)])
 
@@ -166,7 +171,7 @@ def _names(container: Any) -> list[Any]:
 
 
 def rebuilt(container: Any, entries: dict[Any, Any]) -> object:
-    """A tuple, list or mapping of the same type, with these entries in place of its own."""
+    """Return a tuple, list or mapping of the same type, with these entries in place of its own."""
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(entries.values())
     container = copy.copy(container)
@@ -185,7 +190,7 @@ def _lengths(outputs: Iterable[Any]) -> Iterator[int]:
 
 
 def first_rows(metrics: Mapping[str, CatMetric], samples: int) -> dict[str, Tensor]:
-    """By path, the first sample's rows in each Metric that has equally many for each of the samples."""
+    """Return, by path, the first sample's rows in each Metric that has equally many for each of the samples."""
     rows = {path: _rows(metric) for path, metric in metrics.items()}
     fitting = {path: count // samples for path, count in rows.items() if count and samples and count % samples == 0}
     return {path: dim_zero_cat(metrics[path].value)[:each].to("cpu", copy=True) for path, each in fitting.items()}

@@ -22,7 +22,7 @@ _MAX_DEPTH, _MAX_WIDTH = 6, 1000  # of the search in an object that wraps a Data
 
 
 def find_paddings(view: TrainerView) -> dict[int, Padding]:
-    """Of the evaluation that is about to start, by dataloader."""
+    """Return, by dataloader index, the repeated samples of the evaluation that is about to start."""
     loop, loaders, found = view.trainer._evaluation_loop, view.dataloaders(training=False), {}
     for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=False)):
         if view.world_size > 1 and (padding := _padding_of_any(loader, limit, view.namespace)) is not None:
@@ -31,10 +31,12 @@ def find_paddings(view: TrainerView) -> dict[int, Padding]:
 
 
 def step_hook(view: TrainerView) -> str:
+    """Return the name of the current evaluation's step method."""
     return "test_step" if view.trainer.testing else "validation_step"
 
 
 def _obstacle_in_loop(view: TrainerView) -> str | None:
+    """Return why this evaluation loop cannot leave a repeat out, or None if it can."""
     if view.trainer._evaluation_loop._combined_loader._mode != "sequential":
         return "a CombinedLoader makes its batches"
     with suppress(TypeError, ValueError):  # it has no signature
@@ -55,7 +57,7 @@ def _padding_of_any(loader: object, limit: float, namespace: Namespace) -> Paddi
 
 
 def _loaders_inside(wrapper: object, namespace: Namespace) -> list[object]:
-    """The nearest ones that it refers to: as attributes, or from a closure or a generator."""
+    """Return the nearest DataLoaders that an object refers to: as attributes, or from a closure or a generator."""
     root = namespace.root
     elsewhere = (type, ModuleType, Tensor, Module, root.Trainer, root.LightningDataModule)
     level: list[Any] = [wrapper]

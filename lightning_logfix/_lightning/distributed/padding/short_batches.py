@@ -41,7 +41,7 @@ _MAX_OUTPUT_BYTES = 2**27  # of all ranks' first batches together
 
 
 class ShortBatches(BatchSampler):
-    """Stock's batches, without the last sample."""
+    """A batch sampler that yields stock's batches without the last sample, which is the repeat."""
 
     def __init__(self, batches: Any, padding: Padding, trims: Callable[[], bool]) -> None:
         super().__init__(batches.sampler, batches.batch_size, batches.drop_last)
@@ -59,13 +59,13 @@ class ShortBatches(BatchSampler):
                 yield batch
 
     def size_of(self, index: int) -> int:
-        """The number of samples in that batch."""
+        """Return the number of samples in that batch."""
         return self._padding.size_of(index) - (index == self._padding.short_batch and index in self.replaced)
 
 
 @dataclass
 class _Habits:
-    """What the step of one dataloader has shown in this run."""
+    """What this run has learned of one dataloader's step: whether it needs whole batches."""
 
     needs_whole: str | None = None  # why
     all_know: bool = False  # that it does
@@ -74,7 +74,7 @@ class _Habits:
 
 @dataclass
 class _Pass:
-    """One padded dataloader in one evaluation."""
+    """The state of one pass over a padded dataloader."""
 
     padding: Padding
     habits: _Habits
@@ -91,7 +91,10 @@ class _NeedsWhole(BaseException):
 
 
 class PaddingDropper:
-    """Follows each padded dataloader's batches, and keeps the stage's `repeats`, which the ranks exchange."""
+    """Leaves the repeated sample out of each padded dataloader's batches.
+
+    It records the outcome in the stage's `repeats`, which the ranks exchange.
+    """
 
     def __init__(self, view: TrainerView, stage: Evaluation, exchange: Exchange) -> None:
         self._view, self._stage, self._exchange = view, stage, exchange
@@ -106,7 +109,10 @@ class PaddingDropper:
         self._undo = ExitStack()
 
     def start_evaluation(self, paddings: Mapping[int, Padding]) -> None:
-        """Before the loop makes its iterators. The sanity check's values are not kept, so it is only watched."""
+        """Give the padded dataloaders short batches, before the loop makes its iterators.
+
+        The sanity check's values are not kept, so it is only watched.
+        """
         self.end_evaluation()
         view, self._kept = self._view, []
         for index, padding in paddings.items():
@@ -126,7 +132,7 @@ class PaddingDropper:
         self._fills = GATHERS.evener.fills
 
     def end_loaders(self) -> None:
-        """The ranks now know what has become of each other's repeats."""
+        """Put the repeats back into the collected outputs, now that the ranks know what became of each other's."""
         self._stage.unpadded = self._stage.repeats.mended
         if self._stage.repeats.is_short:
             self._take_gathers()
@@ -149,7 +155,10 @@ class PaddingDropper:
         return {path: metric for path, metric in self._view.all_metrics().items() if isinstance(metric, CatMetric)}
 
     def _refill_outputs(self) -> None:
-        """The ranks whose first sample is repeated send their first batch's outputs to the others."""
+        """Put the repeat back into the lists of outputs.
+
+        The ranks whose first sample is repeated send their first batch's outputs to the others.
+        """
         most_bytes, repeats = (
             _MAX_OUTPUT_BYTES // (self._view.world_size * max(len(self._passes), 1)),
             self._stage.repeats,
@@ -181,12 +190,12 @@ class PaddingDropper:
         return is_refilled
 
     def found(self) -> PaddingFound:
-        """After the epoch-end hooks."""
+        """Return the audit's event on the repeats that still count. Call it after the epoch-end hooks."""
         repeats = self._stage.repeats
         return PaddingFound(repeats.counted_twice, repeats.is_in_outputs or GATHERS.evener.fills != self._fills)
 
     def note_spared_metrics(self, emit: Emit) -> None:
-        """Those that have left out the repeat of a whole batch."""
+        """Report as changed the keys whose Metrics have left the repeat out, although its batch stayed whole."""
         scores = {key_id for key_id, score in self._stage.metrics.scores().items() if score.is_spared}
         for loader, padding in self._stage.repeats.counted_twice.items():
             for key in self._stage.epoch.numbers():
@@ -199,7 +208,7 @@ class PaddingDropper:
         self._passes, self._stage.padded_batches, self._stage.repeats = {}, {}, Repeats()
 
     def note_batch(self, is_open: bool) -> None:
-        """Any batch, in training too."""
+        """Note that a batch has started or ended, in training too."""
         if self._view.world_size > 1:
             GATHERS.in_batch = is_open
             self._may_repeat &= is_open
@@ -207,7 +216,7 @@ class PaddingDropper:
                 self._on_open.pop()()
 
     def keeps_outputs(self) -> bool:
-        """A list still has what a short batch has added."""
+        """Tell whether a list still has what a short batch has added."""
         return any(outputs.has_grown() for outputs in self._kept)
 
     def close(self) -> None:
@@ -232,7 +241,7 @@ class PaddingDropper:
         return Outputs(self._owners())
 
     def _around_batch(self, stock: Callable[..., None], batch: object, idx: int, loader: int, *rest: object) -> None:
-        """From the batch's transfer to its last hook."""
+        """Run one evaluation batch, from its transfer to its last hook: short if it can be, else whole."""
         if (now := self._passes.get(loader)) is None:
             return stock(batch, idx, loader, *rest)
         now.index += 1
@@ -271,6 +280,7 @@ class PaddingDropper:
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)
 
     def _hear(self, now: _Pass, is_even: bool, collective: Collective) -> None:
+        """Learn from a collective of the step whether it needs whole batches, and break a short one off if so."""
         habits, size = now.habits, now.padding.size_of(now.index) - self._is_short
         lengths = [] if collective in habits.harmless else [length for shape in collective.shapes for length in shape]
         has_its_shape = any(length and length % size == 0 for length in lengths)
@@ -286,7 +296,10 @@ class PaddingDropper:
                 habits.harmless.add(collective)
 
     def _try_short(self, run: Callable[[], None], now: _Pass) -> bool:
-        """False if the step needs stock's batch. What it has logged and kept by then is taken back."""
+        """Run the short batch, and return False if the step needs stock's.
+
+        What it has logged and kept by then is taken back.
+        """
         view, left_out, padding = self._view, GATHERS.evener.left_out, now.padding
         progress = view.trainer._evaluation_loop.batch_progress
         outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
@@ -322,7 +335,7 @@ class PaddingDropper:
         return True
 
     def _forget_batch(self) -> None:
-        """Closes the open batch as one that never came."""
+        """Close the open batch as one that never came."""
         stage = self._stage
         if stage.phase in IN_BATCH:
             stage.phase, stage.epoch.open = Phase.SKIPPED_BATCH, []
@@ -331,7 +344,10 @@ class PaddingDropper:
             stage.epoch.batch_counts[stage.epoch.loader or 0] -= 1
 
     def _around_strategy(self, outputs: Outputs, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        """DDP must get to the end of its `forward`, or it would broadcast the buffers again on this rank alone."""
+        """Run the strategy's step, and raise the module's error only after that has returned.
+
+        DDP must get to the end of its `forward`, or it would broadcast the buffers again on this rank alone.
+        """
         errors: list[BaseException] = []
 
         def around_step(step: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -388,7 +404,7 @@ def _use(loader: Any, batch_sampler: BatchSampler, undo: ExitStack) -> None:
 
 
 def _load(loader: DataLoader[Any], samples: list[int]) -> object:
-    """One batch, made as the loader would make it. The generator spares the global random state."""
+    """Load one batch as the loader would. A generator of its own spares the global random state."""
     settings = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "multiprocessing_context")}
     workers = min(loader.num_workers, 1)
     [batch] = DataLoader(

@@ -20,7 +20,11 @@ _Path = tuple[object, ...]
 
 
 class UnevenGathers:
-    """The gathers are collectives. Those that return a gather's work return None if stock's gather is still to run."""
+    """Gathers tensors and lists, and fills in the sample that a short rank has left out.
+
+    Each gather is a collective. The `into_*` methods return the finished work, or None if stock's gather is still to
+    run.
+    """
 
     def __init__(self) -> None:
         self.left_out: dict[int, int] = {}  # by the number of samples that remain on this rank, all ranks' repeats
@@ -28,7 +32,7 @@ class UnevenGathers:
         self.mesh = Mesh()
 
     def is_one_replica(self, group: Any) -> bool:
-        """All the group's ranks get the same batches. This is no collective."""
+        """Tell whether all the group's ranks get the same batches. This is no collective."""
         return self.mesh.shares_batches and len(set(self._replicas(group))) == 1
 
     def _replicas(self, group: Any) -> list[int]:
@@ -60,7 +64,7 @@ class UnevenGathers:
         return work
 
     def gather(self, group: Any, tensor: Tensor, is_prepared: bool = False) -> tuple[object, list[Tensor]]:
-        """The finished work and each rank's filled part; nothing if no rank is short, or if stock would fail too."""
+        """Return the finished work and each rank's filled part; nothing if no rank is short or stock would fail too."""
         own = [is_prepared, self._source(group, tensor.shape), tensor.ndim, *tensor.shape, *[0] * _MAX_DIMENSIONS]
         told = torch.stack(_gather(group, torch.tensor(own[: 3 + _MAX_DIMENSIONS], device=tensor.device))[1]).tolist()
         sources, shapes = [row[1] for row in told], [row[3 : 3 + row[2]] for row in told]
@@ -79,7 +83,7 @@ class UnevenGathers:
         return work, parts
 
     def lengthened(self, group: Any, data: object, is_object: bool) -> object:
-        """The data, with its short lists filled up.
+        """Return the data with its short lists filled up.
 
         Objects may differ in length by design, so there only what has one entry for each sample is filled.
         """
@@ -105,7 +109,7 @@ class UnevenGathers:
         return _extended(data, {path: first[sources[path]][path][:count] for path, count in missing.items()})
 
     def _source(self, group: Any, sizes: Sequence[int]) -> int:
-        """The rank in the group whose first sample this one would have repeated, or -1 if it has left none out."""
+        """Return the group's rank whose first sample this one would have repeated, or -1 if it has left none out."""
         known = [self.left_out[size] for size in sizes if size in self.left_out] or [*self.left_out.values()][::-1]
         if not known:
             return -1
@@ -135,7 +139,10 @@ def _corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 @torch.no_grad()
 def _deliver(output: Any, whole: Tensor, cut: Tensor) -> None:
-    """An output that is too small grows. It may be a view, whose base cannot grow and gets what fits."""
+    """Copy a gathered tensor into `output`, which grows if it is too small.
+
+    It may be a view, whose base cannot grow and gets what fits.
+    """
     if output.numel() == whole.numel():
         output.copy_(whole.reshape(output.shape))
     else:
@@ -148,7 +155,7 @@ def _children(data: Any) -> dict[object, Any]:
 
 
 def _label(data: object, path: _Path) -> _Path:
-    """Arrays match only if their rows have one shape."""
+    """Return the name by which ranks match a sequence: its path, and for an array the shape of its rows too."""
     return (*path, tuple(data.shape[1:])) if isinstance(data, Tensor | np.ndarray) else path
 
 
@@ -160,7 +167,7 @@ def _sequences(data: Any, with_arrays: bool, path: _Path = ()) -> Iterator[tuple
 
 
 def placed(data: Any, like: object) -> Any:
-    """A copy whose tensors are on the devices of those in `like`, or else on the CPU."""
+    """Return a copy whose tensors are on the devices of those in `like`, or else on the CPU."""
     if isinstance(data, Tensor):
         return data.detach().to(like.device if isinstance(like, Tensor) else "cpu", copy=True)
     if type(data) not in (list, tuple, dict):
@@ -171,7 +178,7 @@ def placed(data: Any, like: object) -> Any:
 
 
 def _extended(data: Any, extra: Mapping[_Path, Any], path: _Path = ()) -> object:
-    """A copy, as far as it differs."""
+    """Return the data with `extra`'s entries appended at their paths. Only what changes is copied."""
     if (entries := extra.get(_label(data, path))) is not None:
         if isinstance(data, np.ndarray):
             return np.concatenate([data, entries])

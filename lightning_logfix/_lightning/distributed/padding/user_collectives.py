@@ -1,4 +1,4 @@
-"""Watches the user's collectives, and passes gathers to `evening` once some rank has left a repeated sample out.
+"""Watches the user's collectives, and passes gathers to `UnevenGathers` once a rank has left a repeated sample out.
 
 Every function of `torch.distributed` ends in a method of `ProcessGroup` or in an operator, however it was imported, so
 those are replaced. Gathers of lists and objects are caught higher up, where the entries can still be told apart.
@@ -35,14 +35,17 @@ _LINGERING_GATHERS = 64
 
 
 class Collective(NamedTuple):
-    """One that is about to start."""
+    """Describes a collective that is about to start."""
 
     shapes: tuple[tuple[int, ...], ...]  # none if they cannot depend on a batch
     is_seen_by_all: bool  # with these shapes
 
 
 class Gathers:
-    """One serves the process. Evening out is itself a collective, so all ranks must set the flags alike."""
+    """Patches the collectives of `torch.distributed`, to report them and to even out gathers.
+
+    One instance serves the process. Evening out is itself a collective, so all ranks must set the flags alike.
+    """
 
     def __init__(self) -> None:
         self.evener = UnevenGathers()
@@ -56,6 +59,7 @@ class Gathers:
         self._undo = ExitStack()
 
     def acquire(self, namespace: Namespace, mesh: Mesh) -> None:
+        """Put the patches in place, until the matching `release`."""
         if dist.group.WORLD not in self._world:
             self._close()
         self.evener.mesh = mesh
@@ -72,7 +76,10 @@ class Gathers:
         self._replace(namespace.root.LightningModule, "all_gather", self._of_module)
 
     def release(self, linger: bool) -> None:
-        """With `linger` the user may yet gather outputs after the run, so the next few gathers are still looked at."""
+        """Remove the patches, once no run needs them.
+
+        With `linger` the user may yet gather outputs after the run, so the next few gathers are still looked at.
+        """
         self._users -= 1
         self._lingering = _LINGERING_GATHERS if linger else self._lingering
         if self._users <= 0 and not self._lingering:
@@ -131,7 +138,7 @@ class Gathers:
         return gather
 
     def _of_module(self, _: str, stock: Callable[..., object]) -> Callable[..., object]:
-        """`self.all_gather` starts one gather for each entry of a list, so the lists must be equally long."""
+        """Wrap `self.all_gather` to make the ranks' lists equally long, as it starts one gather for each entry."""
         lengthened = dynamo.eager(self._lengthened)
 
         @wraps(stock)
@@ -157,7 +164,7 @@ class Gathers:
 
     @contextmanager
     def _noticed(self, group: Any, args: object, is_gather: bool, of_entries: bool = False) -> Iterator[bool]:
-        """Tells the listener of a collective, and gives whether to even it out."""
+        """Tell the listener of a collective, and yield whether to even it out."""
         listener, evens = self.listener, is_gather and self._is_due(group)
         # The ranks of one replica have the same batch, short or not, and all of them would run it again.
         if threading.get_ident() != self._thread or not (listener or evens) or self.evener.is_one_replica(group):
@@ -182,7 +189,7 @@ GATHERS = Gathers()
 
 
 def _is_users() -> bool:
-    """The collective's shapes are not LogFix's own, a library's, or those of a pickled object."""
+    """Tell whether the collective's shapes are the user's: not LogFix's, a library's or a pickled object's."""
     for frame in current_frames():
         module = module_of(frame)
         is_pickled = module == dist.distributed_c10d.__name__ and "_object" in frame.f_code.co_name

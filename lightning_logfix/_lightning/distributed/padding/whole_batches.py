@@ -20,7 +20,7 @@ _TORCHS_OWN = frozenset(vars(Module())) - {"_buffers"}
 
 
 class Outputs:
-    """What some objects hold before a batch: their attributes, and the lists, dicts and small tensors among them."""
+    """A snapshot of some objects before a batch: their attributes, and the lists, dicts and small tensors there."""
 
     def __init__(self, owners: Iterable[object]) -> None:
         self._lists: list[tuple[list[Any], int]] = []
@@ -41,12 +41,13 @@ class Outputs:
                     self._note(entry, depth + 1)
 
     def has_grown(self) -> bool:
-        """A list that was there has more entries, or there is a new one with some."""
+        """Tell whether a list that was there has more entries, or there is a new one with some."""
         before = {id(entries): length for entries, length in self._lists}
         held = (entry for now, _ in self._dicts for entry in now.values() if isinstance(entry, list))
         return any(len(entries) > before.get(id(entries), 0) for entries in held)
 
     def has_changed(self) -> bool:
+        """Tell whether a list has grown, or a number or tensor has changed."""
         tallies = ((now.get(n), old) for now, before in self._dicts for n, old in before.items())
         return (
             self.has_grown()
@@ -55,11 +56,15 @@ class Outputs:
         )
 
     def has_odd_entry(self) -> bool:
-        """A new tensor has fewer dimensions than the one before it, as `squeeze()` leaves of a batch of one."""
+        """Tell whether a list's new tensor has fewer dimensions than the one before.
+
+        `squeeze()` does that to a batch of one.
+        """
         pairs = ((now[length - 1], now[-1]) for now, length in self._lists if 0 < length < len(now))
         return any(a.ndim > b.ndim for old, new in pairs for a, b in zip(_tensors(old), _tensors(new), strict=False))
 
     def put_back(self) -> None:
+        """Restore the objects to the snapshot."""
         for entries, length in self._lists:
             del entries[length:]
         for now, before in self._dicts:
@@ -76,7 +81,7 @@ def _tensors(entry: object) -> list[Tensor]:
 
 
 def restorer(metrics: Iterable[Metric]) -> Callable[[], None]:
-    """Takes the Metrics back to now, also from the middle of a `forward`."""
+    """Return a function that takes the Metrics back to their present state, also from the middle of a `forward`."""
     before = [(metric, dict(vars(metric)), metric_state.snapshot(metric)) for metric in metrics]
 
     def restore() -> None:
@@ -91,7 +96,7 @@ def restorer(metrics: Iterable[Metric]) -> Callable[[], None]:
 def without_last_sample(
     module: Module, metrics: Mapping[str, Metric], size: int, spared: dict[str, bool], void: set[int]
 ) -> Iterator[None]:
-    """In a whole batch of this size, updates lose their last sample, if each argument has one entry for each sample.
+    """Drop the last of `size` samples from each Metric update whose arguments have one entry for each sample.
 
     `spared` gets, by each Metric's path, whether all its updates have. `void` gets the ids of those that have
     been given nothing but that sample.
@@ -130,7 +135,7 @@ def without_last_sample(
 
 
 def _cut(metric: Metric, args: Iterable[Any], kwargs: Mapping[str, Any], size: int) -> tuple[Any, Any] | None:
-    """The arguments without the last sample, or None if they do not show which that is."""
+    """Return the arguments without the last sample, or None if they do not show which that is."""
     sized = [value for value in (*args, *kwargs.values()) if not _is_single(value)]
     if not all(isinstance(value, list | tuple | Tensor) and len(value) == size for value in sized):
         return None

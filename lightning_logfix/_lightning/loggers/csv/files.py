@@ -25,7 +25,7 @@ Note = tuple[str, int]
 
 
 class CsvFiles:
-    """The file, and those that LogFix keeps beside it."""
+    """Changes one `metrics.csv`, and keeps its spare, its notes and its set-aside rows beside it."""
 
     sheet: CsvFile  # from `load` on
 
@@ -39,7 +39,7 @@ class CsvFiles:
         return self._files.locked(self._notes)
 
     def is_stale(self) -> bool:
-        """Whether the file is yet to be read, or someone else has written it since."""
+        """Tell whether the file is yet to be read, or someone else has written it since."""
         return not self._is_loaded or self._files.size(self.path) != self.sheet.size
 
     def read(self) -> CsvFile:
@@ -81,7 +81,7 @@ class CsvFiles:
             return CsvFile(self._files, path)
 
     def _reconcile(self, spare: CsvFile, is_live: bool) -> None:
-        """Afterwards the spare has no row that is not in another file."""
+        """Settle a difference between the file and its spare, so that each row of the spare is in another file."""
         sheet, shared = self.sheet, self.sheet.rows().shared_with(spare.rows())
         if shared == spare.count:
             return
@@ -126,7 +126,7 @@ class CsvFiles:
                     file.write(block)
 
     def replace(self, stop: int, by: list[Rows], why: str) -> None:
-        """`by` takes the place of the first `stop` rows. Those that it lacks are set aside, for the reason `why`."""
+        """Replace the first `stop` rows with `by`. Those that it lacks are set aside, for the reason `why`."""
         sheet, shared, length = self.sheet, 0, sum(part.length for part in by)
         stop = min(stop, sheet.count)
         for part in by:
@@ -232,25 +232,28 @@ class CsvFiles:
         return f"{stem}.{name}{extension}"
 
     def _names(self) -> list[str]:
-        """The names for rows that are set aside, up to the first that is unused."""
+        """Return the names for files of set-aside rows, up to the first that is unused."""
         noted, names = dict(self.notes()), ["abandoned-1"]
         while names[-1] in noted or self._files.fs.exists(self._beside(names[-1])):
             names.append(f"abandoned-{len(names) + 1}")
         return names
 
     def note(self, name: str, number: int) -> None:
-        """No row depends on the notes, only the place where a resume cuts."""
+        """Add a line to the notes file. No row depends on the notes, only the place where a resume cuts."""
         with suppress(OSError), self._files.appending(self._notes) as file:
             file.write(f"{name} {number}\n".encode())
 
     def notes(self) -> list[Note]:
-        """In the order of events."""
+        """Return the notes, oldest first."""
         text = self._files.fs.cat_file(self._notes) if self._files.size(self._notes) else b""
         lines = (line.split() for line in text.decode("ascii", "replace").split("\n")[:-1])
         return [(words[0], int(words[1])) for words in lines if len(words) == 2 and words[1].lstrip("-").isdigit()]
 
     def rows_before(self, later: list[Note], present: Rows, stop: int = sys.maxsize) -> list[Rows]:
-        """The first `stop` rows that the file had before these notes, up to the first that the user has deleted."""
+        """Return the first `stop` rows that the file had before the `later` notes, also those set aside since.
+
+        They end at the first row that the user has deleted.
+        """
         asides = []
         for name, start in later:
             if name.startswith("abandoned-") and start < stop:

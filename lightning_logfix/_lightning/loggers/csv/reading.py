@@ -19,10 +19,11 @@ _ENCODING = locale.getpreferredencoding(False)  # CSVLogger names none
 
 
 class Unreadable(Exception):
-    """The file is not as CSVLogger writes it."""
+    """Raised for a file that is not as CSVLogger writes it."""
 
 
 def cells(row: Mapping[str, object]) -> Cells:
+    """Return a row as the file would hold it: as text, without its empty cells."""
     return {name: str(value) for name, value in row.items() if value is not None and value != ""}
 
 
@@ -31,7 +32,7 @@ def write_rows(file: IO[bytes], rows: Iterable[Iterable[object]]) -> None:
 
 
 def _parsed(file: IO[bytes]) -> Iterator[list[str]]:
-    """The rows from here on. A last line without an end is left out, as half a number would be a wrong one."""
+    """Parse the rows from here on. A last line without an end is left out, as half a number would be a wrong one."""
     lines = takewhile(methodcaller("endswith", b"\n"), file)
     return filter(None, csv.reader(map(methodcaller("decode", _ENCODING), lines), strict=True))
 
@@ -83,6 +84,7 @@ class CsvFile:
 
     @contextmanager
     def at_row(self, number: int) -> Iterator[IO[bytes]]:
+        """Open the file at the start of the row with this number."""
         known, offset = self._offsets[bisect_right(self._offsets, number, key=itemgetter(0)) - 1]
         with self._opened(offset) as file:
             for _ in islice(_parsed(file), number - known):
@@ -90,7 +92,7 @@ class CsvFile:
             yield file
 
     def offset(self, number: int) -> int:
-        """Where the row with this number begins."""
+        """Return the byte at which the row with this number begins."""
         with self.at_row(number) as file:
             return file.tell()
 
@@ -99,12 +101,13 @@ class CsvFile:
         return Rows(self, min(start, stop), stop)
 
     def blocks(self, start: int, stop: int) -> Iterator[bytes]:
+        """Yield the bytes from `start` to `stop`, a block at a time."""
         with self._opened(start) as file:
             for offset in range(start, stop, _BYTES_AT_ONCE):
                 yield file.read(min(_BYTES_AT_ONCE, stop - offset))
 
     def resize(self, count: int) -> None:
-        """Rows have been added or cut at the end."""
+        """Update the count and the size, after rows have been added or cut at the end."""
         if count < self.count:
             self._offsets = [known for known in self._offsets if known[0] <= count]
         self.count, self.size, self.has_half_line = count, self._files.size(self.path), False
@@ -141,7 +144,7 @@ class Rows(NamedTuple):
             write_rows(file, (map([*row, ""].__getitem__, picks) for row in self.lists()))
 
     def shared_with(self, other: "Rows") -> int:
-        """How many rows at the start are the same in both."""
+        """Count the rows at the start that are the same in both ranges."""
         alike = self.sheet.columns == other.sheet.columns
         ours, theirs = (rows.lists() if alike else rows.cells() for rows in (self, other))
         pairs = enumerate(zip(ours, theirs, strict=False))
@@ -149,7 +152,7 @@ class Rows(NamedTuple):
 
 
 def cut(parts: Iterable[Rows], start: int, stop: int) -> list[Rows]:
-    """That range of the rows of all `parts`."""
+    """Return the rows from `start` to `stop`, counted through all `parts`."""
     found = []
     for part in parts:
         found.append(part.sheet.rows(part.start + max(start, 0), min(part.stop, part.start + max(stop, 0))))

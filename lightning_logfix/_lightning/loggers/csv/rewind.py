@@ -26,7 +26,7 @@ _OPEN = -1  # noted in place of a batch's end while more rows of it may come
 
 
 class Mark(NamedTuple):
-    """A place in a file. It does not name the file, as folders get moved."""
+    """A checkpoint's place in a CSV file. It does not name the file, as folders get moved."""
 
     rows: int  # before the batch
     checksum: int  # of the last of those
@@ -42,7 +42,7 @@ def _checksum(row: Cells) -> int:
 
 
 class _Place(NamedTuple):
-    """How many rows there are up to here, and the last of them."""
+    """A position in the file: how many rows come before it, and the last of them."""
 
     rows: int
     last: Mapping[str, object]
@@ -65,7 +65,7 @@ class _Kept(NamedTuple):
 
 
 class CsvRewind:
-    """Follows one writer through one fit, on rank 0."""
+    """Marks each checkpoint's place in one CSV file, and cuts the file there on a resume. Serves one fit, on rank 0."""
 
     def __init__(self, writer: CsvWriter, view: TrainerView, resumes: bool, undo: ExitStack) -> None:
         self._writer, self._files, self._view, self._fit = writer, writer.files, view, len(writer.files.notes()) + 1
@@ -85,7 +85,7 @@ class CsvRewind:
         wrap(Patch.CSV_WRITER, writer.stock, "log_metrics", self._around_row, undo)
 
     def rewind(self, marks: list[Mark]) -> None:
-        """Lightning has restored its loops, and not yet moved them."""
+        """Cut the file at the resumed checkpoint. Call it when Lightning has restored its loops, before they move."""
         self._resumed_at = write_state(self._view)
         self._writer.flush()
         with self._writer.changing() as files:
@@ -103,7 +103,7 @@ class CsvRewind:
         return _Place.after([self._files.sheet.rows()]).last
 
     def _find(self, present: Rows, notes: list[Note], marks: list[Mark]) -> _Kept:
-        """The rows up to the end of the checkpoint's batch, also if they have been set aside since."""
+        """Find the rows up to the end of the checkpoint's batch, also if they have been set aside since."""
         rows_before, ends = self._files.rows_before, dict(notes)
 
         def fits(mark: Mark, parts: list[Rows]) -> bool:
@@ -127,7 +127,7 @@ class CsvRewind:
         return self._guess([present] if any(fits(mark, [present]) for mark in marks) else [])
 
     def _guess(self, parts: list[Rows]) -> _Kept:
-        """Without a mark, go by the `epoch` column, and within an epoch by `step` if that counts steps."""
+        """Choose the rows to keep without a mark: by `epoch`, and within an epoch by `step` if that counts steps."""
         view = self._view
         epoch, batches = view.trainer.current_epoch, view.epoch_loop.batch_progress
         # A checkpoint from a batch's end comes before Lightning has counted the step.
@@ -149,7 +149,7 @@ class CsvRewind:
         return _Kept(cut(parts, 0, end), start)
 
     def _dated(self, parts: list[Rows]) -> Iterator[tuple[int, float, float]]:
-        """The number, epoch and x of each row that has them."""
+        """Yield the number, epoch and x of each row that has them."""
         first = 0
         for part in parts:
             if self._writer.epoch_column in (columns := part.sheet.columns):
@@ -162,6 +162,7 @@ class CsvRewind:
             first += part.length
 
     def mark(self, may_save: bool) -> Mark:
+        """Return where the current batch's rows begin, for a checkpoint. With `may_save`, save the waiting rows."""
         self._follow_batch()
         mark = self._batch_start.mark(self._view.epoch_loop.total_batch_idx + 1, self._fit)
         if mark != self._open:
@@ -173,7 +174,7 @@ class CsvRewind:
         return mark
 
     def close(self) -> None:
-        """The marked batch has all its rows."""
+        """Note where the marked batch ends, now that it has all its rows."""
         if (mark := self._open) is not None:
             self._open = None
             self._files.note(str(mark), self._writer.count())
@@ -203,7 +204,10 @@ class CsvRewind:
                 self._writer.flush()
 
     def _is_repeat(self, row: Cells) -> bool:
-        """If its values have changed, the old row is set aside, with those of the batch that follow it."""
+        """Tell whether the file already has this row from before the resume.
+
+        If its values have changed, the old row is set aside, with those of the batch that follow it.
+        """
         names = row.keys() - {"step", self._writer.epoch_column}
         for number, old in self._repeatable.items():
             if old.get("step") == row.get("step") and names & old.keys():

@@ -51,7 +51,7 @@ class CsvWriter:
         return twin
 
     def _count_own_rows(self) -> None:
-        """The writer may have saved some before it met LogFix."""
+        """Count the rows that stock's writer had saved before it met LogFix."""
         stock, saved, has_run = self.stock, 0, False
         if stock.metrics_keys if self._appends else stock.metrics:
             with suppress(Unreadable):
@@ -62,15 +62,18 @@ class CsvWriter:
         stock.logfix_ahead, stock.logfix_saved = None if has_run else saved, 0 if self._appends else saved
 
     def lock(self) -> threading.RLock:
-        """The user's calls may meet LogFix's from another thread. A fork may have copied a lock while it was held."""
+        """Return this process's lock on the writer.
+
+        The user's calls may meet LogFix's from another thread. A fork may have copied a lock while it was held.
+        """
         return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
     def count(self) -> int:
-        """Of the rows, saved or not."""
+        """Count the rows, saved or not."""
         return self.files.sheet.count + len(self.stock.metrics) - self.stock.logfix_saved
 
     def earlier_rows(self) -> int:
-        """How many rows an earlier logger has left, until this one's first fit."""
+        """Count the rows that an earlier logger has left. From this one's first fit on, that is 0."""
         with self.changing() as files:
             return 0 if self.stock.logfix_ahead is None else max(0, files.sheet.count - self.stock.logfix_ahead)
 
@@ -80,7 +83,7 @@ class CsvWriter:
 
     @contextmanager
     def changing(self) -> Iterator[CsvFiles]:
-        """The files as they are now, with other threads and processes kept out."""
+        """Yield the files as they are now, with other threads and processes kept out."""
         with self.lock():
             self._is_busy = True
             try:
@@ -121,7 +124,7 @@ class CsvWriter:
                 stock.metrics = held
 
     def _would_blank_hparams(self) -> bool:
-        """Whether the folder has hyperparameters and this writer none, as in the parent of a worker that failed."""
+        """Tell whether the folder has hyperparameters and this writer none, as in the parent of a failed worker."""
         stock = self.stock
         is_blank = getattr(stock, "hparams", None) == {}
         return is_blank and bool(self._fs.exists(os.path.join(stock.log_dir, stock.NAME_HPARAMS_FILE)))
@@ -139,7 +142,10 @@ def guard(logger: Any) -> CsvWriter | None:
 
 
 def writer_of(logger: Any) -> CsvWriter | None:
-    """None on other ranks, and for a subclass with an `experiment` of another kind."""
+    """Return the logger's `CsvWriter`, made on first use.
+
+    Return None on other ranks than 0, and for a subclass with an `experiment` of another kind.
+    """
     stock = logger.experiment
     if not (hasattr(stock, "metrics_file_path") and isinstance(getattr(stock, "metrics", None), list)):
         return None
@@ -151,7 +157,7 @@ def writer_of(logger: Any) -> CsvWriter | None:
 
 @contextmanager
 def _no_erasing() -> Iterator[None]:
-    """A writer that this thread makes in the meantime leaves its folder alone."""
+    """Keep the CSV writers that this thread makes in the meantime from erasing their files."""
     thread = threading.get_ident()
 
     def check(erase: Callable[[object], None]) -> Callable[[object], None]:

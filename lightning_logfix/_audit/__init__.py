@@ -1,1 +1,1 @@
-"""Gets events, and returns findings. It changes nothing in a run."""
+"""The audit: watches a run's events for logging mistakes, and reports them as findings. It changes nothing in a run."""

@@ -1,4 +1,4 @@
-"""Passes events to the rules, and enters the findings that they yield."""
+"""Passes a run's events to the rules, and records the findings that they yield."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ Answer = Iterable[Finding | Event] | None
 
 
 class Auditor:
-    """A watcher that raises is turned off, and the run goes on."""
+    """Sends each event to the watchers that listen for it. A watcher that raises is turned off, and the run goes on."""
 
     def __init__(
         self, rules: Iterable[type[Rule]], trainer: TrainerFacts, keys: KeyTable, options: Options, findings: FindingLog
@@ -46,19 +46,21 @@ class Auditor:
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
-        """For work that only the audit needs. If it raises, the run goes on, and counts as not fully checked."""
+        """Guard work that only the audit needs. If it raises, the run goes on, and counts as not fully checked."""
         try:
             yield
         except Exception as error:
             self._note_failure(name, error)
 
     def add(self, watcher: Watcher) -> None:
+        """Subscribe a watcher's `on_...` methods to their events."""
         self._watchers.append(watcher)
         watcher_class: type = type(watcher)
         for kind, name in _subscriptions(watcher_class):
             self._handlers.setdefault(kind, []).append((watcher, getattr(watcher, name)))
 
     def emit(self, event: Event) -> None:
+        """Send an event to the watchers that listen for its type."""
         kind, self._at = type(event), getattr(event, "at", self._at)
         for watcher, handle in self._handlers.get(kind, ()):
             if kind is not BatchEnded or watcher.watches_batches:
@@ -68,7 +70,7 @@ class Auditor:
         self.watches_batches = any(watcher.watches_batches for watcher, _ in self._handlers.get(BatchEnded, ()))
 
     def ask(self, watcher: Watcher, question: Callable[[], Answer]) -> bool:
-        """True if the watcher had anything to say."""
+        """Call a watcher, record its findings and pass on its events. Return True if it yielded any."""
         answered = False
         try:
             for answer in question() or ():
@@ -83,7 +85,7 @@ class Auditor:
         return answered
 
     def _dated(self, finding: Finding) -> Finding:
-        """The finding with the epoch that its numbers are from. A revised one keeps its own."""
+        """Return the finding with the epoch that its numbers are from. A revised one keeps its own."""
         has_numbers = finding.logged is not None or finding.correct is not None
         is_due = has_numbers and finding.epoch is None and self._at.fitting
         return replace(finding, epoch=self._at.epoch) if is_due else finding
@@ -104,7 +106,7 @@ class Auditor:
 
 @cache
 def _subscriptions(watcher: type) -> list[tuple[type, str]]:
-    """Each type of event with the method that takes it, in the order of the source."""
+    """Return each type of event with the name of the method that takes it, in the order of the source."""
     names = dict.fromkeys(name for base in watcher.__mro__ for name in vars(base) if name.startswith("on_"))
     hints = {name: get_type_hints(getattr(watcher, name))["event"] for name in names}
     return [(kind, name) for name, hint in hints.items() for kind in get_args(hint) or [hint]]

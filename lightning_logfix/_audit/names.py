@@ -1,4 +1,4 @@
-"""The one vocabulary of key names. A name only ever gives a hint, or keeps a rule silent."""
+"""Guesses from the words in a key's name what it measures. A name only ever gives a hint, or keeps a rule silent."""
 
 import re
 from typing import NamedTuple
@@ -40,7 +40,7 @@ MACHINE |= {"mem", "memory", "vram", "ram", "gb", "mb", "gib", "mib", "gpu", "cp
 
 
 def words(name: str) -> list[str]:
-    """The lower-case words of a key or class name: "valRMSE/heatmap_loss" has val, rmse, heatmap, loss."""
+    """Split a key or class name into lower-case words: "valRMSE/heatmap_loss" has val, rmse, heatmap, loss."""
     name = re.sub(r"mAP(?![A-Z][A-Z]|[A-Z]$|E)", "_map_", name)
     return [word.lower() for word in re.findall(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+", name)]
 
@@ -51,12 +51,12 @@ def has(name: str, vocabulary: set[str]) -> bool:
 
 
 def subject(name: str) -> list[str]:
-    """The words of a name that say what is measured, and not in which stage."""
+    """Return the words of a name that say what is measured, without those for the stage."""
     return [word for word in words(name) if word not in STAGES]
 
 
 def score_of(name: str) -> Score | None:
-    """The kind of score that a name suggests."""
+    """Return the kind of score that a name suggests, or None."""
     if has(name, _NO_SCORE):
         return None
     # "map" is an everyday word, as in `attention_map`.

@@ -1,4 +1,4 @@
-"""The base of all rules, and the two kinds of finding that a rule makes."""
+"""The base class of all rules, and the two things that a rule reports: a certain finding, or a hint."""
 
 import inspect
 from typing import ClassVar, Literal
@@ -25,7 +25,7 @@ def certain_finding(
     logged: float | None = None,
     correct: float | None = None,
 ) -> Finding:
-    """A finding that the run or `verify` has shown, with its fix as edits and as their text."""
+    """Make a finding that the run or `verify` has shown to be true, with its fix as edits and as their text."""
     logged, correct = (None if number is None else float(number) for number in (logged, correct))
     return Finding(rule, tag, message, fix_text(fix), location, logged, correct, edits=fix.edits)
 
@@ -54,11 +54,11 @@ class Rule(Watcher):
     def finding(
         self, key: Key, message: str, fix: Fix, logged: float | None = None, correct: float | None = None
     ) -> Finding:
-        """Report what the run has shown."""
+        """Make a certain finding, for a mistake that the run has shown."""
         return certain_finding(self.name, key.tag, message, fix, key.location, logged, correct)
 
     def hint(self, key: Key, message: str, how_to_measure: str = BY_VERIFY) -> Finding:
-        """Report a guess from a name, or from what a batch holds. It has no numbers and no code."""
+        """Make a hint: a guess from a name, or from what a batch holds. It has no numbers and no code."""
         return Finding(
             self.name, key.tag, f"{message} {how_to_measure}", f"# {how_to_measure}", key.location, certain=False
         )

@@ -1,4 +1,4 @@
-"""The rules' own text, for `explain` and for docs/rules.md."""
+"""Renders the rules' docstrings and examples, for the `explain` command and for docs/rules.md."""
 
 import textwrap
 
@@ -11,6 +11,7 @@ def summary(rule: type[Rule]) -> str:
 
 
 def explanation(rule: type[Rule]) -> str:
+    """Return what `explain` prints for one rule."""
     if not rule.modes:
         return f"{rule.name} (retired)\n\n{rule.text()}"
     mode = f" ({rule.modes[0]} mode only)" if len(rule.modes) == 1 else ""
@@ -19,6 +20,7 @@ def explanation(rule: type[Rule]) -> str:
 
 
 def page() -> str:
+    """Return the Markdown of docs/rules.md."""
     rules = sorted(
         (rule for rule in RULES.values() if rule.modes), key=lambda rule: ("fix" not in rule.modes, rule.name)
     )

@@ -1,4 +1,4 @@
-"""Audit mode: holds stock's numbers against those that fix mode would give. The rules name the cause.
+"""Audit mode: compares stock Lightning's numbers with those that fix mode would give. The rules name the cause.
 
 A value that covers several ranks is only noted, and the ranks compare their notes when the run has ended.
 """
@@ -40,7 +40,7 @@ class EpochNote(NamedTuple):
 
 @dataclass
 class Notes:
-    """What one rank tells the others."""
+    """The values that one rank sends to the others at the run's end, to compare with stock's."""
 
     epochs: dict[tuple[str, int, int], EpochNote] = field(default_factory=dict)  # by stage, epoch and count in it
     writes: dict[int, list[StepValue]] = field(default_factory=dict)  # by step
@@ -56,7 +56,7 @@ class _Stock(NamedTuple):
 
 
 class _Peak(Extreme):
-    """The largest finite magnitude. Rounding noise scales with it, even where the values cancel."""
+    """A reduction to the largest finite magnitude. Rounding noise scales with it, even where the values cancel."""
 
     def add(self, values: Sequence[Number], sizes: Sequence[Number], stamps: Sequence[int], skip: bool) -> Total:
         return super().add([abs(value) for value in values], sizes, stamps, True)
@@ -128,7 +128,7 @@ class StockComparison(Watcher):
             yield from self._unless_counter(self._waiting.pop(key)[1])
 
     def _unless_counter(self, differences: Iterable[events.Difference]) -> Answers:
-        """Stock is right to keep a counter's last value, also in the steps before it shows itself."""
+        """Drop the differences of counters: stock rightly keeps their last value, even before we recognize them."""
         return (found for found in differences if found.rounded or not self._counters.get(found.key))
 
     def on_epoch_end(self, event: events.EpochEnded) -> Answers:
@@ -150,6 +150,7 @@ class StockComparison(Watcher):
             self._stock[place] = _Stock(at, numbers, {key: self._scales.get(key, Total()) for key in keys})
 
     def compare_ranks(self, by_rank: list[Notes]) -> Answers:
+        """Merge all ranks' notes, and compare the values that cover several ranks with stock's."""
         keys = self.keys
         counts: dict[str, NonFiniteCount] = {}
         for key_id, count in [
@@ -198,7 +199,7 @@ class StockComparison(Watcher):
             yield events.Difference(at, key, stock, right, per_step, rounded=False)
 
     def _rounding_bound(self, key: Key, right: Number, peak: Total) -> float:
-        """The most that stock's arithmetic can be off: each addition rounds a sum of at most all values so far."""
+        """Return how far stock's arithmetic can be off: each addition rounds a sum of at most all values so far."""
         if not math.isfinite(right):
             return -1
         ranks = self.trainer.world_size if key.pools or key.shares_steps else 1
@@ -218,7 +219,7 @@ class StockComparison(Watcher):
         return abs(right) > FLOAT32_EXACT and (key.id in self._whole or stuck)
 
     def _compare_best(self, key: Key, mode: str) -> Answers:
-        """Adds to a finding's message that a monitor would pick another epoch."""
+        """Add to a finding's message that a monitor would pick another epoch."""
         if series := [entry for entry in self._series[key] if entry[1] == entry[1] and entry[2] == entry[2]]:
             best = min if mode == "min" else max
             by_stock, by_right = best(series, key=lambda entry: entry[1]), best(series, key=lambda entry: entry[2])

@@ -1,1 +1,1 @@
-"""The one reader of the user's source. It finds a call, in order to show it or edit it, and infers nothing from it."""
+"""Parses the user's source, to find a call and show or edit it. No logged value is inferred from the source."""

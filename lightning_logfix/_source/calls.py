@@ -39,15 +39,16 @@ class SourceFile:
                 self._by_line.setdefault(line, []).append(call)
 
     def calls_at(self, line: int) -> list["Call"]:
-        """The calls that have a part on this line, the outer ones first."""
+        """Return the calls that have a part on this line, the outer ones first."""
         return self._by_line.get(line, [])
 
     def text(self, start: Position, end: Position) -> str:
+        """Return the source between two positions, whose columns count bytes, as in `ast`."""
         rows = [line.encode() for line in self.lines[start[0] - 1 : end[0]]]
         return b"".join([*rows[:-1], rows[-1][: end[1]]])[start[1] :].decode()
 
     def code(self, node: ast.expr) -> str:
-        """An expression as it is written, or on one line if it has several."""
+        """Return an expression as it is written, or on one line if it has several."""
         return self.text(start_of(node), end_of(node)) if node.lineno == node.end_lineno else ast.unparse(node)
 
 
@@ -60,6 +61,7 @@ class Call:
 
     @property
     def position(self) -> Position:
+        """The line and column where the call ends, which identify it in its file."""
         return end_of(self.node)
 
     @property
@@ -77,7 +79,7 @@ class Call:
 
     @property
     def logs(self) -> bool:
-        """It is a module's `log` or `log_dict`, and not `torch.log(x)`, `x.log()` or `logger.log(level, text)`."""
+        """Whether it is a module's `log` or `log_dict`, and not `torch.log(x)`, `x.log()` or `logger.log(...)`."""
         given = len(self.node.args) + len(self.node.keywords) + self.has_star
         return self.method in _PARAMETERS and given > (self.method == "log") and not _OTHER_LOGS.search(self.receiver)
 
@@ -86,7 +88,7 @@ class Call:
         return any(isinstance(argument, ast.Starred) for argument in self.node.args)
 
     def _ancestors(self) -> list[ast.AST]:
-        """From the call's parent up to its function, or else to the file."""
+        """Return the nodes from the call's parent up to its function, or else to the file."""
         found = [self.file.parents[self.node]]
         while not isinstance(found[-1], Function | ast.Module):
             found.append(self.file.parents[found[-1]])
@@ -94,6 +96,7 @@ class Call:
 
     @property
     def function(self) -> Function | None:
+        """The function or lambda that contains the call."""
         return last if isinstance(last := self._ancestors()[-1], Function) else None
 
     @property
@@ -102,7 +105,7 @@ class Call:
 
     @property
     def function_runs_to_its_end(self) -> bool:
-        """A line that is added to the function that has the call would always run."""
+        """Whether a line that is added at the end of the enclosing function would always run."""
         function = self.function
         if not isinstance(function, ast.FunctionDef) or function.body[0].lineno == function.lineno:
             return False
@@ -110,7 +113,7 @@ class Call:
 
     @property
     def logging_calls_nearby(self) -> list["Call"]:
-        """Those in the same function, this one included."""
+        """The logging calls in the same function, this one included."""
         scope = self.function or self.node
         lines = range(scope.lineno, end_of(scope)[0] + 1)
         return list({other: None for line in lines for other in self.file.calls_at(line) if other.logs})
@@ -121,7 +124,7 @@ class Call:
 
     @property
     def parameters(self) -> list[str]:
-        """Those of the function that has the call."""
+        """The names of the enclosing function's positional parameters."""
         function = self.function
         return [found.arg for found in (*function.args.posonlyargs, *function.args.args)] if function else []
 
@@ -133,7 +136,7 @@ class Call:
 
     @property
     def stands_alone(self) -> bool:
-        """It is a statement with lines of its own, so that another can follow it."""
+        """Whether the call is a statement with lines of its own, so that another can follow it."""
         before = self.file.text((self.node.lineno, 0), start_of(self.node))
         after = self.file.lines[self.position[0] - 1].encode()[self.position[1] :].strip()
         return isinstance(self.file.parents[self.node], ast.Expr) and not before.strip() and after[:1] in (b"", b"#")
@@ -144,7 +147,10 @@ class Call:
 
     @property
     def arguments(self) -> dict[str, ast.expr]:
-        """By parameter. For any other call than a logging one, a position is "0", "1" and so on."""
+        """The call's arguments by parameter name.
+
+        Unless it is a logging call, positional ones are "0", "1" and so on.
+        """
         names = _PARAMETERS[self.method] if self.logs else map(str, range(len(self.node.args)))
         given = {} if self.has_star else dict(zip(names, self.node.args, strict=False))
         return given | {keyword.arg: keyword.value for keyword in self.node.keywords if keyword.arg}
@@ -164,17 +170,17 @@ class Call:
         return parts[0] if len(parts) == 1 else None
 
     def entry_of(self, name: str) -> int | None:
-        """The place in `entries` of the one that logs this name."""
+        """Return the index in `entries` of the one that logs this name, or None if that is unclear."""
         fits = [_fit(label, name) if label else 0 for label, _ in self.entries]
         return fits.index(max(fits)) if any(fits) and fits.count(max(fits)) == 1 else None
 
     def written_name(self, name: str) -> list[str]:
-        """The parts of this name that the call spells out. They are ["", ""] if it spells out none."""
+        """Return the parts of this name that the call spells out. They are ["", ""] if it spells out none."""
         entry = self.entry_of(name)
         return _written_parts(None if entry is None else self.entries[entry][0])
 
     def fit(self, name: str) -> int:
-        """0 if the call cannot log this name. Else it grows with the part of the name that is written out."""
+        """Score how well the call matches a name: 0 if it cannot log it, and higher the more it spells out."""
         first = self.arguments.get("name", self.arguments.get("dictionary"))
         if isinstance(first, ast.Dict):
             return max((_fit(label, name) for label in first.keys), default=0)
@@ -185,7 +191,7 @@ _files: dict[str, tuple[list[str], SourceFile | None]] = {}
 
 
 def read(path: str) -> SourceFile | None:
-    """The file as tracebacks show it, parsed once. None if it is gone, or is not Python, as a cell with magics."""
+    """Parse a file as tracebacks show it, and cache it. None if it is gone or not Python, like a cell with magics."""
     lines = linecache.getlines(path)
     if path not in _files or _files[path][0] is not lines:
         if len(_files) >= _MAX_FILES:
@@ -203,14 +209,14 @@ def is_installed(path: str) -> bool:
 
 
 def logging_call(location: Location, name: str) -> Call | None:
-    """The one call on that line that can log this name."""
+    """Return the one call on that line that can log this name, or None."""
     file = read(location.file)
     found = likeliest([call for call in file.calls_at(location.line) if call.logs], name) if file else []
     return found[0] if len(found) == 1 else None
 
 
 def likeliest(calls: Iterable[Call], name: str) -> list[Call]:
-    """Of the calls that can log this name, the ones that spell most of it out."""
+    """Return those of the calls that can log this name and spell most of it out."""
     fits = {call: call.fit(name) for call in calls}
     best = max(fits.values(), default=0)
     return [call for call, fit in fits.items() if fit == best > 0]
@@ -234,7 +240,7 @@ def _fit(expression: ast.expr | None, name: str) -> int:
 
 
 def _written_parts(expression: ast.expr | None) -> list[str]:
-    """The text before, between and after what is filled in: `f"{stage}/f1"` has "" and "/f1"."""
+    """Return a name's literal text around what is filled in: `f"{stage}/f1"` has "" and "/f1"."""
     match expression:
         case ast.Constant(str(text)):
             return [text]

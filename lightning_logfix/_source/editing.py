@@ -38,7 +38,7 @@ class _Token(NamedTuple):
 
 
 def fix_text(fix: Fix) -> str:
-    """A fix as Python. Its statements replace the logging call, unless a comment places them."""
+    """Write a fix as Python. Its statements replace the logging call, unless a comment places them."""
     edits = list(dict.fromkeys(fix.edits))
     lines = [f"# {line}" for line in fix.advice.splitlines()]
     lines += [f"{edit.code}  # at the top of the file" for edit in edits if isinstance(edit, AddImport)]
@@ -60,7 +60,7 @@ def fix_text(fix: Fix) -> str:
 
 
 def overrides(edits: Iterable[Edit]) -> dict[str, dict[str, object]]:
-    """What these edits add to `LogFix(keys=...)`."""
+    """Return what these edits add to `LogFix(keys=...)`."""
     keys: dict[str, dict[str, object]] = {}
     for edit in edits:
         if isinstance(edit, OverrideKey):
@@ -69,7 +69,7 @@ def overrides(edits: Iterable[Edit]) -> dict[str, dict[str, object]]:
 
 
 def replacements(file: SourceFile, edits: Iterable[Edit]) -> list[Replacement]:
-    """The changes that these edits make to this file, in its order."""
+    """Return the changes that these edits make to this file, from top to bottom."""
     own = [edit for edit in dict.fromkeys(edits) if isinstance(edit, FileEdit) and edit.file == file.path]
     found = []
     for (_, position), arguments in _by_call(own).items():
@@ -85,7 +85,7 @@ def replacements(file: SourceFile, edits: Iterable[Edit]) -> list[Replacement]:
 
 
 def edited(file: SourceFile, changes: Sequence[Replacement], within: tuple[Position, Position] | None = None) -> str:
-    """The file's text with these changes, or that of a range of it."""
+    """Return the file's text with these changes, or only the range `within`."""
     position, end = within or ((1, 0), (len(file.lines), len(file.lines[-1].encode())))
     parts = []
     for change in sorted(changes, key=lambda change: change[:2]):
@@ -117,7 +117,7 @@ def _call_text(call: Call, edits: Sequence[SetArgument]) -> list[str]:
 
 
 def _edit_call(call: Call, edits: Sequence[SetArgument]) -> tuple[list[Replacement], list[str]]:
-    """The changes inside a call, and the calls that follow it for the entries that it loses."""
+    """Return the changes inside a call, and the new `log` calls for the entries that move out of a `log_dict`."""
     for_all = {edit.parameter: edit.code for edit in edits if edit.entry is None}
     by_entry: dict[int, dict[str, str]] = {}
     for edit in edits:
@@ -159,7 +159,7 @@ def _merged(dictionary: ast.expr, arguments: dict[str, str]) -> str:
 
 
 def _own_call(call: Call, entry: int, new: dict[str, str]) -> str:
-    """A call of `log` for one entry of `log_dict`, with that call's other arguments."""
+    """Write a call of `log` for one entry of `log_dict`, with that call's other arguments."""
     code, (label, value) = call.file.code, call.entries[entry]
     given = {parameter: code(node) for parameter, node in call.arguments.items() if parameter != "dictionary"} | new
     first = [given.pop("name", code(label or value)), given.pop("value", code(value))]
@@ -183,7 +183,7 @@ def _without_entry(call: Call, entry: int) -> Replacement:
 
 
 def _tokens(file: SourceFile, node: ast.expr) -> list[_Token]:
-    """An expression's tokens, which unlike its nodes show commas and brackets."""
+    """Return an expression's tokens, which unlike its nodes show commas and brackets."""
     text = file.text(start_of(node), end_of(node))
     rows = io.StringIO(text, newline="").readlines()
 
@@ -195,7 +195,7 @@ def _tokens(file: SourceFile, node: ast.expr) -> list[_Token]:
 
 
 def _line_after(file: SourceFile, line: int, like: int | None, code: str) -> Replacement:
-    """A new line after that one, indented as the line `like`. After line 0 it is the file's first."""
+    """Return the change that adds a line after `line`, indented as the line `like`. Line 0 is the file's start."""
     ending = file.lines[0][len(file.lines[0].rstrip("\r\n")) :] or "\n"
     if not line:
         return Replacement((1, 0), (1, 0), code + ending)
@@ -205,7 +205,7 @@ def _line_after(file: SourceFile, line: int, like: int | None, code: str) -> Rep
 
 
 def _end_of_imports(file: SourceFile) -> int:
-    """The last line of the imports ahead of the first definition, or else the last line ahead of the first code."""
+    """Return the last line of the imports ahead of the first definition, or else the last ahead of any code."""
     body = file.tree.body
     first = next((at for at, node in enumerate(body) if isinstance(node, ast.ClassDef | ast.FunctionDef)), len(body))
     if imports := [node for node in body[:first] if isinstance(node, ast.Import | ast.ImportFrom)]:

@@ -12,12 +12,13 @@ _MAX_STEPS = 8
 
 
 def has_import(call: Call) -> bool:
+    """Tell whether the call's file imports `over_epoch` already."""
     imports = (node for node in call.file.tree.body if isinstance(node, ast.ImportFrom))
     return any(alias.name == "over_epoch" and not alias.asname for node in imports for alias in node.names)
 
 
 def over_epoch_values(call: Call, entry: int) -> Iterator[str]:
-    """The code for `over_epoch(f, ...)` for each call `f(...)` on the way back from the value, the innermost first."""
+    """Return `over_epoch(f, ...)` as code for each call `f(...)` that the value comes from, the innermost first."""
     around: ast.expr = ast.Name("_")
     value, line, found = call.entries[entry][1], call.node.lineno, []
     for _ in range(_MAX_STEPS):
@@ -54,7 +55,7 @@ def _last_assignment(call: Call, name: str, before: int) -> ast.Assign | None:
 
 
 def _around(outer: ast.expr, step: ast.expr, inner: ast.expr) -> ast.expr:
-    """What is done to `inner` afterwards, as an expression of `_`."""
+    """Return what is done to `inner` afterwards, as an expression of `_`."""
     return _filled(outer, copy.deepcopy(step, {id(inner): ast.Name("_")}))
 
 

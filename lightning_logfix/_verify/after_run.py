@@ -14,7 +14,7 @@ from lightning_logfix._verify.trials.largest_batch import describe
 
 
 def verify_run(run: Run) -> Revision:
-    """Measure each stage of a run. Whatever goes wrong only leaves keys unchecked."""
+    """Measure each stage of a run, and return the changes to its findings. An error only leaves keys unchecked."""
     revision, view = Revision(), run.view
     if view.fitting and run.engine.training.next_step is None:  # the Tuner's fit, or a resume with nothing left to do
         show("LogFix verify: nothing was checked, as this fit ran no batch.")

@@ -1,4 +1,4 @@
-"""The runs of one verification, in order."""
+"""Runs the checks of one verification, in order."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ SAMPLES = 512
 
 
 def check(subject: Subject, options: Options, samples: int, ranks: int) -> Outcome:
-    """Raises the module's own error if it cannot evaluate the user's own batches."""
+    """Run all checks on one stage of a module. Raises the module's own error if it fails on the user's own batches."""
     outcome = Outcome(subject.title)
     try:
         with runner_for(subject, options, samples) as runner:
@@ -49,7 +49,7 @@ def leave_unchecked(outcome: Outcome, keys: Iterable[Key], reason: str) -> None:
 
 
 def _list_keys(runner: TrialRunner, outcome: Outcome) -> None:
-    """No dataloader can be re-batched."""
+    """List every key as unchecked, for when no dataloader can be re-batched."""
     keys = runner.subject.keys or list(runner.run("the first batches", {}).keys.values())
     first = next(iter(runner.obstacles.values()), "there is no dataloader")
     outcome.judged = {k.id: Judgement(k, "unchecked", runner.obstacles.get(k.loader or 0, first)) for k in keys}
@@ -89,7 +89,7 @@ def _compare(runner: TrialRunner, outcome: Outcome, samples: int, ranks: int) ->
 
 
 def _describe_samples(runner: TrialRunner, largest: LargestBatch, outcome: Outcome, ranks: int) -> bool:
-    """True if none was left out."""
+    """Add the number of samples and the device to the outcome's title. Return True if no sample was left out."""
     used = sum(len(flat(batches)) for batches in largest.plan.values())
     total = sum(samples.total for samples in runner.samples.values())
     is_whole = used == total and not any(samples.has_more for samples in runner.samples.values())

@@ -18,7 +18,7 @@ class CannotRun(Exception):
 
 
 class Judgement(NamedTuple):
-    """What is known of one key."""
+    """The verdict on one key, with its measured values and any finding."""
 
     key: Key
     verdict: Verdict
@@ -39,7 +39,7 @@ class Judgement(NamedTuple):
 
 @dataclass
 class Outcome:
-    """The judgements by key id, and what concerns all of them."""
+    """The result of checking one stage: the judgements by key id, and the notes and findings beside them."""
 
     title: str
     judged: dict[str, Judgement] = field(default_factory=dict)
@@ -47,12 +47,12 @@ class Outcome:
     other_findings: list[Finding] = field(default_factory=list)
 
     def findings(self) -> list[Finding]:
-        """The entries of one Metric's result share a mistake, so the first speaks for them."""
+        """Return all findings. The entries of one Metric's result share a mistake, so the first speaks for them."""
         by_root = {j.key.root: j.finding for j in reversed(self.judged.values()) if j.finding}
         return list({(f.rule, f.key): f for f in (*reversed(by_root.values()), *self.other_findings)}.values())
 
     def add_mistake(self, key: Key, reason: str, finding: Finding | None) -> None:
-        """A key that batching has shown wrong may have a second one."""
+        """Mark a key as unstable, and add the reason and the finding to any that it has already."""
         judgement = self.judged[key.id]
         if judgement.verdict != "unstable":
             judgement = judgement._replace(verdict="unstable", reason=reason)
@@ -63,10 +63,11 @@ class Outcome:
         self.judged[key.id] = judgement._replace(finding=judgement.finding or finding)
 
     def overrides(self) -> dict[str, dict[str, object]]:
+        """Return the `LogFix(keys=...)` overrides that were run, and made a value stable."""
         return {glob.escape(j.key.name): j.override for j in self.judged.values() if j.override}
 
     def by_tag(self) -> dict[str, Judgement]:
-        """Of two hooks that log under one name, the worse counts."""
+        """Return the judgements by logged name. Of two hooks that log under one name, the worse counts."""
         worst: dict[str, Judgement] = {}
         for judgement in self.judged.values():
             known = worst.get(judgement.key.tag, judgement)
@@ -89,13 +90,13 @@ class Outcome:
 
 
 def shown(number: float | None) -> str:
-    """Five digits show any difference that is more than rounding."""
+    """Format a number with five digits, which show any difference that is more than rounding."""
     return "" if number is None else rounded(number, 5)
 
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """Prints as a table of every key, then the findings.
+    """The result of `verify`. It prints as a table of every key, then the findings.
 
     Attributes:
         verdicts: For each key: "stable", "unstable", "random" or "unchecked".

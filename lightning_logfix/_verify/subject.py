@@ -23,7 +23,7 @@ HOOKS = {
 
 @dataclass(frozen=True)
 class Subject:
-    """`dataloaders` of None come from the datamodule's or the module's hook."""
+    """One stage of a module to verify, with its data. If `dataloaders` is None, the `*_dataloader` hook gives them."""
 
     namespace: Namespace
     module: Any
@@ -48,7 +48,7 @@ class Subject:
 
     @property
     def word(self) -> str:
-        """The stage in the names of its hooks."""
+        """The stage as the names of its hooks spell it: "train", "validation" or "test"."""
         return "validation" if self.stage == "validate" else self.stage
 
     @property
@@ -61,7 +61,7 @@ class Subject:
 
     @property
     def is_in_a_run(self) -> bool:
-        """A hook has called `verify`."""
+        """Whether a hook has called `verify`, while the user's Trainer is running."""
         return not self.is_set_up and _is_running(self.trainer)
 
     @property
@@ -74,7 +74,7 @@ class Subject:
 
     @property
     def is_mended(self) -> bool:
-        """The user's Trainer has a LogFix in fix mode, so what that mends is no mistake."""
+        """Whether the user's Trainer has a LogFix in fix mode. What that corrects is then no mistake."""
         options = (vars(callback).get("_options") for callback in getattr(self.trainer, "callbacks", ()))
         return any(isinstance(found, Options) and found.fixes for found in options)
 
@@ -143,7 +143,7 @@ def from_arguments(module: Any, dataloaders: object, datamodule: object, stage: 
 
 
 def from_run(run: Run) -> list[Subject]:
-    """The stages in which the run has logged, each as its last epoch saw it."""
+    """Return a subject for each stage in which the run has logged, as its last epoch saw it."""
     view, at = run.view, run.engine.evaluation.at
     trainer, history, subjects = view.trainer, run.state.history, []
     loops = {"validate": view.epoch_loop.val_loop, "train": view.fit_loop}

@@ -1,4 +1,4 @@
-"""Makes one fix of those that edit the same call, since applying a second as printed would undo the first."""
+"""Merges the fixes that edit the same call, since applying a second as printed would undo the first."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,10 @@ from lightning_logfix._source.editing import fix_text
 
 
 def joined(findings: Sequence[Finding]) -> list[Finding]:
-    """The findings, each with the edits of all. One whose edits contradict an earlier one's has to wait."""
+    """Return the findings, each with the edits of all.
+
+    One whose edits contradict an earlier one's gets no edits, and says to apply that fix first.
+    """
     if len(findings) < 2:
         return list(findings)
     owners: dict[Edit, Finding] = {}

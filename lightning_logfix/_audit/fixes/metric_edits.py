@@ -1,4 +1,4 @@
-"""Makes the edits to the way in which a Metric is reset or updated."""
+"""Builds fixes that change how a Metric is reset or updated."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ _END_HOOKS = {"training": "on_train_epoch_end", "validation": "on_validation_epo
 
 
 def reset_each_epoch(fixes: CallEdits, key: Key, path: str, is_submodule: bool, stage: str) -> Fix:
-    """A `reset()` at the end of the hook that logs the key, if that ends the `stage` which updates the Metric."""
+    """Return a fix that adds a `reset()` to the epoch-end hook of `stage`, the stage that updates the Metric.
+
+    It is an edit if that hook logs the key, and otherwise advice.
+    """
     call, hook = fixes.call(key), _END_HOOKS[stage]
     if call is not None and call.function_name == hook == key.hook and call.function_runs_to_its_end:
         code = f"{call.receiver if is_submodule else 'self'}.{path}"
@@ -21,7 +24,7 @@ def reset_each_epoch(fixes: CallEdits, key: Key, path: str, is_submodule: bool, 
 
 
 def with_arguments_swapped(fixes: CallEdits, key: Key, path: str, stack: Sequence[Location]) -> Fix:
-    """The Metric's call with its two arguments exchanged. `stack` is the way to its `update`."""
+    """Return a fix that swaps the two arguments of the Metric's call. `stack` is the call stack of its `update`."""
     for place in stack:
         file = calls.read(place.file) if key.location and place.file == key.location.file else None
         for call in file.calls_at(place.line) if file and not calls.is_installed(file.path) else ():

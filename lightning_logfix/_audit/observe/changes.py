@@ -1,4 +1,4 @@
-"""Keeps the list of what fix mode has changed. It hears of some changes, and works the others out from events."""
+"""Keeps the list of what fix mode has changed. Some changes are reported to it; it works the rest out from events."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,10 @@ _ROUNDING = 1e-6
 
 
 class ChangeWatcher(Watcher):
-    """It works at writes and at an epoch's end, on values that have been read anyway."""
+    """Notes each key that fix mode logs differently from stock Lightning, and why.
+
+    It works at writes and at an epoch's end, on values that have been read anyway.
+    """
 
     name = "list of changes"
 
@@ -68,7 +71,7 @@ class ChangeWatcher(Watcher):
             self._evaluated_at = {}
 
     def _note_repeats(self, points: Sequence[StepValue]) -> None:
-        """Stock writes each key's last value at every write."""
+        """Note the keys that stock would have written again: it writes each key's last value at every write."""
         self._written_at |= dict.fromkeys((point.key for point in points), self._writes)
         if len(points) < len(self._written_at):
             for key_id, at in self._written_at.items():
@@ -163,7 +166,10 @@ class ChangeWatcher(Watcher):
 
 
 def _stock_values(key: Key, totals: list[Total]) -> list[Number]:
-    """The first rank's own. With `sync_dist` stock divides the mean total by the mean weight, rounded down."""
+    """Return the value that stock would log from the ranks' totals, or no value if it is not worked out here.
+
+    That is the first rank's own. With `sync_dist` stock divides the mean total by the mean weight, rounded down.
+    """
     if not key.sync_dist:
         return list(map(REDUCTIONS[key.reduction].result, totals[:1]))
     weight = sum(total.weight for total in totals)

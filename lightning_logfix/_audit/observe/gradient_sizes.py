@@ -13,7 +13,7 @@ Measured = list[dict[str, tuple[int, Tensor]]]  # by optimizer and parameter: th
 
 
 class _Moments(NamedTuple):
-    """Of one parameter's gradient."""
+    """The summary statistics of one parameter's gradient."""
 
     elements: float
     total: float
@@ -24,7 +24,10 @@ class _Moments(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """What people log of gradients. The parts are so many that one may match a value by chance."""
+    """The statistics that people log of gradients: for the whole model, and for its parts.
+
+    The parts are so many that one may match a value by chance.
+    """
 
     whole: list[Size]
     parts: dict[str, list[Size]]  # by the path of a module or a parameter
@@ -32,12 +35,12 @@ class Sizes(NamedTuple):
 
 @torch.no_grad()
 def measure(groups: Sequence[Mapping[str, Tensor]]) -> Measured:
-    """One pass over these gradients, which reads nothing."""
+    """Reduce each gradient to a few sums, in one pass that reads nothing from the device."""
     return [{name: (g.numel(), _sums(g)) for name, g in group.items() if g.numel()} for group in groups]
 
 
 def sizes_of(measured: Measured, device: Device) -> Sizes:
-    """One read. The first of the whole sizes is the 2-norm of all gradients."""
+    """Work the statistics out from those sums, with one read. The first of `whole` is the 2-norm of all gradients."""
     named = {name: entry for group in measured for name, entry in group.items()}
     numbers = iter(device.read([sums for _, sums in named.values()]))
     moments = {name: _Moments(count, *(next(numbers) for _ in range(5))) for name, (count, _) in named.items()}

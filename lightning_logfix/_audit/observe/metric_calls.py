@@ -45,7 +45,7 @@ class FirstUpdate(StandIn):
         return self.method(*args, **kwargs)
 
     def take(self) -> Update | None:
-        """Stop listening. Returns the first call, if there was one."""
+        """Stop listening, and return the first call if there was one."""
         self._undo.close()
         return self._update
 
@@ -73,7 +73,10 @@ class _Compute(StandIn):
 
 
 class HookResults:
-    """The results that the epoch-end hooks have computed. A value finds its own at a cost that does not grow."""
+    """Collects what `compute()` returns in the epoch-end hooks, to trace a logged value back to its Metric.
+
+    The cost of a look-up does not grow with the number of results.
+    """
 
     def __init__(self) -> None:
         self._undo, self._is_paused = ExitStack(), False
@@ -81,7 +84,7 @@ class HookResults:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For the audit's own calls of `compute`."""
+        """Record nothing inside this block, which is for the audit's own calls of `compute`."""
         self._is_paused = True
         try:
             yield
@@ -89,6 +92,7 @@ class HookResults:
             self._is_paused = False
 
     def listen(self, metrics: Mapping[str, Metric]) -> None:
+        """Start to record the results of these Metrics, and forget the earlier ones."""
         self.close()
         for metric in metrics.values():
             if "compute" in vars(metric):
@@ -111,13 +115,16 @@ class HookResults:
                     self.all.append(known[-1])
 
     def by_identity(self, value: object) -> tuple[Result, bool] | None:
-        """The result that the value is, with True, or of which it is one entry, with False."""
+        """Find the result whose memory the value shares. The flag is True for all of it, and False for one entry."""
         known = self._by_memory.get(memory_of(value), []) if type(value) is Tensor else []
         whole = next((result for result in known if result.tensor is value), None)
         return (whole, True) if whole else (known[0], known[0].tensor.numel() == 1) if known else None
 
     def by_number(self, number: float) -> tuple[Result, bool] | None:
-        """The result that has this number, with True, or that plain arithmetic turns into it. Reads the device."""
+        """Find the result that has this number (flag True), or that plain arithmetic turns into it (flag False).
+
+        Reads the device.
+        """
         for result in self.all[self._numbered :]:
             for derived, is_same in _derived_numbers(result.tensor):
                 for label in {_rounded(derived * (1 + side * _CLOSE)) for side in (-1, 1)}:
@@ -137,7 +144,10 @@ def _rounded(number: float) -> str:
 
 
 def _derived_numbers(result: Tensor) -> Iterator[tuple[float, bool]]:
-    """The result itself, with True. Then its entries and their mean, and the root or percentage of those."""
+    """Yield the numbers that a user may log from a result, each with whether it is the result itself.
+
+    The others are its entries, their mean, and forms of those such as a root or a percentage.
+    """
     entries = result.flatten().tolist() if result.numel() <= _MOST_ENTRIES else [result.float().mean().item()]
     if not (entries := [entry for entry in entries if math.isfinite(entry)]):
         return

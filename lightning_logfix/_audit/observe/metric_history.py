@@ -39,7 +39,7 @@ class Origin(NamedTuple):
 
 @dataclass
 class Span:
-    """One Metric over one run of batches."""
+    """What happened to one Metric's update count during one pass over the batches."""
 
     start: int
     state: MetricState | None  # at the start, unless it was empty or too large
@@ -53,21 +53,25 @@ class Span:
 
     @property
     def other_user(self) -> User | None:
-        """The stage or dataloader whose data this one added to."""
+        """The other stage or dataloader whose data was still in the Metric when these batches added to it."""
         return self.previous_user if self.carries and self.previous_user != self.user else None
 
     def observe(self, count: int) -> None:
+        """Note the Metric's update count, and whether this stage has updated it."""
         self.was_updated |= count not in (0, self.start if self.mark is None else self.mark)
         self.mark = count
 
     @property
     def carries(self) -> bool:
-        """The batches added to what was there. An equal count may be a reset and one update."""
+        """Whether the batches added to data that the Metric already had.
+
+        An equal count may be a reset and one update.
+        """
         return self.after_first_batch is not None and self.after_first_batch > self.start > 0
 
 
 class Use(NamedTuple):
-    """An epoch-end hook logged a plain value that came out of a Metric."""
+    """A plain value that came out of a Metric, and that an epoch-end hook logged."""
 
     key: Key
     origin: Origin
@@ -138,11 +142,11 @@ class MetricHistory(Watcher):
         self.watches_batches = bool(spans)
 
     def path(self, metric: Metric, key: Key) -> str:
-        """The code for a Metric, after `self.`."""
+        """Return the code for a Metric, after `self.`."""
         return self._paths.get(id(metric)) or python_path(self.trainer.module, key.metric or "metric", metric)
 
     def unit(self, metric: Metric, key: Key) -> tuple[str, bool]:
-        """The code for a Metric, or for the collection or wrapper around it, and whether that is a submodule."""
+        """Return the code for a Metric or for the collection or wrapper around it, and whether that is a submodule."""
         steps = route(self.trainer.module, self._dotted.get(id(metric), ""), metric)
         return unit(steps).path if steps else self.path(metric, key), bool(steps)
 
@@ -219,7 +223,7 @@ class MetricHistory(Watcher):
         self._objects[event.key] = event.metric
 
     def on_hooks_end(self, event: events.EpochHooksEnded) -> None:
-        """Guess that a result which no key has went into the first key after it that no result explains."""
+        """Guess where each unlogged result went: into the first key after it that no result explains."""
         unexplained, self._unexplained = self._unexplained, {}
         known = {id(use.origin.metric) for use in self._uses} | self.logged_as_objects
         start = 0
@@ -237,10 +241,11 @@ class MetricHistory(Watcher):
         self._results.close()
 
     def uses(self, training: bool) -> list[Use]:
+        """Return the Metric results that this stage's epoch-end hooks have logged as plain values."""
         return [use for use in self._uses if use.key.training == training]
 
     def results(self, training: bool) -> dict[Key, Metric]:
-        """At an epoch's end: the stage's keys whose value is a Metric's whole result, unchanged."""
+        """Return, at an epoch's end, the stage's keys whose value is a Metric's whole result, with their Metrics."""
         origins = self._batch_origins | {use.key: use.origin for use in self._uses if use.how == "result"}
         found = {key: origin.metric for key, origin in origins.items() if origin.part is None} | self._objects
         return {key: metric for key, metric in found.items() if key.training == training}
@@ -257,7 +262,7 @@ class MetricHistory(Watcher):
         self._paused, self._uses = {}, []
 
     def origin(self, value: object, all_of_them: bool = True) -> Origin | None:
-        """The Metric that has last returned this very tensor. Unless `all_of_them`, it looks at a few hundred."""
+        """Find the Metric that has just returned this very tensor. Unless `all_of_them`, it looks at a few hundred."""
         count = len(self._all) if isinstance(value, Tensor) else 0
         for offset in range(count if all_of_them else min(count, 256)):  # a collection's are logged in their order
             metric = self._all[at := (self._last_origin + offset) % count]
@@ -271,16 +276,21 @@ class MetricHistory(Watcher):
 
     @staticmethod
     def copy(metric: Metric) -> MetricState | None:
+        """Return a copy of the Metric's state, or None if that is too large."""
         return metric_state.snapshot(metric) if metric_state.elements(metric) <= _MAX_COPIED else None
 
     def result_over(self, metric: Metric, span: Span, part: object = None) -> float | None:
-        """This rank's result over the span's batches alone, if that can be measured."""
+        """Compute this rank's result over the span's batches alone, if that can be measured."""
         if not span.carries:
             return self.result(metric, None, part)
         state = None if span.state is None else metric_state.since(metric, span.state)
         return None if state is None else self.result(metric, state, part)
 
     def result(self, metric: Metric, state: MetricState | None, part: object = None) -> float | None:
+        """Compute this rank's result from `state`, or the present state, without changing the Metric.
+
+        None if that fails, may start a collective, or does not give one number.
+        """
         if self.trainer.world_size > 1 and metric_state.may_use_collectives(metric):
             return None
         device = self.trainer.device.device

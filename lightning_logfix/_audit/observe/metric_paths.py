@@ -1,4 +1,4 @@
-"""Spells the way from a module to one of its Metrics as Python: `metrics[1]`, not `metrics.1`."""
+"""Writes the path from a module to one of its Metrics as Python: `metrics[1]`, not `metrics.1`."""
 
 import keyword
 import re
@@ -12,14 +12,14 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module")
 
 
 class Step(NamedTuple):
-    """An object on the way, and the code that reaches it after `self.`."""
+    """A submodule on the path to a Metric, and the code that reaches it after `self.`."""
 
     path: str
     module: Module
 
 
 def route(root: object, dotted: str, metric: Metric) -> list[Step]:
-    """The submodules down to the Metric, which has this name in `named_modules`. Empty if it is not one."""
+    """Return the submodules down to the Metric that `named_modules` calls `dotted`. Empty if it is no submodule."""
     steps, path = [], ""
     for name in dotted.split("."):
         while wrapped := next((inner for inner in _WRAPPED if inner in _children(root)), None):
@@ -37,7 +37,7 @@ def route(root: object, dotted: str, metric: Metric) -> list[Step]:
 
 
 def python_path(root: object, dotted: str, metric: Metric) -> str:
-    """The code after `self.`, also for a Metric that a callback holds, or a plain dict."""
+    """Return the code after `self.` for a Metric, also for one that a callback or a plain dict holds."""
     if steps := route(root, dotted, metric):
         return steps[-1].path
     held, *names = re.findall(r"(?:[^.\[]|\[.*\])+", dotted.rstrip("'")) or ["metric"]
@@ -46,7 +46,7 @@ def python_path(root: object, dotted: str, metric: Metric) -> str:
 
 
 def unit(steps: list[Step]) -> Step:
-    """The Metric, or the collection or wrapper that it is in. A collection's members may share their states."""
+    """Return the Metric, or the collection or wrapper that it is in. A collection's members may share their states."""
     own = (s for s in steps if isinstance(s.module, Metric) and type(s.module).__module__.startswith("torchmetrics."))
     return next((step for step in steps if isinstance(step.module, MetricCollection)), next(own, steps[-1]))
 

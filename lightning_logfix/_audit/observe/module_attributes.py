@@ -22,7 +22,7 @@ def is_scalar(value: object) -> bool:
 
 
 def lists_and_numbers(module: object, is_number: Callable[[object], bool] | None = None) -> dict[Path, object]:
-    """Those that the module holds: as attributes, in small dicts and lists, or in a plain object such as a meter."""
+    """Find the module's lists and numbers: attributes, or inside small dicts, lists and objects such as a meter."""
     own = vars(module) | (module._buffers if isinstance(module, Module) else {})
     named = ((name, value) for name, value in own.items() if name not in _OF_ANY_MODULE)
     wanted = is_number or is_scalar
@@ -50,7 +50,7 @@ def _inside(value: object, path: Path, is_number: Callable[[object], bool]) -> I
 
 
 def fields_of(entry: object) -> list[str | int | None]:
-    """Where the numbers are in an entry of a list. None stands for the entry itself."""
+    """Return the keys or indices of the numbers in an entry of a list. None stands for the entry itself."""
     if isinstance(entry, Mapping):
         return [name for name, value in entry.items() if isinstance(name, str) and is_scalar(value)]
     if isinstance(entry, tuple):

@@ -44,7 +44,7 @@ class Sequences(Watcher):
         self.watches_batches = bool(self._open)
 
     def varying(self, training: bool, loader: int | None) -> str | None:
-        """The code for a part of the batch whose tokens for each sequence vary from batch to batch."""
+        """Return the code for a part of the batch whose tokens per sequence vary from batch to batch, or None."""
         if (training, loader) not in self._found and len(copies := self._copies.get((training, loader), [])) > 1:
             module = self.trainer.module
             padding = masks.padding_values(modules(module).values() if isinstance(module, Module) else ())
@@ -74,7 +74,7 @@ def _varying(batches: list[Tensors], padding: list[int]) -> str | None:
 
 
 def _is_as_wide_as_the_targets(code: str, batches: list[Tensors]) -> bool:
-    """False for a classifier of padded inputs, whose targets are one for each sequence."""
+    """Tell whether the targets are sequences as long as this part. Those of a classifier of padded inputs are not."""
     targets = [other for other in batches[0] if names.has(other, names.TARGETS)]
     if not targets and not code.endswith("']"):  # in a tuple they come last, or ahead of the lengths
         rows = [other for other, part in batches[0].items() if not _are_lengths(part, batches[0][code])]

@@ -12,7 +12,7 @@ from lightning_logfix._reduce.device import Device
 
 
 class TrainerFacts(Protocol):
-    """Nothing here changes the Trainer, or starts a collective."""
+    """The read-only view of the Trainer that rules get. Nothing here starts a collective."""
 
     module: object
     rank: int
@@ -33,7 +33,7 @@ class TrainerFacts(Protocol):
     def has_scaled_gradients(self, hook: str) -> bool: ...
 
     def scaled_gradients(self, hook: str) -> ScaledGradients | None:
-        """Reads the scale from the device."""
+        """Return the gradients that a GradScaler has scaled in this hook. Reads the scale from the device."""
 
     def identity(self) -> object:
-        """Equal for the runs of one Trainer, which it does not keep alive."""
+        """Return a token that is equal for the runs of one Trainer, and does not keep it alive."""

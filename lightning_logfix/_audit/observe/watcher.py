@@ -1,4 +1,4 @@
-"""What a rule may read, how it listens, and helpers for its messages."""
+"""The base class of everything that listens to a run's events, and the comparison of numbers that rules share."""
 
 import math
 from collections.abc import Iterator
@@ -43,18 +43,19 @@ class Watcher:
         """Set up this run's state."""
 
     def close(self) -> None:
-        """The run has ended, perhaps with an exception."""
+        """Clean up when the run has ended, perhaps with an exception."""
 
     def monitors_of(self, key: Key) -> list[Monitor]:
+        """Return the checkpoints, early stoppings and plateau schedulers that monitor this key."""
         return [monitor for monitor in self.trainer.monitors() if monitor.name in key.tags]
 
     def if_alone(self, number: float | None) -> float | None:
-        """A rank's own result is the right one only if no rank has other batches."""
+        """Return this rank's number, or None if other ranks have other batches, so that it is not the right one."""
         return number if self.keys.mesh.count == 1 else None
 
 
 def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
-    """By more than rounding in float32 explains, for values as large as `scale`."""
+    """Tell whether two numbers differ by more than rounding in float32 explains, for values as large as `scale`."""
     if not (math.isfinite(first) and math.isfinite(second)):
         return first != second and not (math.isnan(first) and math.isnan(second))
     return abs(first - second) > tolerance * max(abs(first), abs(second), scale) + 1e-12

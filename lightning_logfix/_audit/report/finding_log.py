@@ -12,7 +12,7 @@ from lightning_logfix._model.keys import Key
 
 
 class FindingLog:
-    """Enters findings into `store`, which outlives the run. On rank 0, `announce` hears of each new one."""
+    """Records findings in `store`, which outlives the run. On rank 0, `announce` is called with each new one."""
 
     def __init__(
         self,
@@ -32,16 +32,19 @@ class FindingLog:
         self._own: dict[tuple[str, str], Finding] = {}  # as the rules made them. `store` has their fixes joined.
 
     def of_run(self) -> list[Finding]:
+        """Return this run's findings, without those that earlier runs have left in the store."""
         return [self._store[slot] for slot in self._found_by]
 
     def get(self, rule: str, tag: str) -> Finding | None:
+        """Return a finding as its rule made it, before its fix was joined with others."""
         return self._own.get((rule, tag))
 
     def is_open(self, rule: str, tag: str) -> bool:
+        """Tell whether this rule has not reported the key yet, and is not ignored for it."""
         return (rule, tag) not in self._found_by and not self._is_ignored(rule, tag)
 
     def _is_ignored(self, rule: str, tag: str) -> bool:
-        """A key goes by each name that a user sees: with or without `_step`, `_epoch` and the dataloader."""
+        """Tell whether `ignore` covers the key by any name: with or without `_step`, `_epoch` and the dataloader."""
         if not (globs := [glob or "*" for name, _, glob in self._ignore if name == rule]):
             return False
         names = {tag, *(name for key in self._keys if key.tag == tag for name in (key.step_tag, key.epoch_tag))}
@@ -50,13 +53,14 @@ class FindingLog:
         return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
 
     def add(self, finding: Finding, revise: bool) -> None:
+        """Record a finding unless it is ignored. With `revise` it replaces an earlier one for that rule and key."""
         slot = finding.rule, finding.key
         if (revise or slot not in self._found_by) and not (self._is_ignored(*slot) or self._is_silenced(finding)):
             self._unshared[slot] = finding
             self._enter(finding, self._rank)
 
     def revise(self, revision: Revision) -> None:
-        """Each rank applies the same one, after their last exchange."""
+        """Withdraw and add findings. Each rank applies the same revision, after their last exchange."""
         withdrawn = [own for old in revision.withdrawn if (own := self.get(old.rule, old.key))]
         for finding in withdrawn:
             if self._found_by.pop((finding.rule, finding.key), None) is not None:
@@ -80,11 +84,12 @@ class FindingLog:
                     self._store[finding.rule, finding.key] = finding
 
     def take_unshared(self) -> list[Finding]:
+        """Return the findings added since the last call, to send to the other ranks."""
         findings, self._unshared = self._unshared, {}
         return list(findings.values())
 
     def merge(self, by_rank: list[list[Finding]]) -> None:
-        """All ranks end up with the lowest rank's version of each finding."""
+        """Take in the findings of all ranks. Each ends up with the lowest rank's version of each finding."""
         for rank, findings in enumerate(by_rank):
             for finding in findings:
                 self._enter(finding, rank)

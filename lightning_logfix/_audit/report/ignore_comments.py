@@ -1,4 +1,4 @@
-"""`# logfix: ignore[rule]` on a `self.log` call."""
+"""Reads the `# logfix: ignore[rule]` comments on `self.log` calls."""
 
 import io
 import linecache
@@ -17,11 +17,12 @@ _read: dict[str, tuple[list[str], dict[int, list[str]]]] = {}  # by file: its li
 
 
 def is_silenced(finding: Finding) -> bool:
+    """Tell whether a comment on the finding's call ignores its rule."""
     return finding.location is not None and any(finding.rule in names for _, names in _on_call(finding.location))
 
 
 def mistakes(locations: Iterable[Location], rules: Collection[str]) -> Iterator[tuple[Location, str]]:
-    """The comments on these calls that silence less than they are meant to."""
+    """Yield a place and a warning for each comment on these calls that silences less than it is meant to."""
     comments: dict[Location, list[str]] = {}
     for at in locations:
         comments |= {Location(f"{at.file}:{line}"): names for line, names in _on_call(at)}
@@ -36,7 +37,10 @@ def mistakes(locations: Iterable[Location], rules: Collection[str]) -> Iterator[
 
 
 def _on_call(location: Location) -> list[tuple[int, list[str]]]:
-    """The comments on any line of the call, each with its line. A key's location is only that of its first call."""
+    """Return the line and the rules of each comment on the call.
+
+    Calls nearby that log the same name count too, as a key's location is only that of its first call.
+    """
     if not (comments := _comments_of(location.file)):
         return []
     at_line = file.calls_at(location.line) if (file := calls.read(location.file)) else []

@@ -24,7 +24,7 @@ _printed: set[object] = set()
 
 
 class Summary(NamedTuple):
-    """Of one run."""
+    """What one run reports: the number of keys checked, the changes and the findings."""
 
     keys: int
     changes: list[Change]
@@ -52,7 +52,10 @@ class Loggers(Protocol):
 
 
 class Report:
-    """Tells the user, from rank 0. The file has all of `store` and `changes`, also what earlier runs have left."""
+    """Shows and saves the findings and changes, from rank 0.
+
+    The file has all of `store` and `changes`, also what earlier runs have left.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Report:
         self._announced: Counter[object] = Counter()
 
     def announce(self, finding: Finding) -> None:
-        """A loop over many keys makes as many findings. The later ones wait for the run's end."""
+        """Warn of a new finding at once. If one line makes many, as a loop does, the rest wait for the run's end."""
         self._announced[text.origin(finding)] += 1
         if self._announced[text.origin(finding)] > text.MOST_ALIKE:
             return
@@ -80,6 +83,7 @@ class Report:
             warn(f"LogFix {text.brief(finding)}", never_raise=True, at=finding.location)
 
     def save(self, summary: Summary) -> None:
+        """Write the JSON file, and send any findings to the loggers that show text."""
         self._save_json()
         if summary.findings:
             # With the fit's findings, whose text a test replaces in some loggers.
@@ -88,7 +92,7 @@ class Report:
             self._loggers.show_report("\n\n".join([*text.in_full(whole.findings), end]))
 
     def print(self, summary: Summary, always: bool) -> None:
-        """What an earlier run of this process has shown is only counted, or named."""
+        """Print the run's report. What an earlier run of this process has shown is only counted, or named."""
         if not (always or summary.changes or summary.findings):
             return
         fresh = [finding for finding in summary.findings if _identity(finding) not in _printed]
@@ -118,6 +122,7 @@ class Report:
 
     @staticmethod
     def listing(findings: list[Finding]) -> str:
+        """Return the number of findings, and a short line for each."""
         shown, rest = text.first_of_each(findings)
         lines = (text.brief(finding) + text.place_of(finding) for finding in shown)
         return "\n  ".join([f"{text.count(len(findings), 'finding')}.", *lines, *rest])

@@ -16,17 +16,18 @@ MOST_ALIKE = 10  # findings of one rule at one line that are shown one by one
 
 
 def show(text: str) -> None:
-    """After an empty line, as a bar may not have ended its own."""
+    """Print the text after an empty line, as a progress bar may not have ended its own."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print("\n" + text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def count(number: int, thing: str) -> str:
+    """Return a number with its noun: "1 key", "2 keys"."""
     return f"{number} {thing}{'s' * (number != 1)}"
 
 
 def brief(finding: Finding) -> str:
-    """The rule and the first sentence, or the whole of a hint. A key's name may have full stops of its own."""
+    """Return the rule and the first sentence, or the whole of a hint. A key's name may have full stops of its own."""
     if not finding.certain:
         return f"{finding.rule} (a hint): {finding.message}"
     name = re.escape(repr(finding.key))
@@ -35,17 +36,19 @@ def brief(finding: Finding) -> str:
 
 
 def in_full(findings: Sequence[Finding]) -> list[str]:
+    """Return the paragraphs of a report: each finding with its source line, numbers and fix, and then the hints."""
     shown, rest = first_of_each(findings)
     hints = "\n".join(f"hint[{f.rule}]{place_of(f)}: {f.message}" for f in shown if not f.certain)
     return [*(_block(finding) for finding in shown if finding.certain), *filter(None, [hints]), *rest]
 
 
 def origin(finding: Finding) -> object:
+    """Return what findings are grouped by: their rule and their line."""
     return finding.rule, finding.location
 
 
 def first_of_each(findings: Sequence[Finding]) -> tuple[list[Finding], list[str]]:
-    """The findings to show, and a line for the rest of each origin."""
+    """Return the first few findings of each rule and line, and a line of text for each group's rest."""
     alike: dict[object, list[Finding]] = {}
     shown = []
     for finding in findings:
@@ -69,6 +72,7 @@ def where_to_read_on(finding: Finding) -> str:
 
 
 def by_reason(changes: Sequence[Change]) -> list[str]:
+    """Return a line for each reason for a change, with the keys that it applies to."""
     keys: dict[str, list[str]] = {}
     for change in changes:
         keys.setdefault(change.reason, []).append(change.key)
@@ -77,12 +81,13 @@ def by_reason(changes: Sequence[Change]) -> list[str]:
 
 
 def some(names: Sequence[str]) -> str:
+    """Join the names, and cut a long list short: "a, b, c and 4 more"."""
     rest = len(names) - _MOST_NAMES
     return ", ".join(names) if rest < 2 else f"{', '.join(names[:_MOST_NAMES])} and {rest} more"
 
 
 def annotation(finding: Finding, level: str) -> str:
-    """A workflow command, which GitHub shows on the line in a pull request."""
+    """Format a finding as a GitHub Actions workflow command, which shows it on its line in a pull request."""
     properties = {"title": f"LogFix {finding.rule}"}
     if (place := finding.location) is not None:
         root = os.path.realpath(os.environ.get("GITHUB_WORKSPACE") or os.getcwd())
@@ -121,9 +126,10 @@ def _numbers(finding: Finding) -> str:
 
 
 def rounded(number: float, digits: int) -> str:
-    """A count keeps all its digits."""
+    """Format a number with so many significant digits. A count keeps all of its own."""
     return f"{number:.0f}" if number.is_integer() and abs(number) < 1e16 else f"{number:.{digits}g}"
 
 
 def short(path: str) -> str:
+    """Return the path relative to the working directory, if it is inside that."""
     return path.removeprefix(os.getcwd() + os.sep)

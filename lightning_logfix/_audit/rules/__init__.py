@@ -19,6 +19,7 @@ def unknown_rule(name: str) -> str:
 
 
 def checked_ignores(ignore: Iterable[str] | None) -> tuple[str, ...]:
+    """Return the entries of `LogFix(ignore=...)`. Raises `ValueError` if one names no rule."""
     if ignore is not None and not isinstance(ignore, Iterable):
         raise ValueError(f"LogFix(ignore={ignore!r}): expected a list of 'rule' or 'rule:key-glob'.")
     entries = (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ()))

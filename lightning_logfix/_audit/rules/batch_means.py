@@ -28,7 +28,7 @@ _TRIES = 3  # epochs of each stage in which to look
 
 @dataclass
 class _Batches:
-    """A training epoch's batches, or an evaluation's over all its dataloaders."""
+    """The count and sizes of a training epoch's batches, or of an evaluation's over all its dataloaders."""
 
     sizes: BatchSizes
     loader: int | None
@@ -54,11 +54,11 @@ class _OverBatches(Rule):
         self._tries: Counter[bool] = Counter()
 
     def begin(self, training: bool) -> bool:
-        """Look at the module ahead of an epoch's first batch. False if there is nothing to look for."""
+        """Look at the module ahead of an epoch's first batch. Return False if there is nothing to look for."""
         raise NotImplementedError
 
     def follow(self, training: bool, samples: int | None) -> bool:
-        """Take a batch in. False once there is nothing to look for."""
+        """Look at a batch that has ended. Return False once there is nothing to look for."""
         raise NotImplementedError
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
@@ -83,12 +83,13 @@ class _OverBatches(Rule):
             batches.tokens = batches.tokens or self.sequences.varying(event.at.training, event.loader)
 
     def about_tokens(self, key: Key, what: str, batches: _Batches) -> str:
+        """Return the hint's text for batches whose numbers of tokens vary."""
         return f"{key.tag!r} likely weighs all batches alike: {what}, and the tokens in `{batches.tokens}` vary."
 
 
 @dataclass
 class _Sums:
-    """A `MeanMetric`'s values, added up by the samples of their batches."""
+    """The sum of a `MeanMetric`'s values, both as it has them and weighted by the samples of their batches."""
 
     metric: Metric
     plain: Tensor | float = 0.0  # its own sum, after the last batch
@@ -98,7 +99,7 @@ class _Sums:
     updates: int = 0
 
     def add(self, samples: int | None) -> bool:
-        """Take a batch in. False unless that has given the Metric one update or none."""
+        """Add a batch's value. Return False if it has updated the Metric several times, or no batch has yet."""
         added = updates(self.metric) - self.updates
         if added == 1:
             total = mean_weights.sum_of_values(self.metric).detach().clone()
@@ -244,7 +245,7 @@ class MeanOfBatchMeans(_OverBatches):
 
 
 def _mark(held: Any) -> tuple[object, object]:
-    """What tells later, without reading the device, whether a list or a number has changed."""
+    """Return a marker that tells later, without reading the device, whether a list or a number has changed."""
     if isinstance(held, Tensor):
         return held, None if held.is_inference() else held._version
     return None, len(held) if isinstance(held, list) else held
@@ -259,7 +260,7 @@ def _has_grown(before: tuple[object, object] | None, held: Any) -> bool:
 
 
 def _plain_means(module: object, path: Path, counts: set[int]) -> Iterator[tuple[str, float, float]]:
-    """The code, the mean and the precision of each column of a list with one entry a batch, or of a sum."""
+    """Yield the code, the mean and the precision of a sum, or of each column of a list with one entry a batch."""
     held, code = part_at(module, path), code_for(path, "self")
     if not isinstance(held, list):
         yield from (

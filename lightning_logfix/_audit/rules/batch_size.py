@@ -95,7 +95,7 @@ def _weighted_by_guess(signature: CallSignature) -> Reduction | None:
 
 
 def _follow(now: _Pass, event: events.BatchEnded) -> bool:
-    """Take a batch in. False once there is nothing more to learn."""
+    """Compare a batch's guessed size with its samples. Return False once there is nothing more to learn."""
     now.sizes.index += 1
     if (guess := event.inferred_size) is None:
         return event.batch_idx < _PATIENCE or bool(now.guesses)

@@ -54,7 +54,7 @@ class MisnamedCheckpoint(Rule):
         return any(self.findings.get("stale-training-value", key.tag) for key in self.keys if name in key.tags)
 
     def _meant_by(self, name: str, naming: FileNaming, present: frozenset[str]) -> str | None:
-        """The one logged name that this is a misspelling or a part of."""
+        """Return the one logged name that this is a misspelling or a part of, or None."""
         if any(name in key.tags for key in self.keys):
             return None  # it is only late
         same = [other for other in present if words(other) == words(name)]
@@ -66,12 +66,12 @@ class MisnamedCheckpoint(Rule):
 
 
 def _has_word(name: str, word: str) -> bool:
-    """In full or cut short: "acc" is "accuracy"."""
+    """Tell whether the name has this word, in full or cut short: "acc" is "accuracy"."""
     return any(a == b or (len(a) > 2 and b.startswith(a)) for own in words(name) for a, b in ((own, word), (word, own)))
 
 
 def _file_of(naming: FileNaming, missing: list[str], path: str) -> str | None:
-    """The path below the checkpoint's folder, if its template has made it. `last.ckpt` is one that it has not."""
+    """Return the path below the checkpoint's folder, if its template has made it. It has not made `last.ckpt`."""
     parts = _FIELD.split(naming.template)
     pattern = re.escape(parts[0])
     for name, spec, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
@@ -86,7 +86,10 @@ def _file_of(naming: FileNaming, missing: list[str], path: str) -> str | None:
 
 
 def _arguments(naming: FileNaming, replacements: dict[str, str | None]) -> Fix:
-    """A field whose replacement is None is left out, with its label and its separator."""
+    """Return the fix with a corrected `filename`.
+
+    A field whose replacement is None is left out, with its label and its separator.
+    """
     template = naming.template
     for name, other in replacements.items():
         field = rf"\{{{re.escape(name)}(?=[:}}])"

@@ -19,7 +19,7 @@ _TRIES = 3  # epochs in which to measure; each batch costs one more `update`
 
 
 class _Suspect(NamedTuple):
-    """A follower, and the path of its collection."""
+    """A Metric that uses the state of its group's leader, and the path of its collection."""
 
     path: str
     follower: Follower
@@ -29,7 +29,10 @@ class _Suspect(NamedTuple):
 
 
 class _Wrong(NamedTuple):
-    """What a dataloader's batches have shown. The numbers are this rank's, where the result is one number."""
+    """A suspect's result from the shared state, and from its own.
+
+    The numbers are this rank's, where the result is one number.
+    """
 
     suspect: _Suspect
     shared: float | None
@@ -100,7 +103,7 @@ class MergedComputeGroup(Rule):
             self._let_go(training, used_too=True)
 
     def on_validation_start(self, event: events.ValidationStarted) -> None:
-        """A collection that training has not used is left to the validation."""
+        """Stop following the collections that training has not used, and leave them to the validation."""
         self._let_go(True, used_too=False)
 
     def on_batches_end(self, event: events.BatchesEnded) -> None:
@@ -154,7 +157,7 @@ def _is_used(suspect: _Suspect) -> bool:
 
 
 def _is_compiled(module: object) -> bool:
-    """One of its methods is."""
+    """Tell whether one of the module's methods is compiled with `torch.compile`."""
     owners = [module, *(owner for owner in type(module).__mro__ if not owner.__module__.startswith("torch."))]
     attributes = [value for owner in owners for value in vars(owner).values() if callable(value)]
     return any("_torchdynamo_orig_callable" in getattr(value, "__dict__", ()) for value in attributes)

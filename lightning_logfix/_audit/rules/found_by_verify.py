@@ -1,4 +1,4 @@
-"""What only `verify` can find. These classes hold the rules' names and pages; `_verify` measures."""
+"""The rules that only `verify` can check. These classes hold their names and pages; `_verify` measures."""
 
 from lightning_logfix._audit.rule import Rule
 

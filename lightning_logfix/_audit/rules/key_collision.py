@@ -65,7 +65,10 @@ class KeyCollision(Rule):
             yield self.finding(first, f"{tag!r} is logged from {places}, so {effect}.", fix, *numbers)
 
     def _renamed(self, key: Key, other: Key) -> Fix:
-        """`other` keeps the name that both have. If that names the other's stage, this key's takes its place."""
+        """Return a fix that renames `key`, while `other` keeps the name that both have.
+
+        If that names the other's stage, this key's stage takes its place.
+        """
         stage = "train" if key.training else "test" if "test" in key.hook else "val"
         name = f"{key.hook}_{key.name}"
         if key.training != other.training:

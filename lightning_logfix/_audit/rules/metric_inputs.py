@@ -146,7 +146,7 @@ class SwappedArguments(Rule):
                 self._tries[event.training, self._loader, id(metric)] -= self._TRIES - 1
 
     def _pair(self, metric: Metric, update: Update, parts: dict[str, Tensor]) -> _Pair | None:
-        """None for an update that is seen to be right. Reads nothing from the device."""
+        """Copy an update's arguments, or return None if it is seen to be right. Reads nothing from the device."""
         given = dict(zip(("preds", "target"), update.arguments, strict=False)) | update.keywords
         first, second = given.get("preds"), given.get("target")
         if len(given) != 2 or not (_is_plain(first) and _is_plain(second)) or first.requires_grad:
@@ -189,7 +189,10 @@ class SwappedArguments(Rule):
 
 
 def _takes_preds_first(metric: Metric) -> bool:
-    """It is torchmetrics' own, so that its arguments mean what they are called, and a copy is safe to compute."""
+    """Tell whether the Metric is torchmetrics' own, and its `update` takes `preds, target`.
+
+    Its arguments then mean what they are called, and a copy is safe to compute.
+    """
     if metric_state.may_use_collectives(metric) or not metric_state.is_single(metric):
         return False
     return list(inspect.signature(type(metric).update).parameters)[1:3] == ["preds", "target"]
@@ -200,12 +203,15 @@ def _is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def _is_in(value: Tensor, part: Tensor) -> bool:
-    """It is the part, or a view of it."""
+    """Tell whether the value is this part of the batch, or a view of it."""
     return value.device == part.device and memory_of(value) == memory_of(part)
 
 
 def _equal(value: Tensor, part: Tensor) -> Tensor | None:
-    """Whether it is the part, a view of it, or a copy in another type. None if it cannot be."""
+    """Tell, as a tensor, whether the value is the part, a view of it, or a copy in another type.
+
+    None if it cannot be.
+    """
     if _is_in(value, part):
         return value.new_ones((), dtype=torch.bool)
     if value.numel() != part.numel() or value.device != part.device:
@@ -214,7 +220,7 @@ def _equal(value: Tensor, part: Tensor) -> Tensor | None:
 
 
 def _follows(path: str, other: str, parts: dict[str, Tensor]) -> bool:
-    """It is likelier than the other to hold the targets: by its name, or else as the later one."""
+    """Tell whether a part is likelier than the other to hold the targets: by its name, or else as the later one."""
     own, theirs = ((names.has(p, names.TARGETS), list(parts).index(p)) for p in (path, other))
     return own > theirs
 

@@ -17,7 +17,7 @@ _MISLABELLED = {"DaviesBouldinScore", "PerceptualPathLength", "SpectralDistortio
 
 
 def _best_mode(metric: Metric) -> str | None:
-    """By `higher_is_better`, unless a subclass has inherited that and computes something else."""
+    """Return "max" or "min" by `higher_is_better`. None if that is unknown, or a subclass computes something else."""
     for owner in (metric, *type(metric).__mro__):
         if "higher_is_better" in vars(owner):
             higher = metric.higher_is_better
@@ -79,7 +79,10 @@ def _against(mode: str, monitors: list[Monitor]) -> list[Monitor]:
 
 
 def _is_a_loss(key: Key, event: events.EpochEnded) -> bool:
-    """Some libraries log a negated loss under that name, or whichever score they are to monitor."""
+    """Tell whether the key is named a loss, is positive, and is no copy of a score.
+
+    Some libraries log a negated loss under that name, or whichever score they are to monitor.
+    """
     parts, number = names.subject(key.name), event.published.get(key, 0)
     copies = (other for other, n in event.published.items() if n == number and "loss" not in names.subject(other.name))
     return parts[-1:] == ["loss"] and names.NEGATED.isdisjoint(parts) and number > 0 and not any(copies)

@@ -15,7 +15,10 @@ from lightning_logfix._sync.merge import merged_number
 
 
 class WithoutRepeats(Watcher):
-    """Adds up the other batches of the run's first evaluation. The ranks merge their `totals` at the run's end."""
+    """Adds up the run's first evaluation without the batch that `DistributedSampler` has repeated.
+
+    The ranks merge their `totals` at the run's end.
+    """
 
     name = PaddedSamples.name
     revises = True
@@ -51,6 +54,7 @@ class WithoutRepeats(Watcher):
             self.totals = {key.id: total for key, total in self._sums.take_all().items()}
 
     def complete(self, by_rank: Sequence[Mapping[str, Total]]) -> Findings:
+        """Yield the `padded-samples` findings again, with the right number from all ranks' totals."""
         for key, logged in (self._stock or {}).items():
             found, right = self.findings.get(self.name, key.tag), merged_number(key, self.keys, by_rank)
             # Without its suffix, a key may have values of other dataloaders too.

@@ -1,4 +1,4 @@
-"""Rules about several processes."""
+"""Rules about runs on several ranks."""
 
 from collections.abc import Mapping, Sequence
 
@@ -124,7 +124,10 @@ class PaddedSamples(Rule):
 
     @staticmethod
     def _with_repeat(keys: list[Key], padding: Padding, event: events.EpochEnded) -> list[Key]:
-        """Where Metrics have left the repeat out, a plain value that may be their result is named last of all."""
+        """Return the keys that count the repeated sample.
+
+        Where Metrics have left the repeat out, a plain value that may be their result is named last of all.
+        """
         if not any(padding.spared.values()):
             return keys
         results = {key for key in keys if event.has_mended(key, "result")}
@@ -133,7 +136,7 @@ class PaddedSamples(Rule):
         return sure if sure or all(padding.spared.values()) else unclear
 
     def _from_outputs(self, keys: list[Key], event: events.EpochEnded) -> list[Key]:
-        """Those of the epoch-end hooks, unless they come out of a best-so-far or a Metric that the batches fed."""
+        """Return the epoch-end hooks' keys, except those from a best-so-far or from a Metric that the batches fed."""
         spans = self.metrics.loops[False]
         metrics = {use.key: use.origin.metric for use in self.metrics.uses(False)}
         metrics |= {logged.key: logged.metric for logged in event.metrics if logged.key.metric != OVER_EPOCH}

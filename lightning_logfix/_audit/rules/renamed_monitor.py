@@ -122,7 +122,7 @@ class RenamedMonitor(Rule):
 
 
 def _under_other_names(watched: _Watched, loaders: int, names: list[str], event: events.EpochHooksEnded) -> list[Key]:
-    """Empty if these dataloaders could still give the old name."""
+    """Return the keys that the watched call logs now. Empty if these dataloaders could still give the old name."""
     key = watched.key
     if key.loader_name is not None:
         is_possible = loaders > 1 and key.loader_name in names

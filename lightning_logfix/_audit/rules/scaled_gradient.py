@@ -19,7 +19,7 @@ from lightning_logfix._source.calls import Call
 
 
 class _Suspect(NamedTuple):
-    """A key's first value."""
+    """A key whose first value seems to come from scaled gradients."""
 
     key: Key
     logged: float
@@ -69,7 +69,10 @@ class ScaledGradient(Rule):
             self._suspects.setdefault(key.location, []).append(suspect)
 
     def _measure(self, hook: str) -> bool:
-        """False if no gradient is scaled now."""
+        """Measure the gradients, once for each batch and hook.
+
+        Return False if none is scaled, or the tries are spent.
+        """
         if self._measurements >= self._MEASUREMENTS and hook not in self._moment:
             return False
         if not self.trainer.has_scaled_gradients(hook):
@@ -101,13 +104,13 @@ class ScaledGradient(Rule):
         return _Suspect(key, logged, 1, False, scale) if overflows and is_theirs else None
 
     def _candidates(self, key: Key, sizes: Sizes, is_named: bool) -> Iterator[list[Size]]:
-        """The statistics that the value may be, the likeliest first."""
+        """Yield the statistics that the value may be, the likeliest first."""
         yield sizes.whole + [size for path, own in sizes.parts.items() if path in key.name for size in own]
         if is_named and len(sizes.parts) <= self._FEW_PARTS:
             yield [size for own in sizes.parts.values() for size in own]
 
     def on_batch(self, event: events.BatchEnded) -> Findings:
-        """One finding for each call, however many keys it logs."""
+        """Yield one finding for each call, however many keys it logs."""
         suspects, self._suspects, self._moment, self.watches_batches = self._suspects, {}, {}, False
         for location, found in suspects.items():
             key, logged, power, measured, scale = max(found, key=lambda s: (s.measured, "total" in s.key.name))
@@ -136,7 +139,10 @@ class ScaledGradient(Rule):
         )
 
     def _code_for_the_trainer(self, call: Call, key: Key) -> str | None:
-        """A callback's `self.log` works, but it has no `self.trainer`. Its hooks get the Trainer first."""
+        """Return the code that reaches the Trainer from this call.
+
+        A callback's `self.log` works, but it has no `self.trainer`. Its hooks get the Trainer first.
+        """
         method = getattr(getattr(type(self.trainer.module), call.function_name or "", None), "__code__", None)
         is_modules = method is not None and any(line in call.lines for *_, line in method.co_lines())
         if is_modules or call.receiver != "self":

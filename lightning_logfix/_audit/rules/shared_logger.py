@@ -57,7 +57,7 @@ class SharedLogger(Rule):
             self._first_step = event.at.step
 
     def on_write(self, event: events.StepsWritten) -> Findings:
-        """The first write and each epoch's last are enough to span the steps."""
+        """Note which steps are written. The first write and each epoch's last are enough to span the steps."""
         if event.values and (event.on_schedule or self.options.fixes):
             self._unnoted = event
             if not (self._has_written and event.on_schedule):
@@ -83,7 +83,10 @@ class SharedLogger(Rule):
             yield from self._note(write.at, spans)
 
     def _note(self, at: LoopPosition, written: Mapping[str, tuple[str, Span]]) -> Findings:
-        """`written` has each key's tag and span, by the key's id."""
+        """Record what was written, and report an overlap with another Trainer.
+
+        `written` has each key's tag and span, by the key's id.
+        """
         destinations, me = self.trainer.destinations(), self.trainer.identity()
         for logger, settings in destinations:
             fits = _fits_of(logger)

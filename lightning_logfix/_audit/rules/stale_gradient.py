@@ -105,7 +105,10 @@ class StaleGradient(Rule):
 
 
 def _pairs(key: Key, before: Sizes, after: Sizes) -> Iterator[tuple[float, float]]:
-    """Each size that the key may be, from before its batch and after. Any one of many parts may match by chance."""
+    """Yield each size that the key may be, from before its batch and after.
+
+    Any one of many parts may match by chance.
+    """
     parts = [path for path in before.parts.keys() & after.parts.keys() if path in key.name or len(before.parts) <= 20]
     for old, new in [(before.whole, after.whole), *((before.parts[path], after.parts[path]) for path in parts)]:
         yield from ((was, now) for (was, _), (now, _) in zip(old, new, strict=True))

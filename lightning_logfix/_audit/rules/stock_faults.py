@@ -135,7 +135,7 @@ class DroppedValues(StockFault):
             yield self.finding(key, message, FIX_MODE, stock, right)
 
     def _explains(self, key: Key, stock: Number, right: Number) -> bool:
-        """Stock's number is what is left without the values from before the hook's last turn in the first batch."""
+        """Tell whether stock's number is what is left without the values before the hook's last turn in batch 0."""
         calls = [(batch, call) for batch in self._first.get(key.training) or () for call in batch.layout.calls]
         hooks = [call.signature.key.hook for _, call in calls]
         turns = [i for i in range(1, len(hooks)) if hooks[i] == key.hook != hooks[i - 1]]

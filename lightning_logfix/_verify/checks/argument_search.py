@@ -11,18 +11,18 @@ from lightning_logfix._verify.trials.recorder import Measurement
 
 
 class Remedy(NamedTuple):
-    """Arguments for the key's call."""
+    """The `reduce_fx` and `batch_size` that may make a key's value right."""
 
     reduce_fx: str
     batch_size: str | None = None  # an expression of `batch`
 
     def new_constants(self, key: Key) -> dict[str, object]:
-        """The arguments besides `batch_size` that the key's call does not have yet."""
+        """Return the arguments besides `batch_size` that the key's call does not have yet."""
         return {} if self.reduce_fx == key.reduction else {"reduce_fx": self.reduce_fx}
 
 
 def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding: Rounding, skip: bool) -> Remedy | None:
-    """The plainest one that is right in all the runs."""
+    """Find the simplest `reduce_fx` and `batch_size` that give the correct value in all the runs, or None."""
     if not all(key.id in run.calls for run in runs):
         return None
     error = max(gap(run.values[key.id], correct) for run in runs)
@@ -37,7 +37,7 @@ def find_remedy(key: Key, runs: Sequence[Measurement], correct: float, rounding:
 
 
 def _room(remedy: Remedy, error: float, allowed: float, finest: float, is_coarse: bool) -> float:
-    """How much of the error may be left. Among many candidates, some come near the right value by chance.
+    """Return how much of the error a remedy may leave. Among many candidates, some come near by chance.
 
     `is_coarse`: the logged values themselves are rounded to half precision, or by the device.
     """
@@ -50,12 +50,16 @@ def _room(remedy: Remedy, error: float, allowed: float, finest: float, is_coarse
 
 
 def reductions_for(correct: float) -> list[str]:
-    """A perfect or a worst score is also the best or the worst batch's, which proves nothing."""
+    """Return the names of the reductions that are worth trying for this correct value.
+
+    A perfect or a worst score is also the best or the worst batch's, which proves nothing.
+    """
     names = [name for name, reduction in REDUCTIONS.items() if reduction.additive or abs(correct) not in (0, 1, 100)]
     return [name for name in names if name != "cumsum"]  # over one evaluation it only looks like a sum
 
 
 def reduced(name: str, values: Sequence[Number], weights: Sequence[Number], skip: bool = False) -> float:
+    """Reduce the values with the reduction of this name. NaN if the weights do not suit it."""
     reduction = REDUCTIONS[name]
     try:
         return float(reduction.result(reduction.add(values, weights, range(1, len(values) + 1), skip)))

@@ -1,4 +1,4 @@
-"""Holds the user's batches and uneven ones against one batch of the same samples."""
+"""Compares each key's value in the user's batches, and in uneven ones, with that of all the samples as one batch."""
 
 import glob
 import math
@@ -32,7 +32,10 @@ _NOISE_RANGE = 0.01  # a larger relative error is not taken for rounding
 
 
 class BatchCheck:
-    """Each run serves all keys. Three are always made, and a few more if a value moves."""
+    """Judges whether each key's value depends on the batching, and looks for the cause and a fix.
+
+    Each run serves all keys. Three are always made, and a few more if a value moves.
+    """
 
     def __init__(self, runner: TrialRunner, largest: LargestBatch) -> None:
         users = largest.users
@@ -66,7 +69,7 @@ class BatchCheck:
         return {key_id: judged[key_id]._replace(is_whole=self._is_whole(key)) for key_id, key in keys.items()}
 
     def sure_findings(self) -> list[Finding]:
-        """The audit's, on mistakes that are the same in any batches."""
+        """Return the audit's certain findings on mistakes that are the same in any batches."""
         return [f for f in self._users.findings if RULES[f.rule].varies_with in (None, "evaluations") and f.certain]
 
     def _at_first_sight(self, key: Key) -> Judgement | None:
@@ -99,7 +102,10 @@ class BatchCheck:
         return max(gap(run.values.get(key.id, math.nan), self._one.values[key.id]) for run in runs)
 
     def _try_remedies(self, moving: list[Key], judged: dict[str, Judgement]) -> tuple[dict[str, Remedy], set[str]]:
-        """Returns those that work, and the names that were overridden. The runs serve as further controls too."""
+        """Find a remedy for each moving key, and run the batches again with the new `reduce_fx`.
+
+        Returns the remedies that work, and the names that were overridden. The runs serve as further controls too.
+        """
         runner, correct = self._runner, self._one.values
         allowed = {key_id: self.rounding.allowed(key_id, value) for key_id, value in correct.items()}
         found = {k.id: find_remedy(k, self._runs, correct[k.id], self.rounding, runner.skips_nonfinite) for k in moving}
@@ -166,7 +172,7 @@ class BatchCheck:
         return Judgement(key, "unstable", cause.reason, logged, right, finding)
 
     def _no_mistake(self, key: Key, remedy: Remedy | None, error: float) -> str | None:
-        """Why the value may move although the logging is right. A reduction that fits rules most of that out."""
+        """Return why the value may move although the logging is right. A reduction that fits rules most of that out."""
         runner, mixes = self._runner, self.rounding.layers.mixes_samples
         if remedy is None and mixes and any(runner.samples[index].is_split for index in self.probes.loaders(key)):
             return "its ready-made batches cannot be split without changing the model's outputs"
@@ -185,7 +191,10 @@ class BatchCheck:
         return "the step changes the model's weights or buffers" if self._users.changes_weights else None
 
     def _has_one_value_a_unit(self, key: Key) -> bool:
-        """Such as a Dice score for each image, or a ranking score for each query of a batch sampler."""
+        """Tell whether each batch is one sample or one group, whose own score may be meant.
+
+        Examples are a Dice score for each image, and a ranking score for each query of a batch sampler.
+        """
         own = [self._runner.samples[index] for index in self.probes.loaders(key)]
         weights = {call.weight for call in self._users.calls.get(key.id, ())}
         is_by_group = weights == {1} and not any(samples.is_plain or samples.is_split for samples in own)
@@ -215,7 +224,10 @@ class BatchCheck:
         return judgement._replace(is_arbitrary=remedy is None and (cause.is_arbitrary or self._may_count_padding(key)))
 
     def _may_count_padding(self, key: Key) -> bool:
-        """One batch has the most padding, and a score may count it even if the model's outputs are the same."""
+        """Tell whether the key's batches are padded to different widths.
+
+        One batch has the most padding, and a score may count it even if the model's outputs are the same.
+        """
         runs = list(zip((self._plan, self._uneven_plan), self._runs, strict=False))
         return any(
             is_padded([pair for plan, run in runs for pair in zip(map(len, plan[i]), run.by_loader[i], strict=True)])
@@ -223,7 +235,7 @@ class BatchCheck:
         )
 
     def _is_best_of_another(self, key: Key) -> bool:
-        """In each run it has another key's value, or one old best."""
+        """Tell whether the key is a best-so-far: in each run it has another key's value, or one old best."""
         if key.per_batch or not names.has(key.name, names.BEST):
             return False
         runs = [self._one.values, *(run.values for run in self._runs)]
@@ -242,7 +254,10 @@ class BatchCheck:
         return values in (*(list(map(len, own)) for own in batchings), *sizes)
 
     def _moves_by_chance(self, key: Key, was_overridden: bool, error: float) -> bool:
-        """An accuracy or a time can come out the same twice, but hardly in each batch and each repeat."""
+        """Tell whether the value moves between repeats of the same batches.
+
+        An accuracy or a time can come out the same twice, but hardly in each batch and each repeat.
+        """
         noise = 0.0
         for first, second in self._repeats:
             if key.id not in second.values:
@@ -297,6 +312,7 @@ class BatchCheck:
         return len(set(self._counts(key))) == 1 and not has_more
 
     def subset_note(self, key: Key) -> str:
+        """Return a sentence on how many samples were used, or "" if all were."""
         used, total = self._counts(key)
         of_all = f" of {total:,}" * (used < total)
         return "" if self._is_whole(key) else f"The values are of a subset: {used:,}{of_all} samples."

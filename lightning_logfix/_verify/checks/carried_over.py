@@ -1,4 +1,4 @@
-"""Finds the values that take in earlier evaluations, as when a Metric is never reset or a list never cleared."""
+"""Finds the values that include earlier evaluations, as when a Metric is never reset or a list never cleared."""
 
 import math
 
@@ -17,14 +17,17 @@ _INCLUDES = "it includes earlier evaluations"
 
 
 class CarryOverCheck:
-    """Evaluates a part of the samples, and then all. With the same samples twice, a mean would not show it."""
+    """Evaluates a part of the samples and then all, to see whether the first changes the second's values.
+
+    With the same samples twice, a mean would not show it.
+    """
 
     def __init__(self, runner: TrialRunner, largest: LargestBatch, rounding: Rounding) -> None:
         self._runner, self._plan, self._alone, self._rounding = runner, largest.plan, largest.users, rounding
         self._part = {index: some_of(batches) for index, batches in largest.plan.items()}
 
     def judge(self, outcome: Outcome) -> None:
-        """Changes the outcome."""
+        """Run the evaluations, and mark in `outcome` the keys that include an earlier one."""
         runner, judged = self._runner, outcome.judged
         measured = [j.key for j in judged.values() if j.verdict in ("stable", "unstable") and not j.is_noisy]
         for key in measured:  # such as the best of a list of scores

@@ -1,4 +1,4 @@
-"""Says why a value is unstable, and what would mend it."""
+"""Words the reason why a value is unstable, and the fix for it."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -21,13 +21,16 @@ class Cause(NamedTuple):
 
 
 def audits_view(key: Key, findings: Iterable[Finding], varies_with: str) -> Finding | None:
-    """The audit's finding for the same mistake, a certain one first."""
+    """Return the audit's finding for the same mistake, a certain one first."""
     same = [f for f in findings if f.key == key.tag and RULES[f.rule].varies_with == varies_with]
     return max(same, key=lambda finding: finding.certain, default=None)
 
 
 def of_remedy(key: Key, remedy: Remedy, fixes: CallEdits) -> Cause:
-    """Other arguments give the right value. A `batch_size` is code, so it stays a sentence until it has been run."""
+    """Explain a value that other arguments make right.
+
+    A `batch_size` is code, so it is only advice until it has run.
+    """
     arguments = remedy.new_constants(key)
     if remedy.batch_size is None:
         return of_arguments(key, arguments, fixes)
@@ -36,6 +39,7 @@ def of_remedy(key: Key, remedy: Remedy, fixes: CallEdits) -> Cause:
 
 
 def of_arguments(key: Key, arguments: Mapping[str, object], fixes: CallEdits) -> Cause:
+    """Explain a value that these constant arguments make right."""
     return _stable_with(_written(arguments), fixes.with_arguments(key, **arguments))
 
 
@@ -48,6 +52,7 @@ def _stable_with(written: str, fix: Fix) -> Cause:
 
 
 def of_own_batch(key: Key, rule: str) -> Cause:
+    """Explain a value that truly depends on its batch, as a contrastive loss does."""
     account = (
         "It also changes when each sample is there twice, so it truly depends on its batch, as a contrastive loss"
         " does. No reduction mends that, and no batch size is the right one."
@@ -58,18 +63,20 @@ def of_own_batch(key: Key, rule: str) -> Cause:
 
 
 def of_fixed_size(key: Key, fixes: CallEdits) -> Cause:
+    """Explain a value that is divided by a fixed batch size."""
     account = "It is divided by your batch size, which a short batch does not have."
     return Cause("divides by a fixed batch size", account, fixes.in_words(key, "divide by the batch's own size"))
 
 
 def of_mixing(key: Key, fixes: CallEdits) -> Cause:
+    """Explain a value from a model whose output for a sample depends on the rest of the batch."""
     account = "A layer of the model gives a sample another output in another batch."
     fix = fixes.in_words(key, "find what a sample takes from its batch, such as padding or batch statistics")
     return Cause("the model's outputs depend on the batch", account, fix, is_arbitrary=True)
 
 
 def of_unknown(key: Key, fixes: CallEdits) -> Cause:
-    """Say only what was seen."""
+    """Explain a value for which no cause was found. It says only what was seen."""
     if key.metric is not None:
         fix = fixes.in_words(key, "check that the Metric's state after two updates is that of one with both batches")
         return Cause("the Metric's updates do not add up", "The Metric's result depends on how it is fed.", fix)

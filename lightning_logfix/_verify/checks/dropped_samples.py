@@ -14,7 +14,10 @@ _REASON = "drop_last=True leaves samples out"
 
 
 def report_left_out(runner: TrialRunner, plan: Plan, outcome: Outcome, rounding: Rounding | None) -> None:
-    """One finding for each dataloader. Without `rounding` nothing could be compared, and nothing more is run."""
+    """Add a finding for each dataloader that drops samples.
+
+    Without `rounding` nothing could be compared, and nothing more is run.
+    """
     rests = {index: samples.left_out for index, samples in runner.samples.items() if samples.left_out}
     if not rests or runner.subject.training:  # the next epoch's shuffle has them
         return

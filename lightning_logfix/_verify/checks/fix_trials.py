@@ -98,7 +98,7 @@ def _give_new_code(file: SourceFile, edits: Sequence[Edit], functions: Sequence[
 
 
 def _old_lines(file: SourceFile, changes: Sequence[Replacement]) -> list[int]:
-    """For each line of the edited file, the line that it was, or that it was added to."""
+    """Return, for each line of the edited file, the line that it was or that it was added to."""
     lines = list(range(len(file.lines) + 2))
     for start, end, text in reversed(changes):
         lines[start[0] : start[0] + file.text(start, end).count("\n")] = [start[0]] * text.count("\n")

@@ -1,4 +1,4 @@
-"""Sets the measured values beside those that the run has logged, and keeps a `correct` only where it is."""
+"""Adds the values that the user's run has logged to the results, and keeps `correct` only where it holds for them."""
 
 from dataclasses import replace
 
@@ -9,7 +9,10 @@ from lightning_logfix._verify.subject import Subject
 
 
 def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
-    """One batch gives the right value of the run's only if it has all the samples, and the run's weights."""
+    """Put the run's logged values into `outcome`, and decide for each key whether one batch gives its correct value.
+
+    It does only if it has all the samples, and the run's weights.
+    """
 
     def is_reproduced(judgement: Judgement) -> bool:
         logged, replayed = subject.logged.get(judgement.key.id), judgement.replayed

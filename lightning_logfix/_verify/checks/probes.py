@@ -18,14 +18,14 @@ Pick = Callable[[list[object]], list[object]]
 
 
 class Probes:
-    """`one` is the run of the plan's samples as one batch."""
+    """Answers questions on why a key's value moves, with extra runs. `one` is the run of the samples as one batch."""
 
     def __init__(self, runner: TrialRunner, plan: Plan, one: Measurement, rounding: Rounding) -> None:
         self._runner, self._plan, self._one, self._rounding = runner, plan, one, rounding
         self._runs: dict[str, Measurement] = {}
 
     def with_true_batch_size(self, key: Key) -> float | None:
-        """If the value is divided by the user's own copy of the batch size, what the one batch's size gives."""
+        """Return the value with the one batch's true size, if the step divides by a fixed batch size. Else None."""
         runner, label = self._runner, "one batch, with its size in place of yours"
         sizes = {
             runner.samples[i].batch_size: len(flat(b))
@@ -43,27 +43,33 @@ class Probes:
         return value if is_scaled and abs(value) > 0 and self.changes_with_duplicates(key) else None
 
     def follows_the_order(self, key: Key, uneven: float) -> bool:
-        """One batch in the order of the uneven ones gives their value, as when outputs meet the data set's labels."""
+        """Tell whether one batch in the order of the uneven ones gives their value.
+
+        That happens when outputs are matched with the data set's labels by position.
+        """
         if any(self._runner.samples[index].is_shuffled for index in self.loaders(key)):
             return False
         return not self._rounding.differ(key.id, self._value(key, "one batch in another order", shuffled), uneven)
 
     def reads_one_sample(self, key: Key) -> bool:
-        """With batch_size=1 a step often takes `batch[0]`, or the data set gives whole batches."""
+        """Tell whether the step reads only a batch's first sample.
+
+        With batch_size=1 a step often takes `batch[0]`, or the data set gives whole batches.
+        """
         if all(self._runner.samples[index].batch_size > 1 for index in self.loaders(key)):
             return False
         first = self._value(key, "one sample", lambda indices: indices[:1])
         return not self._rounding.differ(key.id, first, self._one.values[key.id])
 
     def changes_with_duplicates(self, key: Key) -> bool:
-        """A score of the data, such as F1, is the same if each sample is there twice."""
+        """Tell whether the value changes when each sample is there twice. A score of the data, such as F1, does not."""
         once, twice = self._once_and_twice(key)
         # A spread with Bessel's correction changes too, but by less.
         allowed = max(0.05 * abs(once), self._rounding.allowed(key.id, once))
         return math.isfinite(once + twice) and gap(once, twice) > allowed
 
     def follows_the_position(self, key: Key, error: float) -> bool:
-        """The same batch gives another value when it comes again, as with a warm-up or a count of the steps."""
+        """Tell whether the same batch gives another value when it comes again, as with a warm-up or a step count."""
         values = []
         for times in (1, _AGAIN):
             if (label := f"the first batch, {times} times") not in self._runs:
@@ -75,7 +81,7 @@ class Probes:
         return math.isfinite(once + again) and moves and self._rounding.differ(key.id, again, _AGAIN * once)
 
     def noise(self, key: Key) -> float:
-        """How far the batch's shape alone moves the value, if that is little enough to be rounding."""
+        """Return how far the batch's shape alone moves the value, or 0 if that is too far to be rounding."""
         once, twice = self._once_and_twice(key)
         return gap(once, twice) if gap(once, twice) < _MOST_NOISE * abs(once) else 0
 
@@ -87,7 +93,7 @@ class Probes:
         return once, self._value(key, "each of those twice", lambda indices: some(indices) * 2)
 
     def ignores_the_shares(self, key: Key, ranks: int) -> bool:
-        """In one process each rank's share gives exactly the value of all, as a learning rate does."""
+        """Tell whether in one process each rank's share gives exactly the value of all, as a learning rate does."""
 
         def share(rank: int) -> Pick:
             return lambda indices: indices[rank::ranks] or indices
@@ -96,10 +102,11 @@ class Probes:
         return all(math.isclose(value, self._one.values[key.id], rel_tol=1e-9) for value in values)
 
     def loaders(self, key: Key) -> list[int]:
+        """Return the indices of the dataloaders that the key's value may come from."""
         return list(self._plan) if key.loader is None else [key.loader] * (key.loader in self._plan)
 
     def _value(self, key: Key, label: str, pick: Pick) -> float:
-        """Of one batch. NaN if it fails."""
+        """Return the key's value for one batch of the samples that `pick` chooses. NaN if that fails."""
         if label not in self._runs:
             self._runs[label] = self._runner.run(label, {i: [pick(flat(batches))] for i, batches in self._plan.items()})
         return self._runs[label].values.get(key.id, math.nan)

@@ -1,4 +1,4 @@
-"""Holds what several ranks would log against one process."""
+"""Compares what several ranks log with what one process does."""
 
 import gc
 import glob
@@ -35,7 +35,7 @@ PATIENCE = 20.0  # seconds in one collective, on top of what a slow model needs
 
 
 class _Stopped(NamedTuple):
-    """A rank's hooks raised. The exception itself may not pickle."""
+    """The error that a rank's hooks raised, as text. The exception itself may not pickle."""
 
     error: str
     location: Location | None
@@ -43,7 +43,10 @@ class _Stopped(NamedTuple):
 
 
 class RankCheck:
-    """Takes the keys that are stable in one process, by themselves or through an override."""
+    """Evaluates on several forked ranks, to find the values that change there, and hangs.
+
+    It takes the keys that are stable in one process, by themselves or through an override.
+    """
 
     def __init__(
         self, runner: TrialRunner, largest: LargestBatch, batches: BatchCheck, outcome: Outcome, ranks: int
@@ -71,7 +74,7 @@ class RankCheck:
         return self._runner.run("the ranks' samples as one batch", {i: [indices] for i, indices in samples.items()})
 
     def judge(self) -> None:
-        """Changes the outcome."""
+        """Run the ranks, and put what they show into the outcome."""
         overrides = self._outcome.overrides()
         results = self._run(overrides)
         runs = [result for result in results if isinstance(result, Measurement)]
@@ -99,7 +102,10 @@ class RankCheck:
                 self._outcome.judged[key.id] = judgement._replace(reason="without LogFix it needs sync_dist=True")
 
     def _is_a_setting(self, key: Key, run: Measurement) -> bool:
-        """Such as a learning rate that is scaled by the world size. A sum over the ranks is the user's own doing."""
+        """Tell whether the value does not come from the samples, like a learning rate scaled by the world size.
+
+        A sum over the ranks is the user's own doing.
+        """
         is_summed = key.reduction == "sum" and run.keys[key.id].sync_dist
         return not (key.metric or is_summed) and self._batches.probes.ignores_the_shares(key, self._ranks)
 
@@ -122,13 +128,13 @@ class RankCheck:
         return _Stopped(describe(run.error), place, bool(frames or run.sizes))
 
     def _agree(self, key: Key, runs: list[Measurement], reference: Measurement) -> bool:
-        """On each rank that has the value, as a monitor runs on all of them."""
+        """Tell whether each rank that has the value agrees with the reference. A monitor runs on all of them."""
         values = [run.values[key.id] for run in runs[: 1 if key.rank_zero_only else None] if key.id in run.values]
         right = reference.values.get(key.id, math.nan)
         return bool(values) and not any(self._batches.rounding.differ(key.id, value, right) for value in values)
 
     def _try_arguments(self, wrong: list[Key], run: Measurement, known: Overrides) -> dict[str, dict[str, object]]:
-        """By name, the arguments with which a second run was right."""
+        """Run the ranks again with `sync_dist` and a fitting `reduce_fx`. Return the arguments that worked, by name."""
         tried: dict[str, dict[str, object]] = {}
         for key in wrong:
             if (name := self._merging_reduction(run.keys[key.id], run)) is not None:
@@ -143,7 +149,7 @@ class RankCheck:
         return tried
 
     def _merging_reduction(self, key: Key, run: Measurement) -> str | None:
-        """The one that makes the right value of the ranks' own."""
+        """Return the reduction that merges the ranks' own values into the right one, or None."""
         right, shares = self._with_padding.values.get(key.id, math.nan), run.by_rank.get(key.id, [])
         if len(shares) < self._ranks or key.rank_zero_only:
             return None
@@ -174,7 +180,7 @@ class RankCheck:
         self._enter(Judgement(key, "unstable", cause.reason, logged, correct, finding, arguments))
 
     def _report_padding(self, keys: list[Key], run: Measurement) -> None:
-        """One finding for each dataloader."""
+        """Mark the keys that count repeated samples as unstable, with one finding for each dataloader."""
         told: set[int | None] = set()
         for key in sorted(keys, key=lambda key: not (key.per_batch or key.metric)):
             logged, correct, finding = run.values[key.id], self._right.values[key.id], None
@@ -221,7 +227,7 @@ class RankCheck:
         return f"{message} {self._batches.subset_note(key)}".rstrip()
 
     def _enter(self, judgement: Judgement) -> None:
-        """A key that batching has shown wrong has two mistakes."""
+        """Record a judgement, and keep any earlier finding: a key that batching has shown wrong has two mistakes."""
         if (earlier := self._outcome.judged[judgement.key.id].finding) is not None:
             self._outcome.other_findings.append(earlier)
         is_whole = self._outcome.judged[judgement.key.id].is_whole

@@ -15,10 +15,10 @@ NEGLIGIBLE = 1e-6  # a smaller difference needs a cause, as the value may be not
 
 
 class Rounding:
-    """The tolerance follows the coarsest dtype that a layer has given or a call has logged.
+    """How far two values of a key may differ by rounding alone.
 
-    It grows with what the layers are seen to round, as kernels may differ with the batch's shape. `repeat` is the same
-    batches with two seeds.
+    The tolerance follows the coarsest dtype that a layer has given or a call has logged. It grows with what the layers
+    are seen to round, as kernels may differ with the batch's shape. `repeat` is the same batches with two seeds.
     """
 
     def __init__(
@@ -43,14 +43,18 @@ class Rounding:
 
     @property
     def is_measured(self) -> bool:
-        """The layers round more than their dtype explains."""
+        """Whether the layers were seen to round more than float32 explains."""
         return 5 * self.layers.rounding > _FLOAT32
 
     def allowed(self, key_id: str, value: float) -> float:
+        """Return the largest difference from this value that counts as rounding."""
         return self.relative * self._size(key_id, value)
 
     def finest(self, key_id: str, value: float) -> float:
-        """What float32 allows. In half precision, a difference between this and `allowed` may or may not be real."""
+        """Return what `allowed` would be in float32.
+
+        In half precision, a gap between the two may or may not be real.
+        """
         return _FLOAT32 * self._size(key_id, value)
 
     def _size(self, key_id: str, value: float) -> float:
@@ -61,10 +65,15 @@ class Rounding:
 
 
 def is_half(value: float) -> bool:
+    """Tell whether float16 or bfloat16 holds this number exactly."""
     return any(torch.tensor(float(value), dtype=dtype, device="cpu").item() == value for dtype in _HALF)
 
 
 def gap(first: float, second: float) -> float:
+    """Return the absolute difference.
+
+    It is 0 for two NaNs or equal infinities, and inf for any other non-finite pair.
+    """
     if math.isfinite(first) and math.isfinite(second):
         return abs(first - second)
     return 0 if first == second or (math.isnan(first) and math.isnan(second)) else math.inf

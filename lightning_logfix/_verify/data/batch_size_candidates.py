@@ -11,7 +11,7 @@ from lightning_logfix._batches.contents import attribute_or_none, code_for, part
 
 
 def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
-    """The plainest first."""
+    """Return the numbers in a batch that could be its `batch_size`, by their code, the simplest first."""
     parts = [(code_for(path), part) for path, part in islice(parts_of(batch), 32)]
     attributes = [(f"{path}.{name}", value) for path, part in parts for name, value in _attributes(part)]
     parts += attributes
@@ -29,12 +29,15 @@ def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
 
 
 def entries(sizes: Mapping[str, float]) -> dict[str, float]:
-    """Of each tensor in a batch with these sizes, by its path."""
+    """Return each tensor's number of elements, by its path, from the result of `possible_sizes`."""
     return {name.removesuffix(".numel()"): count for name, count in sizes.items() if name.endswith(".numel()")}
 
 
 def is_padded(batches: Sequence[tuple[int, Mapping[str, float]]]) -> bool:
-    """A tensor has a row or a column for each sample, whose width differs. Each batch is its samples and its sizes."""
+    """Tell whether some tensor's width for one sample differs between the batches.
+
+    Each batch is given as its number of samples and its `possible_sizes`.
+    """
     return any(
         len({sizes[f"{path}.numel()"] / count for count, sizes in batches}) > 1
         for path in entries(batches[0][1])
@@ -44,7 +47,7 @@ def is_padded(batches: Sequence[tuple[int, Mapping[str, float]]]) -> bool:
 
 
 def _attributes(part: object) -> Iterator[tuple[str, object]]:
-    """The counts and tensors of an object that is a batch, as a batch of graphs is."""
+    """Yield the counts and tensors of a batch that is an object, as a batch of graphs is."""
     if isinstance(part, Tensor | Mapping | list | tuple | str) or is_dataclass(part) or not hasattr(part, "__dict__"):
         return
     stored = part.to_dict() if hasattr(part, "num_graphs") and hasattr(part, "to_dict") else vars(part)

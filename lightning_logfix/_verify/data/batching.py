@@ -1,4 +1,4 @@
-"""Draws samples from a dataloader, and batches them in other ways."""
+"""Picks samples from a DataLoader by index, and groups them into other batches."""
 
 import copy
 import itertools
@@ -33,13 +33,13 @@ class Planned(list[list[object]]):
 
 
 def has_own_batches(loader: Any) -> bool:
-    """Its samples cannot be fetched by index, in batches of another size."""
+    """Tell whether a loader's samples cannot be fetched by index, in batches of another size."""
     is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     return not is_indexed or loader.batch_sampler is None
 
 
 def obstacle_of(loader: Any) -> str | None:
-    """Why its sampler cannot be followed."""
+    """Return why a loader's indices cannot be listed, or None if they can."""
     try:
         return "its sampler has no end" if len(loader) > _MOST_BATCHES else None
     except TypeError:
@@ -47,7 +47,7 @@ def obstacle_of(loader: Any) -> str | None:
 
 
 class Samples:
-    """One DataLoader's samples, as one process would get them. `limit` is the Trainer's on its batches."""
+    """One DataLoader's samples, as one process would get them. `limit` is the Trainer's, as `limit_val_batches`."""
 
     def __init__(self, loader: Any, after_ranks: bool, limit: float = 1.0) -> None:
         self._loader, own = loader, loader.batch_sampler
@@ -71,11 +71,12 @@ class Samples:
         self.is_shuffled = self.is_plain and _shuffles(own.sampler)
 
     def use(self, dataset: object) -> None:
+        """Read the samples from this data set. The user's loader stays as it is."""
         self._loader = copy.copy(self._loader)
         vars(self._loader)["dataset"] = dataset
 
     def can_be_rebatched(self) -> bool:
-        """A DataLoader's subclass may ignore its batch sampler, as one that zips others does."""
+        """Tell whether the loader follows a new batch sampler. A subclass may not, such as one that zips others."""
         if iterates_as(self._loader, DataLoader):
             return True
         planned = Planned(self._batches[:1])
@@ -83,7 +84,7 @@ class Samples:
         return planned.was_read
 
     def draw(self, count: int, among: Batches | None = None, widest: int | None = None) -> Batches:
-        """At most this many from across the set, in the user's order and batch size. Always the same ones.
+        """Pick at most `count` samples from across the set, in the user's order and batch size, always the same ones.
 
         `among` is an earlier draw. Its batch number `widest` is always taken, and comes first.
         """
@@ -101,7 +102,7 @@ class Samples:
         return _cut(first + _spread(flat(rest), count - len(first)), itertools.repeat(self.batch_size))
 
     def loader(self, batches: Batches | BatchSampler, batch_size: int | None = None) -> object:
-        """The user's loader, of its own class and with its own `collate_fn`, on these batches."""
+        """Return a copy of the user's loader, with its class and its `collate_fn`, that gives these batches."""
         loader = copy.copy(self._loader)
         sampler = batches.sampler if isinstance(batches, BatchSampler) else flat(batches[:])
         changes: dict[str, object] = {
@@ -129,7 +130,7 @@ def _of_all_ranks(sampler: Any, dataset: object) -> list[object]:
 
 
 def _kept_of(count: int, batches: Any) -> int:
-    """How many of the samples the ranks' batches have, with `drop_last` in the sampler or the batch sampler."""
+    """Return how many samples the ranks' batches have, with `drop_last` in the sampler or the batch sampler."""
     sampler = batches.sampler
     ranks, each = (sampler.num_replicas, sampler.num_samples) if isinstance(sampler, DistributedSampler) else (1, count)
     return min(count, ranks * (each - each % batches.batch_size * batches.drop_last))
@@ -151,7 +152,7 @@ def _cut(indices: Sequence[object], sizes: Iterable[int]) -> Batches:
 
 
 def _spread(items: Sequence[Any], count: int) -> list[Any]:
-    """One from each of `count` stretches. A fixed stride could meet labels that alternate."""
+    """Pick one item from each of `count` stretches. A fixed stride could meet labels that alternate."""
     chance, edges = random.Random(0), [len(items) * i // max(count, 1) for i in range(count + 1)]
     return [items[chance.randrange(start, end)] for start, end in itertools.pairwise(edges)]
 
@@ -161,7 +162,7 @@ def as_one(batches: Batches) -> Batches:
 
 
 def some_of(batches: Batches) -> Batches:
-    """About a third of the samples, in batches of the same size."""
+    """Return about a third of the samples, in batches of the same size."""
     indices = shuffled(flat(batches))
     size = len(batches[0])
     count = max(len(indices) // 3 // size * size, min(size, len(indices) - 1))
@@ -174,7 +175,7 @@ def shuffled(indices: list[object]) -> list[object]:
 
 
 def uneven(batches: Batches) -> Batches:
-    """In another order, and in sizes that double. A batch of one is avoided, as `squeeze()` breaks on it."""
+    """Shuffle the samples into batches whose sizes double. A batch of one is avoided, as `squeeze()` breaks on it."""
     indices = shuffled(flat(batches))
     sizes: list[int] = []
     size = 2 if len(indices) > 4 else 1

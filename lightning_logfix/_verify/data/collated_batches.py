@@ -17,7 +17,7 @@ from lightning_logfix._verify.result import CannotRun
 
 
 class Collected(NamedTuple):
-    """`loader` has the first samples, in the user's batches."""
+    """A new DataLoader with the first samples of the user's, in the user's batches."""
 
     loader: DataLoader[Any]
     is_all: bool
@@ -25,7 +25,7 @@ class Collected(NamedTuple):
 
 
 def collect(loader: Any, most: int, batches: float) -> Collected:
-    """At most `most` samples, from the first so many `batches`."""
+    """Read at most `most` samples, from the first so many `batches`, into a DataLoader that can be re-batched."""
     if isinstance(loader, Iterator):
         raise CannotRun(f"a {type(loader).__name__} gives its ready-made batches only once")
     is_stream = type(loader).__iter__ is DataLoader.__iter__ and isinstance(loader.dataset, IterableDataset)
@@ -40,7 +40,7 @@ def collect(loader: Any, most: int, batches: float) -> Collected:
 
 
 class _Copies(list[Any]):
-    """A `collate_fn` or a step may change a sample in place."""
+    """A list that hands out copies of its samples, as a `collate_fn` or a step may change one in place."""
 
     def __getitem__(self, index: Any) -> Any:
         return copy.deepcopy(super().__getitem__(index))
@@ -72,7 +72,7 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
 
 
 def _size(batch: object) -> int:
-    """The commonest first dimension of its tensors."""
+    """Return a batch's number of samples: the commonest first dimension of its tensors."""
     lengths = Counter(len(leaf) for leaf in _leaves(batch) if _is_array(leaf) and leaf.ndim)
     if not lengths:
         raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
@@ -84,7 +84,7 @@ def _is_array(part: object) -> bool:
 
 
 def _children(part: Any) -> dict[Any, Any] | None:
-    """None for a leaf. A list of names or numbers is one."""
+    """Return the parts of a container by key or index, or None for a leaf. A list of names or numbers is a leaf."""
     if isinstance(part, MutableMapping):
         return dict(part)
     is_nested = isinstance(part, list | tuple) and any(_is_array(p) or _children(p) is not None for p in part)
@@ -103,7 +103,10 @@ def _has_rows(leaf: Any, size: int) -> bool:
 
 
 def _shape(part: Any, size: int) -> object:
-    """Equal for batches that can be joined. A part without one entry for each sample must be the same in all."""
+    """Return a description of a batch that is equal for batches that can be joined.
+
+    A part without one entry for each sample must be the same in all.
+    """
     if (children := _children(part)) is not None:
         return {name: _shape(child, size) for name, child in children.items()}
     if _has_rows(part, size):
@@ -116,7 +119,10 @@ def _shape(part: Any, size: int) -> object:
 
 
 def _joined(rows: Sequence[tuple[Any, int, int]]) -> object:
-    """Each row is a part of a batch, that batch's size, and the sample's place in it."""
+    """Collate samples that were cut out of batches.
+
+    Each row is a part of a batch, that batch's size, and the sample's place in it.
+    """
     first, size, _ = rows[0]
     if (children := _children(first)) is not None:
         joined = {name: _joined([(part[name], *place) for part, *place in rows]) for name in children}  # type: ignore[misc]

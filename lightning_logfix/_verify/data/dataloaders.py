@@ -14,7 +14,7 @@ _MOST_OF_A_STREAM = 100_000  # samples, as it may have no end
 
 
 def samples_of(loader: Any, subject: Subject, most: int) -> Samples:
-    """Raises `CannotRun` if they cannot be batched in another way."""
+    """Return a dataloader's samples. Raises `CannotRun` if they cannot be batched in another way."""
     samples = None if has_own_batches(loader) else _by_index(loader, subject)
     with without_other_ranks():
         if samples is None or not samples.can_be_rebatched():

@@ -1,4 +1,4 @@
-"""What earlier evaluations have left in Metrics, lists and sums, such as outputs that are never cleared."""
+"""Clears what earlier evaluations have left in Metrics, lists and sums, such as outputs that are never cleared."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _MOST_ENTRIES = 2**20
 
 
 class Leftovers:
-    """Those to which an evaluation adds. `owners` are the module and the callbacks; `metrics` all that they hold."""
+    """Finds the Metrics, lists and sums that an evaluation adds to, and empties them.
+
+    `owners` are the module and the callbacks, and `metrics` all the Metrics that they hold.
+    """
 
     def __init__(self, owners: Sequence[object], metrics: Sequence[Metric], module: Any) -> None:
         self._owners = owners
@@ -30,7 +33,10 @@ class Leftovers:
         self._kept: list[Metric] = []  # of those, the ones that nobody has reset
 
     def note(self) -> bool:
-        """After the first evaluation, before the module is put back. True if it started from old data."""
+        """Note what the first evaluation has added to, and return True if it started from old data.
+
+        Call it before the module is put back.
+        """
         grown = {place: None for place, size in self._present_sizes().items() if size > self._sizes.get(place, 0)}
         self._grown = [(i, path) for i, path in grown if not any((i, path[:end]) in grown for end in range(len(path)))]
         changed = [(m, n) for m, n in zip(self._metrics, self._counts, strict=True) if metric_state.updates(m) != n]
@@ -40,13 +46,14 @@ class Leftovers:
         return bool(self._stale) or any(count for _, count in changed)
 
     def names(self) -> list[str]:
+        """Return the code for each Metric, list and sum that kept the evaluation's data."""
         found = [self._paths.get(id(metric), type(metric).__name__) for metric in self._kept]
         for index, path in self._grown:
             found.append(code_for(path, type(self._owners[index]).__name__ if index else "self"))
         return found
 
     def empty(self) -> None:
-        """Before each later evaluation."""
+        """Reset those Metrics, and empty those lists and sums. Call it before each later evaluation."""
         for metric in self._used:
             metric.reset()
         for index, (*way, last) in self._stale:
@@ -60,7 +67,7 @@ class Leftovers:
 
 
 def _can_add_up(value: Any) -> bool:
-    """Such as a confusion matrix."""
+    """Tell whether a hook may accumulate in this value: a number, a deque, or an array like a confusion matrix."""
     if type(value) is Tensor:
         is_plain = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
         return is_plain and value.dtype != torch.bool and value.numel() <= _MOST_ENTRIES

@@ -1,4 +1,4 @@
-"""How much memory there is, and how much a run takes. Running out of the host's kills the process."""
+"""Measures how much memory there is, and how much a run takes. Running out of the host's kills the process."""
 
 import ctypes
 import gc
@@ -16,11 +16,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available() -> int:
+    """Return the bytes of host memory that are free, within any container's limit."""
     return min([psutil.virtual_memory().available, *_left_in_cgroups()])
 
 
 def _left_in_cgroups() -> Iterator[int]:
-    """A container's or a SLURM job's limit, in either version of cgroups."""
+    """Yield the bytes left under a container's or a SLURM job's limits, in either version of cgroups."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -41,14 +42,14 @@ def is_out_of_memory(error: object) -> bool:
 
 
 def release(device: torch.device) -> None:
-    """After a batch that did not fit. Its Trainer's cycles still hold tensors."""
+    """Free the memory of a batch that did not fit. Its Trainer's reference cycles still hold tensors."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 class MemoryWatch:
-    """Follows this process over runs with ever larger batches. The first has a batch that the user runs anyway."""
+    """Tracks this process's peak memory as the batches grow. The first run has a batch that the user runs anyway."""
 
     def __init__(self) -> None:
         with suppress(AttributeError, OSError, TypeError):  # only glibc has it
@@ -80,5 +81,5 @@ class MemoryWatch:
         return max(self._peak - self._start, _NOISE)
 
     def safe_growth(self) -> float:
-        """By what factor the batch may grow, even if its memory grows with the square, as that of pairs does."""
+        """Return the factor by which the batch may grow, even if its memory grows with the square, as for pairs."""
         return min(4, (max(self._budget, 0) / self._used) ** 0.5)

@@ -21,7 +21,10 @@ _CPU = torch.device("cpu")
 
 
 class WithoutDropout(TorchFunctionMode):
-    """The layers act as in an evaluation. They stay in train mode, on which names and code paths may depend."""
+    """Makes dropout and batch norm act as in an evaluation.
+
+    The layers stay in train mode, on which names and code paths may depend.
+    """
 
     def __init__(self, module: Module) -> None:
         super().__init__()
@@ -52,7 +55,7 @@ class WithoutDropout(TorchFunctionMode):
 
 
 def _middle(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    """The middle of the range that `randint` has been given."""
+    """Return the middle of the range that `randint` has been given."""
     given = [bound for bound in (*args, kwargs.get("low"), kwargs.get("high")) if isinstance(bound, Integral)]
     return int(sum(given)) // 2
 
@@ -93,7 +96,7 @@ class ConstantNoise(TorchFunctionMode):
 
 
 def with_fixed_noise(dataset: Any) -> object:
-    """A copy in which a sample is augmented in the same way in each batch and run."""
+    """Return a copy of the data set in which a sample is augmented in the same way in each batch and run."""
     if getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__) or not hasattr(dataset, "__dict__"):
         return dataset
     if isinstance(dataset, torch.Tensor | list):

@@ -25,7 +25,10 @@ def set_aside(owner: object, undo: ExitStack) -> None:
 
 
 def _twin(held: Any, twins: dict[int, Any], undo: ExitStack) -> Any:
-    """None for anything that cannot write. `twins` has those of the connections, which their cursors share."""
+    """Return a scratch stand-in for an open file or database, or None for anything that cannot write.
+
+    `twins` has those of the connections, which their cursors share.
+    """
     sqlite, h5py = sys.modules.get("sqlite3"), sys.modules.get("h5py")
     if type(held) is _CSV_WRITER:
         return csv.writer(io.StringIO())

@@ -1,4 +1,4 @@
-"""What the whole process shares, set aside while `verify` runs."""
+"""Sets aside the process's random state, logging and process group during `verify`, and patches draws and divisions."""
 
 import itertools
 import logging
@@ -25,6 +25,7 @@ _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 
 @contextmanager
 def undisturbed(device: torch.device) -> Iterator[None]:
+    """Silence warnings and Lightning's log, and turn `torch.compile` off. Restore those and the random state after."""
     with ExitStack() as undo:
         undo.enter_context(random_state_kept(device))
         undo.enter_context(warnings.catch_warnings())
@@ -41,7 +42,7 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def without_other_ranks() -> Iterator[None]:
-    """Code that asks finds no process group, as in one process. A collective that starts anyway raises."""
+    """Hide the process group, so that code runs as in one process. A collective that starts anyway raises."""
     if not (dist.is_available() and dist.is_initialized()):
         yield
         return
@@ -56,7 +57,10 @@ def without_other_ranks() -> Iterator[None]:
 
 
 class FreshNoise(TorchFunctionMode):
-    """Gives each draw a new seed. Noise that a hook seeds itself still meets other samples in other batches."""
+    """Gives each of torch's random draws a new seed, so that noise which a hook seeds itself shows as random.
+
+    Such noise still meets other samples in other batches.
+    """
 
     def __init__(self, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -77,7 +81,7 @@ class FreshNoise(TorchFunctionMode):
 
 
 class TrueBatchSize(TorchFunctionMode):
-    """Where a tensor is divided by one of the user's batch sizes, it takes the size of the batch that runs."""
+    """Puts the size of the running batch in place of the user's batch size, in divisions and in settings."""
 
     def __init__(self, sizes: Mapping[int, int], owners: Sequence[object]) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ _LOOPBACKS = ("lo", "lo0", "Loopback Pseudo-Interface 1")  # on Linux, macOS and
 
 
 class CannotConnect(Exception):
-    """The ranks cannot meet on this machine, whatever their work is."""
+    """Raised if the ranks cannot connect on this machine, whatever their work is."""
 
 
 class Failure(NamedTuple):
@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 
 class Cluster(NamedTuple):
-    """The ranks meet through a file in `folder`, which also gets their output."""
+    """The settings for a group of ranks. They meet through a file in `folder`, which also gets their output."""
 
     ranks: int
     folder: Path
@@ -44,7 +44,7 @@ class Cluster(NamedTuple):
 def run_on_ranks(
     work: Callable[[int], object], cluster: Cluster, context: "ForkContext | ForkServerContext | SpawnContext"
 ) -> list[object]:
-    """Each rank's `work(rank)`, or its `Failure`."""
+    """Run `work(rank)` in a process for each rank, and return each one's result or `Failure`."""
     pipes, processes = [], []
     results: dict[object, object] = {}
     try:
@@ -111,7 +111,7 @@ def _connect(cluster: Cluster, rank: int) -> None:
 
 
 def _loopback() -> str:
-    """The first name that gloo accepts. Without one it would listen on the machine's network."""
+    """Return the first loopback interface that gloo accepts. Without one it would listen on the machine's network."""
     for name in _LOOPBACKS:
         with suppress(RuntimeError, ValueError):
             dist.ProcessGroupGloo.create_device(interface=name)

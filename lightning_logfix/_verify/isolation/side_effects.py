@@ -48,14 +48,17 @@ _UPLOADS = {
 
 
 class Outside(BaseException):
-    """Breaks a callback's hook off. A client's own `except Exception` must not make it try again."""
+    """Ends a callback's hook that uses the network or starts a program.
+
+    It is no `Exception`, so that a client's own `except Exception` does not make it try again.
+    """
 
 
 @contextmanager
 def harmless(folder: Path, owners: Iterable[object]) -> Iterator[None]:
-    """Send what this thread writes into the folder, and keep what it deletes. A dataset may still fill its cache.
+    """Redirect this thread's file writes into `folder`, and skip its deletions and uploads.
 
-    So it is with the open files that `owners` hold.
+    The open files that `owners` hold are redirected too. A dataset may still fill its cache.
     """
     guard = _Guard(folder)
     owner: object
@@ -93,13 +96,16 @@ def harmless(folder: Path, owners: Iterable[object]) -> Iterator[None]:
 
 
 def _imported(path: str) -> object:
-    """The module or the class of that name, if the program has imported it."""
+    """Return the module or the class of that name, if the program has imported it."""
     module, _, name = path.rpartition(".")
     return sys.modules.get(path) or getattr(sys.modules.get(module), name, None)
 
 
 class _Guard:
-    """Each method gets the function that it stands in for, and then that one's arguments."""
+    """The stand-ins for functions that change files or reach outside.
+
+    Each method gets the function that it stands in for, and then that one's arguments.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._thread = os.path.realpath(folder), threading.get_ident()
@@ -114,14 +120,14 @@ class _Guard:
         return self._folder if self._is_hook() else stock()
 
     def _users(self, path: object) -> str | None:
-        """The full path, if a hook must not change it."""
+        """Return the full path if it is one of the user's, which a hook must not change. Else None."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         full = os.path.realpath(os.fsdecode(path))
         return None if full.startswith((self._folder, "/dev/")) or not self._is_hook() else full
 
     def _copy_of(self, full: str, with_content: bool = False) -> str:
-        """The file in the folder that takes the place of this one."""
+        """Return the file in the folder that takes the place of this one."""
         if full not in self._copies:
             copy = os.path.join(self._own, f"{len(self._copies)}-{os.path.basename(full)}")
             if with_content and os.path.isfile(full):
@@ -157,7 +163,10 @@ class _Guard:
         return stock(*args, **kwargs)
 
     def change(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """A path that goes with a folder's descriptor comes from `rmtree`, which has been let through."""
+        """Skip deleting or creating a path of the user's.
+
+        A path that goes with a folder's descriptor comes from `rmtree`, which has been let through.
+        """
         path = args[0] if args else kwargs.get("path", kwargs.get("name"))
         return None if kwargs.get("dir_fd") is None and self._users(path) else stock(*args, **kwargs)
 
@@ -174,7 +183,10 @@ class _Guard:
         return None if self._is_hook() else stock(*args, **kwargs)
 
     def reach_out(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """The module's own hooks may, as a score can come from a server or a program."""
+        """Stop a callback from using the network or starting a program.
+
+        The module's own hooks may, as a score can come from a server or a program.
+        """
         if self._is_hook() and any(frame.f_code.co_name == "_call_callback_hooks" for frame in current_frames()):
             raise Outside
         return stock(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Puts objects back as they were, in place.
+"""Saves the state of objects, and later puts it back in place.
 
 A deep copy of the module would not do: many cannot be copied, and closures and hooks would still reach the original.
 """
@@ -33,7 +33,7 @@ _RESOURCES = {"_thread", "threading", "_io", "socket", "queue", "multiprocessing
 
 
 class Snapshot:
-    """Covers all that `roots` hold, except objects of the `foreign` types, and the bookkeeping of `data`.
+    """The saved state of all that `roots` hold, except objects of `foreign` types, and of the bookkeeping of `data`.
 
     `copy_values` must follow, once the caller has seen that `size` bytes are to be had.
     """
@@ -63,10 +63,11 @@ class Snapshot:
 
     @property
     def size(self) -> int:
+        """The bytes that `copy_values` needs."""
         return sum(t.numel() * t.element_size() for t in self.tensors) + sum(array.nbytes for array in self._arrays)
 
     def copy_values(self, earlier: "Snapshot | None" = None) -> None:
-        """A tensor that is as `earlier` has it shares that copy."""
+        """Copy the values of the tensors and arrays. A tensor that is as `earlier` has it shares that copy."""
         for tensor in self.tensors:
             known = None if earlier is None else earlier.copies.get(id(tensor))
             shared = known is not None and _equal(tensor, known)
@@ -88,16 +89,16 @@ class Snapshot:
         return [thing for thing in self._seen.values() if isinstance(thing, Metric)]
 
     def has_changed(self, tensors: Iterable[Tensor]) -> bool:
-        """One of these has other values, or is new."""
+        """Tell whether one of these tensors has other values than were saved, or is new."""
         return any(not is_lazy(t) and (id(t) not in self.copies or not _equal(t, self.copies[id(t)])) for t in tensors)
 
     def reseed(self, seed: int) -> None:
-        """The generators that the objects hold. `restore` would otherwise make each run draw the same numbers."""
+        """Seed the generators that the objects hold. `restore` would otherwise make each run draw the same numbers."""
         for number, reseed in enumerate(self._reseeders):
             reseed(seed * len(self._reseeders) + number + _UNUSED_SEEDS)
 
     def _note_data(self, thing: Any) -> Iterable[object]:
-        """As `_note`, without the samples, and without the insides of a library's tables and files."""
+        """Save an object as `_note` does, but not the samples, nor the insides of a library's tables and files."""
         if isinstance(thing, Tensor) or _package(thing) == "numpy":
             is_large = math.prod(getattr(thing, "shape", ())) > _SMALL
             return () if is_large else self._note(thing)
@@ -113,7 +114,10 @@ class Snapshot:
         return held
 
     def _note_dataset(self, dataset: object) -> list[object]:
-        """Its caches stay as they get. Their flags could be put back, but not the samples that belong to them."""
+        """Save a data set's generators, and return the data sets inside it.
+
+        Its caches are left alone: their flags could be put back, but not the samples that belong to them.
+        """
         attributes = dict(getattr(dataset, "__dict__", {}))
         self._undo.append(partial(_close_again, dataset, attributes))
         parts = [p for a in attributes.values() for p in (a if type(a) is list and len(a) <= _FEW else [a])]
@@ -124,7 +128,7 @@ class Snapshot:
         return [part for part in parts if isinstance(part, Dataset)]
 
     def _note(self, thing: Any) -> Iterable[object]:
-        """Returns what it holds."""
+        """Save an object's state, and return the objects that it holds."""
         if isinstance(thing, Tensor):
             self._note_tensor(thing)
             return ()
@@ -192,7 +196,7 @@ class Snapshot:
 
 
 def _close_again(dataset: object, before: dict[str, object]) -> None:
-    """A file that it has opened at its first read must not be shared by the workers that are forked later."""
+    """Drop the files that a data set has opened at its first read, so that workers forked later do not share them."""
     now = getattr(dataset, "__dict__", {})
     changed = {name: value for name, value in now.items() if value is not before.get(name)}
     is_data = (type(v) in (*_PLAIN, list, dict, set) or hasattr(v, "dtype") for v in changed.values())
@@ -213,7 +217,10 @@ def _package(thing: object) -> str:
 
 
 def _has_own_state(thing: object) -> bool:
-    """A client or a writer follows something outside the process, which going back would only confuse."""
+    """Tell whether an object's attributes should be saved and put back.
+
+    A client or a writer follows something outside the process, which going back would only confuse.
+    """
     if isinstance(thing, Module | SimpleNamespace | Namespace | UserDict | UserList):
         return True
     if _package(thing) in sys.stdlib_module_names:
@@ -231,7 +238,10 @@ def _reseed_bits(bits: Any, seed: int) -> None:
 
 
 def _rebind(tensor: Tensor, kind: type, data: Tensor, requires_grad: bool) -> None:
-    """Moving or converting a module gives its weights other memory."""
+    """Give a tensor its old memory, class and `requires_grad`.
+
+    Moving or converting a module gives its weights other memory.
+    """
     with torch.inference_mode(data.is_inference()), suppress(RuntimeError):  # a subclass without storage of its own
         tensor.data = data
     if type(tensor) is not kind:
@@ -258,6 +268,6 @@ def _equal(tensor: Tensor, saved: Tensor) -> bool:
 
 
 def weights_of(module: Module) -> list[Tensor]:
-    """Its parameters and buffers, without those of Metrics."""
+    """Return the module's parameters and buffers, without those of Metrics."""
     owners = [owner for owner in modules(module).values() if not isinstance(owner, Metric)]
     return [tensor for owner in owners for tensor in (*owner.parameters(False), *owner.buffers(False))]

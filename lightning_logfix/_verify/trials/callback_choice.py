@@ -20,7 +20,10 @@ class Candidate(NamedTuple):
 
 
 def candidates(subject: Subject) -> list[Candidate]:
-    """The callbacks that have a hook in the subject's stage and do not just serve the loop, in the Trainer's order."""
+    """Return the callbacks that may log or swap weights in the subject's stage, in the Trainer's order.
+
+    Those that only serve the loop, such as checkpoints and progress bars, are left out.
+    """
     own = subject.module.configure_callbacks() or []
     own = list(own) if isinstance(own, Sequence) else [own]
     theirs = list(getattr(subject.trainer, "callbacks", ()))
@@ -52,6 +55,6 @@ def _brackets_the_evaluation(subject: Subject, hooks: set[str]) -> bool:
 
 
 def _hooks(subject: Subject, callback: object) -> set[str]:
-    """The names of the hooks that it does not have from `Callback`."""
+    """Return the names of the hooks that a callback does not just inherit from `Callback`."""
     bases = [base for base in type(callback).__mro__ if not issubclass(subject.namespace.root.Callback, base)]
     return {name for owner in (*bases, callback) for name in vars(owner) if name.startswith("on_")}

@@ -20,7 +20,9 @@ class LargestBatch(NamedTuple):
 
 
 def find_largest_batch(runner: TrialRunner, wanted: int) -> LargestBatch:
-    """Starts at the user's batch size. A small batch that fails says little: a score may need both classes.
+    """Grow one batch from the user's batch size towards `wanted` samples, as far as the memory allows.
+
+    A small batch that fails says little: a score may need both classes.
 
     Each batch includes the widest of the user's, since one long sample can make `collate_fn` pad all others.
     """
@@ -55,12 +57,12 @@ def find_largest_batch(runner: TrialRunner, wanted: int) -> LargestBatch:
 
 
 def _widest(widths: list[float]) -> int | None:
-    """The batch with the most entries for each sample, unless all have the same."""
+    """Return the index of the batch with the most entries for each sample, or None if all have the same."""
     return widths.index(max(widths)) if len(set(widths)) > 1 else None
 
 
 def describe(error: BaseException | None) -> str:
-    """In one short line."""
+    """Describe an error in one short line."""
     text = next(iter(str(error).strip().splitlines()), "")
     text = text if len(text) <= 160 else f"{text[:157]}..."
     return text if isinstance(error, CannotRun) else f"{type(error).__name__}: {text}".rstrip(": ")

@@ -14,7 +14,10 @@ _MOST_ROUNDING = 0.01  # relative to an output's size. TF32 keeps 10 bits.
 
 @dataclass
 class LayerOutputs:
-    """Of a run's first batch. `dtypes` covers all batches, as autocast shows nowhere else."""
+    """A part of each layer's output in a run's first batch.
+
+    `dtypes` covers all batches, as autocast shows nowhere else.
+    """
 
     samples: Sequence[object] = ()
     dtypes: set[torch.dtype] = field(default_factory=set)
@@ -23,7 +26,7 @@ class LayerOutputs:
     _calls: Counter[int] = field(default_factory=Counter)
 
     def note(self, layer: object, inputs: object, output: object) -> None:
-        """A forward hook."""
+        """Record a layer's output. This is a forward hook."""
         if type(output) is not Tensor or isinstance(layer, Metric):
             return
         self.dtypes.add(output.dtype)
@@ -36,7 +39,10 @@ class LayerOutputs:
 
 
 class LayerComparison:
-    """Of the same samples in one large batch and in smaller ones. `repeat` is the same batches with two seeds."""
+    """Compares the layers' outputs for the same samples in one large batch and in smaller ones.
+
+    `repeat` is the same batches with two seeds.
+    """
 
     def __init__(
         self, one: LayerOutputs, others: Sequence[LayerOutputs], repeat: Sequence[LayerOutputs], tolerance: float
@@ -48,7 +54,7 @@ class LayerComparison:
 
 
 def _errors(one: LayerOutputs, other: LayerOutputs) -> Iterator[tuple[tuple[int, int], float]]:
-    """For each call of a layer, how far the other's outputs are from those of the same samples in `one`."""
+    """Yield, for each call of a layer, how far the other's outputs are from those of the same samples in `one`."""
     places = {repr(sample): place for place, sample in enumerate(one.samples)}
     chosen = [places.get(repr(sample), -1) for sample in other.samples]
     for call, (shape, rows) in other.rows.items() if -1 not in chosen else ():

@@ -21,7 +21,7 @@ from lightning_logfix._verify.trials.layer_outputs import LayerOutputs
 
 
 class BatchValue(NamedTuple):
-    """One call in a batch-level hook."""
+    """The value and the weight of one `self.log` call in a batch-level hook."""
 
     value: Number
     weight: Number
@@ -30,7 +30,7 @@ class BatchValue(NamedTuple):
 
 @dataclass
 class Measurement:
-    """All by key id."""
+    """What one trial run has logged, by key id, and what else was seen in it."""
 
     keys: dict[str, Key] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)
@@ -45,13 +45,16 @@ class Measurement:
     error: Exception | None = None
 
     def widths(self, loader: int, batches: Batches) -> list[float]:
-        """Each batch's entries for one sample, in its largest tensor. They differ where `collate_fn` pads."""
+        """Return each batch's entries for one sample, in its largest tensor. They differ where `collate_fn` pads."""
         pairs = zip(batches, self.by_loader[loader], strict=False)
         return [max(entries(sizes).values(), default=0) / len(batch) for batch, sizes in pairs]
 
 
 class Recorder(Watcher):
-    """`measure` gives a batch's possible sizes. Unlike a rule, it reads the device after each batch."""
+    """Writes a trial run's keys and values into a `Measurement`.
+
+    `measure` gives a batch's possible sizes. Unlike a rule, it reads the device after each batch.
+    """
 
     name = "verify's recorder"
     watches_batches = True

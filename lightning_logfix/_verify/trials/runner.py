@@ -44,7 +44,10 @@ _GLIMPSE = 2  # batches of a dataloader that cannot be re-batched; they show its
 
 
 class TrialRunner:
-    """`samples` has the dataloaders that can be re-batched, and `obstacles` says why the others cannot."""
+    """Runs the module on given batches, and puts its state back after each run.
+
+    `samples` has the dataloaders that can be re-batched, and `obstacles` says why the others cannot.
+    """
 
     def __init__(
         self, subject: Subject, trainers: TrialTrainers, state: Snapshot, options: Options, folder: Path, progress: tqdm
@@ -81,6 +84,7 @@ class TrialRunner:
         return any(map(self._trainers.overrides, _TRAINING_EPOCH_HOOKS))
 
     def find_samples(self, most: int) -> None:
+        """Fill `samples` and `obstacles` from the dataloaders."""
         subject = self.subject
         seed_all(0, subject.device)
         for index, loader in enumerate(self._trainers.loaders):
@@ -104,7 +108,9 @@ class TrialRunner:
         as_given: bool = False,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Measurement:
-        """In one process. An error of the hooks is part of the result. Seeds above 1 also beat the hooks' own.
+        """Run the plan's batches in this process, and return what was logged.
+
+        An error of the hooks is part of the result. A seed above 1 also overrides any that the hooks set themselves.
 
         `as_given` says that the batches have the user's size. Otherwise a loader's `batch_size` is that of the largest.
         """
@@ -141,7 +147,10 @@ class TrialRunner:
         return self._once("the first batches", {})
 
     def _leave_something_out(self, error: Exception) -> bool:
-        """A callback, or the end of a training epoch, may need a part of the user's Trainer that these ones lack."""
+        """Leave out the callback or the training epoch's hook that raised this error.
+
+        Return False if it was neither. Either may need a part of the user's Trainer that the throwaway ones lack.
+        """
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         for callback in self._trainers.callbacks:
             if any(frame.f_code in _code_of(callback) for frame in frames):
@@ -153,7 +162,7 @@ class TrialRunner:
         return bool(hooks)
 
     def run_twice(self, label: str, first: Plan, second: Plan, trains: bool) -> tuple[Measurement, Measurement]:
-        """Two evaluations in a row, with or without a training epoch's hooks between them."""
+        """Run two evaluations in a row, with or without a training epoch's hooks between them."""
         self.show(label)
         with self._surroundings(0):
             earlier = self._evaluate(self._loaders(first, True)[0], 0, {}, 1, self._count_batch)
@@ -220,7 +229,7 @@ class TrialRunner:
         return result
 
     def run_as_rank(self, shares: Mapping[int, list[object]], keys: Overrides, ranks: int, rank: int) -> Measurement:
-        """In a forked process, which need not put anything back."""
+        """Evaluate one rank's share of the samples. This runs in a forked process, which need not put anything back."""
         loaders = {}
         for index, indices in shares.items():
             samples = self.samples[index]
@@ -232,6 +241,7 @@ class TrialRunner:
             return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
 
     def show(self, label: str) -> None:
+        """Name the current run in the progress line."""
         self._progress.set_description_str(f"LogFix verify, {label}", refresh=False)
         self._progress.update(0)
 
@@ -274,7 +284,7 @@ class TrialRunner:
 
 
 class _Glimpse:
-    """Lightning would take a list for several dataloaders."""
+    """A few batches that act as a dataloader. Lightning would take a list for several dataloaders."""
 
     def __init__(self, batches: Sequence[object]) -> None:
         self._batches = batches
@@ -299,7 +309,7 @@ def _code_of(callback: object) -> set[object]:
 
 
 def _without_locals(error: Exception) -> Exception:
-    """A kept exception would hold the failed batch's activations on the device."""
+    """Clear the locals of an exception's frames, which would keep the failed batch's activations on the device."""
     chain: list[BaseException | None] = [error]
     for link in chain:
         if link is not None:

@@ -26,7 +26,7 @@ _PROGRESS = "{desc} ({n} batches in {elapsed})"
 
 @contextmanager
 def runner_for(subject: Subject, options: Options, most_samples: int) -> Iterator[TrialRunner]:
-    """Afterwards the module, its data, the callbacks and the process are as they were."""
+    """Yield a runner for the subject, and then put the module, its data, the callbacks and the process back."""
     if subject.is_sharded:
         raise CannotRun("a sharded model cannot run in one process")
     with ExitStack() as undo:
@@ -60,7 +60,7 @@ def runner_for(subject: Subject, options: Options, most_samples: int) -> Iterato
 
 
 def _move(subject: Subject) -> None:
-    """Once for all runs, and only if it has to."""
+    """Move the module to the subject's device: once for all runs, and only if it has to."""
     devices = {subject.module.device.type, *(weight.device.type for weight in weights_of(subject.module))}
     if devices != {subject.device.type} and (subject.device.type == "cpu" or devices == {"cpu"}):
         if subject.is_in_a_run:
@@ -71,7 +71,9 @@ def _move(subject: Subject) -> None:
 def _that_log(
     candidates: list[Candidate], chosen: list[Candidate], trainers: TrialTrainers, runner: TrialRunner
 ) -> list[Candidate]:
-    """Try each on the first batches, unless the keys of the user's run are all there without them.
+    """Return the callbacks that log, by trying each on the first batches.
+
+    None is tried if the keys of the user's run are all there without them.
 
     One that fails there may only lack samples, so it takes part.
     """
@@ -88,7 +90,7 @@ def _that_log(
 
 
 def _swaps_weights(callback: object, subject: Subject, trainers: TrialTrainers, state: Snapshot, folder: Path) -> bool:
-    """Its hooks at an evaluation's start give the module other weights."""
+    """Tell whether a callback's hooks at an evaluation's start give the module other weights."""
     known = list(map(id, weights_of(subject.module)))
     try:
         with suppress(Exception, Outside), without_other_ranks(), harmless(folder, [subject.module, callback]):

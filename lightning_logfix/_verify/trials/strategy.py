@@ -25,7 +25,7 @@ class _IdleOptimizer(Optimizer):
 
 
 class _IdleScheduler(LambdaLR):
-    """Takes any arguments, as a module may step it with a score."""
+    """A scheduler that does nothing. Its `step` takes any arguments, as a module may pass it a score."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer, lambda _: 1)
@@ -35,19 +35,19 @@ class _IdleScheduler(LambdaLR):
 
 
 class _Idle:
-    """Comes before one of Lightning's strategies among the bases."""
+    """A mixin that stops a Lightning strategy from moving or training the model. It comes first among the bases."""
 
     optimizers: list[Optimizer]
     lr_scheduler_configs: list[Any]
 
     def model_to_device(self) -> None:
-        """The caller has done so. Any move costs a live DDP its gradient hooks."""
+        """Do nothing: the caller has moved the module. Any move costs a live DDP its gradient hooks."""
 
     def teardown(self) -> None:
-        """Lightning's would move the module, and the optimizers' states, to the CPU."""
+        """Do nothing: Lightning's would move the module, and the optimizers' states, to the CPU."""
 
     def _configure_launcher(self) -> None:
-        """The processes exist, and a launcher would be refused in a notebook."""
+        """Do nothing: the processes exist, and a launcher would be refused in a notebook."""
 
     def setup_optimizers(self, trainer: Any) -> None:
         if not self.optimizers:
@@ -62,6 +62,7 @@ class _Idle:
 
 
 def idle_strategy(namespace: Namespace, device: object, ranks: int) -> Any:
+    """Make a single-device or DDP strategy that leaves the weights as they are."""
     strategies = namespace.root.strategies
     base = strategies.DDPStrategy if ranks > 1 else strategies.SingleDeviceStrategy
     kind = type(base.__name__, (_Idle, base), {})
@@ -69,7 +70,7 @@ def idle_strategy(namespace: Namespace, device: object, ranks: int) -> Any:
 
 
 def use_idle_optimizers(strategy: Any, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
-    """One for each of these. `schedulers` are Lightning's configurations."""
+    """Give the strategy an idle stand-in for each optimizer and scheduler. `schedulers` are Lightning's configs."""
     idle = {id(optimizer): _IdleOptimizer(optimizer) for optimizer in optimizers if optimizer.param_groups}
     strategy.optimizers = [idle.get(id(optimizer), optimizer) for optimizer in optimizers]
     strategy.lr_scheduler_configs = [

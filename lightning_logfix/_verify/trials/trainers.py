@@ -28,7 +28,10 @@ _MARK = "_is_logfix_trial"
 
 
 class _QuietRun(FixRun):
-    """Keeps its findings to itself. It has all of them, so that `verify` can name a mistake as the audit does."""
+    """A run in fix mode that reports nothing.
+
+    It keeps even silenced findings, so that `verify` can name a mistake as the audit does.
+    """
 
     def _is_silenced(self, finding: Finding) -> bool:
         return False
@@ -43,12 +46,15 @@ def _nothing(*_: object, **__: object) -> None: ...
 
 
 def is_trial(module: object) -> bool:
-    """Its hooks are running under one of these Trainers."""
+    """Tell whether the module's hooks are running under one of `verify`'s Trainers."""
     return hasattr(getattr(module, "_trainer", None), _MARK)
 
 
 class TrialTrainers:
-    """It changes attributes of the module and the datamodule, as their hooks do. The caller puts them back."""
+    """Makes a throwaway Trainer for each trial run, and runs the module's hooks under it.
+
+    It changes attributes of the module and the datamodule, as their hooks do. The caller puts them back.
+    """
 
     def __init__(self, subject: Subject, folder: Path) -> None:
         self._subject, self._folder, self._lightning = subject, folder, subject.namespace.root
@@ -61,13 +67,13 @@ class TrialTrainers:
         self.foreign = (self._lightning.Trainer, self._lightning.loggers.Logger, self._lightning.LightningDataModule)
 
     def training_state(self) -> list[object]:
-        """What a hook can reach through `optimizers()` and `lr_schedulers()`."""
+        """Return what a hook can reach through `optimizers()` and `lr_schedulers()`."""
         trainer = self._subject.trainer
         return [] if trainer is None else [*trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs)]
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
-        """The hooks that build the model and the data run once, as they may be slow, or draw new weights."""
+        """Run the hooks that build the model and the data: only once, as they may be slow, or draw new weights."""
         subject = self._subject
         teardowns = [] if subject.is_set_up else [owner.teardown for owner in self._owners]
         self.skip(*_AFTER_A_RUN, "configure_callbacks", *_AROUND_A_RUN[1:] * (subject.trainer is not None))
@@ -92,12 +98,12 @@ class TrialTrainers:
                 teardown("fit" if subject.training else subject.stage)
 
     def prepare(self, callback: object) -> None:
-        """Leave it only the hooks of a loop, and those that set it up if no Trainer has."""
+        """Turn off a callback's hooks that end a run, and also those that set it up if a Trainer has called them."""
         is_set_up = any(callback is known for known in getattr(self._subject.trainer, "callbacks", ()))
         vars(callback).update(dict.fromkeys((*_AFTER_A_RUN, *_AROUND_A_RUN * is_set_up), _nothing))
 
     def call(self, hooks: Iterable[str], callbacks: Sequence[object], of_module: bool) -> None:
-        """Outside a loop. What they log is dropped."""
+        """Call these hooks of the callbacks, and with `of_module` the module's, outside a loop. Nothing is logged."""
         trainer, module = self._trainer(), self._subject.module
         trainer.strategy.connect(module)
         module.trainer, trainer.datamodule = trainer, self._subject.datamodule
@@ -114,10 +120,11 @@ class TrialTrainers:
                     getattr(module, hook)()
 
     def overrides(self, hook: str) -> bool:
-        """The module or a callback that takes part has it."""
+        """Tell whether the module, or a callback that takes part, overrides this hook."""
         return any(self._overrides(hook, owner) for owner in (self._subject.module, *self.callbacks))
 
     def skip(self, *hooks: str) -> None:
+        """Turn these hooks of the module and the datamodule off."""
         for owner in self._owners:
             for hook in hooks:
                 parent = self._lightning.LightningModule if owner is self._subject.module else None
@@ -125,7 +132,7 @@ class TrialTrainers:
                     vars(owner)[hook] = _nothing
 
     def share(self, indices: list[object], rank: int, ranks: int) -> Iterable[object]:
-        """A rank's samples, by the sampler that Lightning would put in."""
+        """Return a sampler for one rank's samples: the one that Lightning would put in."""
         wrapper = self._subject.namespace.module("trainer.connectors.data_connector").DistributedSamplerWrapper
         return wrapper(indices, num_replicas=ranks, rank=rank, shuffle=False)
 
@@ -137,7 +144,7 @@ class TrialTrainers:
         inference_mode: bool,
         ranks: int = 1,
     ) -> list[Finding]:
-        """One epoch in fix mode, and what the audit finds in it. Several ranks need their process group."""
+        """Run one epoch in fix mode, and return what the audit finds in it. Several ranks need their process group."""
         subject, runs = self._subject, []
 
         def setup(callback: object, trainer: Any, *_: object, **__: object) -> None:

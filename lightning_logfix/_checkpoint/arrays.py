@@ -1,4 +1,4 @@
-"""Brings what a Metric keeps into types that load with `weights_only=True`, and back."""
+"""Converts a Metric's state into types that load with `weights_only=True`, and back."""
 
 import sys
 from importlib import import_module
@@ -12,7 +12,10 @@ _ENTRIES = "logfix_numpy_entries"  # for strings and objects, which no tensor ho
 
 
 def to_plain(value: Any) -> Any:
-    """Raises TypeError for anything but tensors, NumPy's numbers and arrays, and Python's plain data."""
+    """Replace the NumPy arrays and numbers in a value with tensors and plain Python data.
+
+    Raises TypeError for anything but tensors, NumPy's numbers and arrays, and Python's plain data.
+    """
     kind, numpy = type(value), sys.modules.get("numpy")
     if kind in (Tensor, bool, int, float, str, type(None)):
         return value
@@ -29,6 +32,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
+    """Undo `to_plain`."""
     if isinstance(value, list | tuple):
         return type(value)(map(from_plain, value))
     if not isinstance(value, dict):

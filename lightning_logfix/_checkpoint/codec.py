@@ -14,7 +14,7 @@ _WAY_OUT = "To resume without it, delete checkpoint['callbacks']['LogFix']; the 
 
 
 class Encoder:
-    """For one callback, whose saves have most of their history in common."""
+    """Encodes one callback's state at each save, reusing the history that earlier saves have encoded."""
 
     def __init__(self) -> None:
         self._history = v2.HistoryText()
@@ -25,6 +25,7 @@ class Encoder:
 
 
 def decode(stored: object) -> SavedState:
+    """Read the stored state of any version so far. Raises `LogFixError` if it is damaged, or from a newer release."""
     content = dict(stored) if isinstance(stored, Mapping) else {}
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:

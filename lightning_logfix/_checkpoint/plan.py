@@ -1,6 +1,6 @@
-"""Decides what a resume does with the saved progress. A pure function of that and of where Lightning goes on.
+"""Decides what a resume does with the saved progress, from that and from where Lightning resumes.
 
-That differs by release and by the hook that saved: the same batch again, the next one, a validation,
+That place differs by release and by the hook that saved: the same batch again, the next one, a validation,
 the epoch's end, or the next epoch without this one's end.
 """
 
@@ -24,7 +24,7 @@ _LOST = "the checkpoint was saved before the batch had ended, or could not hold 
 
 
 class ResumePoint(NamedTuple):
-    """Where Lightning goes on."""
+    """Where Lightning resumes, and on which rank."""
 
     epoch: int
     batch_idx: int | None  # None at a validation, or at the epoch's end
@@ -57,7 +57,7 @@ class ResumePlan:
 
 
 def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) -> ResumePlan | None:
-    """None if it is too early to tell: some releases run a closed epoch's end again."""
+    """Return this rank's plan, or None if it is too early to tell: some releases run a closed epoch's end again."""
     if saved.closed and at.batch_idx is None:
         return None
     continues = bool(at.batch_idx) if saved.closed else at.epoch == saved.epoch
@@ -100,7 +100,7 @@ def plan_resume(saved: Progress, at: ResumePoint, skip_nonfinite: bool = False) 
 
 
 def _steps(by_rank: list[list[StepValue]], keys: dict[str, Key], skip: bool) -> list[StepValue]:
-    """The first rank's step values, with the synced ones of the others merged in."""
+    """Return the first rank's step values, with the synced ones of the others merged in."""
     same: dict[tuple[str, int], list[StepValue]] = {}
     for order, points in enumerate(by_rank):
         for point in points:

@@ -17,7 +17,7 @@ SavedResult = tuple[str, list[str | int], MetricState]  # the Metric's path, the
 
 @dataclass(frozen=True)
 class RankSums:
-    """One rank's totals and Metric states, over the batches that a resume does not owe."""
+    """One rank's totals and Metric states, over the batches that a resume does not have to train again."""
 
     totals: dict[str, tuple[str, Total]] = field(default_factory=dict)  # by key id, with the reduction's name
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)  # not yet reported
@@ -33,7 +33,7 @@ class RankSums:
 
 @dataclass(frozen=True)
 class RankSteps:
-    """One rank's step values that no write has taken."""
+    """One rank's step values that have not been written to the loggers yet."""
 
     unwritten: list[StepValue] = field(default_factory=list)
     open: list[StepValue] = field(default_factory=list)  # the micro-batches of an unfinished step
@@ -50,7 +50,7 @@ class Published:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a fit had come."""
+    """How far a fit had come at a checkpoint, and what it had logged in the current epoch."""
 
     epoch: int
     batches: int  # that the sums cover
@@ -73,7 +73,10 @@ class Progress:
     replicas: list[int] = field(default_factory=list)  # each rank's data-parallel rank
 
     def mesh(self, now: Mesh) -> Mesh:
-        """That of the run that saved it. If it is not stored, the same number of ranks is taken for the same mesh."""
+        """Return the mesh of the run that saved this.
+
+        If none is stored, the same number of ranks is taken to mean the same mesh.
+        """
         if self.replicas:
             return Mesh(tuple(self.replicas))
         ranks = max(len(self.sums), len(self.steps), len(self.counters))
@@ -82,7 +85,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Logs:
-    """What the loggers' folders held."""
+    """What the loggers' folders held when the checkpoint was saved."""
 
     marks: list[list[int]] = field(default_factory=list)  # the checkpoint's place in each CSV file
     users_hp_metric: bool | None = None  # whether the user logs `hp_metric`, if that is known

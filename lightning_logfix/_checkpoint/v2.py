@@ -1,4 +1,7 @@
-"""The stored state since version 2, as docs/formats.md describes it. What version 3 has added has defaults."""
+"""Encodes and decodes the stored state since version 2, as docs/formats.md describes it.
+
+The fields that version 3 added have defaults.
+"""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -15,7 +18,10 @@ from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
 
 
 def points_text(points: Iterable[Sequence[float]]) -> str:
-    """One string a key is saved as fast as it is copied. A list for each point would slow each save of a long run."""
+    """Encode a key's history as one string.
+
+    A string is saved as fast as it is copied, where a list for each point would slow each save of a long run.
+    """
     return "".join(
         f"{epoch:d},{step:d},{value if type(value) is int else float(value)!r};" for epoch, step, value in points
     )
@@ -27,7 +33,7 @@ def _points(text: str) -> list[HistoryPoint]:
 
 
 class HistoryText:
-    """Keeps the text of the points that earlier saves have covered."""
+    """Encodes the history as text, reusing the text of the points that earlier saves have covered."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[list[HistoryPoint], str]] = {}

@@ -1,1 +1,1 @@
-"""Orders the work of a run. It is driven by loop events, and knows no Trainer."""
+"""Follows a run's loops, and decides when logged values are reduced, written and saved. It never sees the Trainer."""

@@ -1,4 +1,4 @@
-"""Audit mode's stages. They work out this rank's values beside stock, and only tell the audit."""
+"""Audit mode's stages. They compute this rank's values alongside stock Lightning, and only report them to the audit."""
 
 from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.epoch_state import Phase
@@ -29,7 +29,7 @@ def _report_stocks_numbers(stage: Stage, epoch: int, step: int, replace: bool) -
 
 
 class ObservedTraining(TrainingStage):
-    """Reports what fix mode would write, wherever stock writes."""
+    """Audit mode's training stage: reports what fix mode would write, whenever stock Lightning writes."""
 
     def wanted_steps(self) -> Wanted | None:
         return None if self.loop.log_every_n_steps() == 0 else lambda key: True
@@ -65,7 +65,7 @@ class ObservedTraining(TrainingStage):
 
 
 class ObservedEvaluation(EvaluationStage):
-    """Reports this rank's totals beside stock's epoch values."""
+    """Audit mode's evaluation stage: reports this rank's totals next to stock Lightning's epoch values."""
 
     def end_step(self) -> None:
         self.steps.seal()

@@ -12,7 +12,10 @@ E = TypeVar("E", bound=EvaluationStage, covariant=True)
 
 
 class Engine(Generic[T, E]):
-    """One `fit`, `validate` or `test`. The loop's events for a batch or an epoch go to `active`."""
+    """Switches between the training and evaluation stages of one `fit`, `validate` or `test`.
+
+    The loop's events for a batch or an epoch go to `active`.
+    """
 
     def __init__(self, training: T, evaluation: E) -> None:
         self.training, self.evaluation = training, evaluation

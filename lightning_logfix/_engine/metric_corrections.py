@@ -1,4 +1,4 @@
-"""Fix mode: gives a stage's batches their weights, and its Metrics their own results."""
+"""Fix mode: weighs a stage's batches by their samples, and corrects the epoch values that come from Metrics."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,21 +41,24 @@ _UNCHECKED = "its Metric leaves the sanity check out"
 
 @dataclass(frozen=True)
 class RankCorrections:
-    """One rank's part of an exchange."""
+    """What one rank tells the others: the keys that can get their Metric's own result, and what it has corrected."""
 
     offers: dict[str, RankResult] = field(default_factory=dict)
     changes: dict[tuple[str, Kind], str] = field(default_factory=dict)  # only some ranks may have a short batch
 
 
 class _Computed(NamedTuple):
-    """A logged result of `compute()`. The source has a state if the key is to get that one's result."""
+    """A logged value that a Metric's `compute()` has returned.
+
+    If `source` has a state, the key gets that state's result instead.
+    """
 
     source: Source
     needs_reset: bool  # or training's data may be meant to be in it
 
 
 class RunMetrics:
-    """What both stages know of the Metrics."""
+    """What the training and evaluation stages both know about the run's Metrics."""
 
     def __init__(self, calls: MetricCalls, mesh: Mesh) -> None:
         self.calls, self.sharing, self.copies = calls, SharedMetrics(calls), MetricCopies(mesh)
@@ -64,7 +67,10 @@ class RunMetrics:
 
 
 class MetricCorrections:
-    """The stage tells it of its batches and calls. `Publisher.finalize` asks it for the numbers."""
+    """Corrects one stage's batch weights and Metric results.
+
+    The stage tells it of each batch and `self.log` call. `Publisher.finalize` asks it for the corrected numbers.
+    """
 
     def __init__(self, stage: Stage, outputs: Outputs, run: RunMetrics) -> None:
         self._stage, self.run, self._calls, self.is_on = stage, run, run.calls, stage.options.mends
@@ -79,12 +85,13 @@ class MetricCorrections:
         self.made: set[tuple[str, Kind]] = set()  # this epoch's mends by key, also those that moved no number
 
     def find_metrics(self) -> list[Metric]:
+        """Return the module's Metrics and start watching their calls. Empty if corrections are off."""
         self._calls.watch(found := list(self._control.all_metrics().values()) if self.is_on else [])
         self._stage.capture.watches_metrics |= bool(found)  # never unset, which would compile again
         return found
 
     def start_batches(self, loader: int | None, index: int) -> None:
-        """Of a training epoch, or of one dataloader."""
+        """Look up the batch sizes of a training epoch, or of one evaluation dataloader."""
         self.sizes = self._control.batch_sizes(self._stage.training, loader, index) if self.is_on else None
 
     def start_batch(self) -> None:
@@ -95,7 +102,7 @@ class MetricCorrections:
         self._calls.in_batch, self._calls.between_batches = True, False
 
     def follows(self, key: Key, value: object, original: object) -> bool:
-        """Whether each of the key's calls has to come here."""
+        """Note a logged value that may be a Metric's batch result. True if the key's later calls must come here too."""
         if not (key.on_epoch and key.reduction == "mean" and key.group is None and self._calls.in_batch):
             return False
         if self.sizes is not None and self.sizes.one_by_one:  # the mean over the samples may be meant
@@ -103,7 +110,7 @@ class MetricCorrections:
         return self.results.add_call(key, value, original, self._stage.phase is Phase.BATCH)
 
     def commit_batch(self) -> None:
-        """A checkpoint may ask for this ahead of the batch's end."""
+        """Add the current batch's Metric calls to the epoch. A checkpoint may ask for this before the batch ends."""
         calls, stage, sizes = self._calls, self._stage, self.sizes
         if stage.phase is Phase.BATCH and sizes is not None:
             if sizes.has_mended:
@@ -126,7 +133,7 @@ class MetricCorrections:
             calls.clear()
 
     def take_back_batch(self) -> None:
-        """The one that has just ended will run again."""
+        """Forget the batch that has just ended, because it will run again."""
         self.results.drop_batch()
         if self.sizes is not None:
             self.sizes.index -= 1
@@ -142,7 +149,7 @@ class MetricCorrections:
             self.weigh_means(map(id, metric_state.parts(metric).values()))
 
     def adopt(self, key: Key, metric: Metric) -> None:
-        """Other ranks have logged it, and their weights must be in the same unit as this one's."""
+        """Treat a Metric that only other ranks have logged as logged here, so that all weigh it in the same unit."""
         self.metric_logged(key, metric)
         self.weigh_means()
 
@@ -152,13 +159,19 @@ class MetricCorrections:
         self.run.sharing.per_epoch.update(parts)
 
     def weigh_means(self, metrics: Iterable[int] | None = None, always: bool = False) -> None:
-        """Of these Metrics, or of all. In training only of the logged ones, as another may steer it."""
+        """Weigh these `MeanMetric`s (by id), or all, by their batches' samples.
+
+        In training, "all" means only the logged ones, since another may steer the training.
+        """
         if metrics is None:
             metrics = self.run.logged if self._stage.training else self.means.known()
         self.means.apply(metrics, always or self._exchange.size > 1)
 
     def hook_value_logged(self, key: Key, value: object) -> None:
-        """If it is what a Metric's `compute()` has returned, it may lack a mend that could not be made in time."""
+        """Note whether a value from an epoch-level hook is what a Metric's `compute()` has returned.
+
+        Such a value may lack a correction that could not be made in time.
+        """
         if self.run.sharing.is_checked_record(value):
             self._mended[key.id, "sanity"] = _UNCHECKED
         found = self._sources.source_of(value) if key.reduction in ("mean", "min", "max", "last") else None
@@ -177,7 +190,7 @@ class MetricCorrections:
         return {key_id: computed for key_id, computed in self._computed.items() if computed is not None}
 
     def own_part(self) -> RankCorrections:
-        """The stage's batches, or its hooks, are over."""
+        """Return this rank's corrections to send to the others, once the stage's batches or hooks are over."""
         stage, sharing = self._stage, self.run.sharing
         self.weigh_means()
         self._offered = {} if stage.at.sanity else self.results.whole()
@@ -208,7 +221,7 @@ class MetricCorrections:
         return RankCorrections(rank_results_of(fresh, stage.keys.__getitem__), changes)
 
     def mended(self, numbers: Mapping[Key, Number], by_rank: Sequence[RankCorrections]) -> dict[Key, Number]:
-        """The numbers, with each Metric's own result in its place. It may start a collective."""
+        """Return the numbers with each Metric's own result in place of the logged value. May start a collective."""
         stage, mended = self._stage, dict(numbers)
         for (key_id, kind), reason in {slot: why for part in by_rank for slot, why in part.changes.items()}.items():
             self.made.add((key_id, kind))
@@ -226,7 +239,7 @@ class MetricCorrections:
         return mended
 
     def note_copies(self) -> None:
-        """List the keys whose Metric has left out a rank with the same batches."""
+        """Report the keys whose Metric has left out a rank that had the same batches as another."""
         stage, left_out = self._stage, self.run.copies.left_out
         if left_out and not stage.at.sanity:
             uses = [(key, metric) for key, metric, _ in stage.metrics.in_epoch()]
@@ -243,7 +256,10 @@ class MetricCorrections:
         return "weight", _BY_SAMPLES
 
     def end_epoch(self) -> None:
-        """The hooks are over. A Metric whose result they have logged, and which they have reset, serves one epoch."""
+        """Clear the epoch's records, after its hooks.
+
+        A Metric that the hooks have computed, logged and reset is from now on known to cover one epoch at a time.
+        """
         by_rank = self._stage.epoch.rank_totals.values()
         for key_id, (source, _) in self._computed_keys().items():
             # All ranks must treat it alike, since it syncs.
@@ -255,7 +271,7 @@ class MetricCorrections:
         self._computed, self._offered, self._mended, self.made = {}, {}, {}, set()
 
     def _note_unlogged_means(self) -> None:
-        """List each weighed `MeanMetric` that no key holds, as a key may have been derived from it."""
+        """Report each reweighted `MeanMetric` that no key holds, as a key may have been derived from it."""
         stage = self._stage
         held = [*stage.metrics.objects(), *(found.source.metric for found in self._computed_keys().values())]
         unlogged = set(self.means.known()) - set(map(id, metric_state.holders(held)))
@@ -265,7 +281,7 @@ class MetricCorrections:
                     self._stage.audit.emit(Changed(f"self.{path}", "weight", _BY_SAMPLES))
 
     def saved_results(self) -> tuple[dict[str, SavedResult], list[str]]:
-        """For a checkpoint, and the keys whose state it cannot hold."""
+        """Return, for a checkpoint, the states behind the Metrics' own results, and the keys it cannot hold."""
         saved, unsaved, states = {}, [], {}
         sources = self.results.whole()
         paths = {id(metric): path for path, metric in self._control.all_metrics().items()} if sources else {}
@@ -279,13 +295,14 @@ class MetricCorrections:
         return saved, unsaved
 
     def saved_records(self) -> best_so_far.Records:
+        """Return the best-so-far values, such as a `MaxMetric`'s, for a checkpoint."""
         return best_so_far.records_of(self._control.all_metrics(), self.run.sharing.per_epoch)
 
     def load_records(self, saved: best_so_far.Records) -> None:
         self.run.resumed = best_so_far.put_back(saved, self._control.all_metrics())
 
     def load_results(self, saved: Mapping[str, list[SavedResult]], partial: set[str]) -> None:
-        """`saved` has the parts of the ranks that this one goes on for."""
+        """Restore the states from `saved_results`. `saved` has the parts of the ranks that this one takes over."""
         self.results.partial |= partial
         metrics = self._control.all_metrics() if saved else {}
         for key_id, parts in saved.items():

@@ -1,1 +1,1 @@
-"""torchmetrics objects: which were logged, their state, and their results."""
+"""Handles torchmetrics objects: which were logged, their state, and their results."""

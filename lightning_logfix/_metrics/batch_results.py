@@ -1,4 +1,4 @@
-"""Gives a Metric's own result to a key under which plain values of that Metric were logged.
+"""Gives a key its Metric's result over the epoch, where the Metric's batch results were logged as plain values.
 
 The mean of each batch's F1 is not the F1 of the data. So the batches' states are merged beside the Metric, which
 stays as it is, and their result takes the place of the mean. The mean is still kept, for when that cannot be done.
@@ -47,7 +47,7 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True)
 class RankResult:
-    """What the ranks tell each other of a key."""
+    """What one rank tells the others about a key that can get its Metric's own result."""
 
     state: str  # the first key that has the same state
     over_ranks: bool
@@ -63,7 +63,7 @@ def _tensors(result: object, way: Entry = ()) -> Iterator[tuple[Entry, Tensor]]:
 
 
 def entry_in(result: object, value: object) -> Entry | None:
-    """Where the value is in a result, as that very object or as a view of its memory."""
+    """Find a value in a Metric's result, as that very object or as a view of its memory. None if it is not there."""
     if type(value) is not Tensor:
         return None
     for way, tensor in _tensors(result):
@@ -84,12 +84,13 @@ def _number_at(result: Any, entry: Entry) -> Tensor:
 
 
 def _is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
-    """Whether the user has changed a result in place, as with `f1 *= 100`."""
+    """Tell whether the user has changed a result in place, as with `f1 *= 100`."""
     logged, returned = value.detach().reshape(()), _number_at(copy, entry)
     return (logged < returned) | (logged > returned)
 
 
 def memory_of(tensor: Tensor) -> int:
+    """Return a number that identifies the tensor's storage, or the tensor itself on a device without pointers."""
     return tensor.untyped_storage().data_ptr() if tensor.device.type in _WITH_POINTERS else id(tensor)
 
 
@@ -101,7 +102,7 @@ class ComputedResults:
         self._by_memory: dict[int, tuple[Metric, object, object]] = {}
 
     def source_of(self, value: object) -> Source | None:
-        """Reads the device."""
+        """Return the Metric and entry that a value came from, or None if unknown or changed since. Reads the device."""
         computed, self._calls.computed = self._calls.computed, []
         for found in computed:
             for _, tensor in _tensors(found[1]):
@@ -116,7 +117,7 @@ class ComputedResults:
 
 
 class OwnResults:
-    """One stage's keys of that kind."""
+    """Tracks one stage's keys that log a Metric's batch results, and merges the batches' states for each."""
 
     def __init__(self, calls: MetricCalls) -> None:
         self._calls = calls
@@ -130,7 +131,10 @@ class OwnResults:
         self._looked_at = 0
 
     def add_call(self, key: Key, value: object, original: object, counts: bool) -> bool:
-        """False unless all of the key's values so far were a Metric's for one batch. `value` may be a copy."""
+        """Note a logged value, and tell whether all of the key's values so far were one Metric's batch results.
+
+        `value` may be a copy of `original`.
+        """
         found = None if key.id in self.plain else self._find(original)
         source = self.sources.get(key.id)
         if found is None or (source and (source.metric is not found[1][0] or source.entry != found[0])):
@@ -148,7 +152,7 @@ class OwnResults:
         return True
 
     def take_over(self, key_id: str, source: Source) -> None:
-        """Go on from a checkpoint's state."""
+        """Continue a key from a checkpoint's state."""
         self.sources[key_id] = source
         self._several.add(key_id)
 
@@ -181,7 +185,7 @@ class OwnResults:
                 _warn_of_mean(key, error)
 
     def whole(self) -> dict[str, Source]:
-        """The keys whose state stands for all that was logged. Reads the device."""
+        """Return the keys whose merged state covers all that was logged under them. Reads the device."""
         ids = [i for i, source in self.sources.items() if source.state is not None and i not in self.partial]
         # One value a batch may be the batch's mean, and the key's own weights are then right.
         ids = [i for i in ids if i in self._several or not is_plain_mean(self.sources[i].metric)]
@@ -194,7 +198,11 @@ class OwnResults:
 
 
 def _is_a_score(result: BatchResult) -> bool:
-    """An aggregation only passes a value through. Retrieval indexes often start anew in each batch."""
+    """Tell whether the Metric's result over all the data should replace the mean of such batch results.
+
+    Not for an aggregation, which only passes a value through, nor for retrieval, whose indexes often start anew in each
+    batch.
+    """
     metric, unweighted_value = result[0], result[4]
     if is_plain_mean(metric):
         return not isinstance(unweighted_value, int | float) and getattr(unweighted_value, "ndim", 1) > 0
@@ -217,6 +225,7 @@ def _warn_of_mean(key: Key, error: Exception) -> None:
 
 
 def rank_results_of(sources: Mapping[str, Source], keys: Callable[[str], Key]) -> dict[str, RankResult]:
+    """Describe these keys for the other ranks, without their states."""
     first: dict[int, str] = {}
     return {
         i: RankResult(
@@ -234,7 +243,9 @@ def own_numbers(
     keys: Callable[[str], Key],
     copies: MetricCopies,
 ) -> dict[Key, float]:
-    """The results, over all ranks where a key covers them. Each rank has its offers and the keys that it has logged.
+    """Compute each key's Metric result, over all ranks where the key covers them.
+
+    `offers` and `logged` have, by rank, the keys that it has a state for and those that it has logged.
 
     All ranks decide from the same offers, so they start the same collectives, whatever a Metric does.
     """
@@ -279,5 +290,5 @@ def _result(metric: Metric, states: list[MetricState]) -> object:
 
 
 def is_same(number: float, other: float) -> bool:
-    """But for rounding in float32."""
+    """Tell whether two numbers are equal but for rounding in float32. NaN equals NaN."""
     return math.isclose(number, other, rel_tol=1e-6) or (math.isnan(number) and math.isnan(other))

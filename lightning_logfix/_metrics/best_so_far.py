@@ -17,7 +17,10 @@ Records = dict[str, dict[str, float]]  # by the Metric's path: its "result", or 
 
 
 def records_of(metrics: Mapping[str, Metric], per_epoch: Container[int]) -> Records:
-    """Only what `compute` has returned. That covers all ranks, so one rank's checkpoint is enough."""
+    """Return each best-so-far's value, for a checkpoint.
+
+    It takes only what `compute` has returned. That covers all ranks, so one rank's checkpoint is enough.
+    """
     records = {}
     for path, metric in metrics.items():
         found = metric_state.extras(metric)[""]
@@ -30,7 +33,7 @@ def records_of(metrics: Mapping[str, Metric], per_epoch: Container[int]) -> Reco
 
 
 def put_back(records: Records, metrics: Mapping[str, Metric]) -> set[int]:
-    """Returns the ids of the Metrics that are still there to take them."""
+    """Restore the records, and return the ids of the Metrics that were still there to take them."""
     taken = set()
     for path in records.keys() & metrics.keys():
         metric, numbers = metrics[path], records[path]
@@ -45,13 +48,13 @@ def put_back(records: Records, metrics: Mapping[str, Metric]) -> set[int]:
 
 
 class TrackerSteps:
-    """Notes the steps that each `MetricTracker` among these modules has."""
+    """Remembers the steps of each `MetricTracker` among these modules, so that the sanity check's can be removed."""
 
     def __init__(self, modules: Iterable[Module]) -> None:
         self._before = [(m, dict(m._modules), m._increment_called) for m in modules if isinstance(m, MetricTracker)]
 
     def take_back(self) -> None:
-        """Remove the steps that they have got since."""
+        """Remove the steps that the trackers have gained since this object was made."""
         while self._before:
             tracker, steps, was_started = self._before.pop()
             vars(tracker).update(_modules=steps, _increment_called=was_started)

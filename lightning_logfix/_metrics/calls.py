@@ -34,7 +34,7 @@ class MetricCalls:
         self.undo = ExitStack()
 
     def watch(self, metrics: Iterable[Metric]) -> None:
-        """Until `close`."""
+        """Record these Metrics' calls, until `close`."""
         for metric in metrics:
             if id(metric) not in self._computes and "compute" in vars(metric):
                 self._computes[id(metric)] = compute = _Compute(self, metric)
@@ -49,12 +49,12 @@ class MetricCalls:
         self.undo.close()
 
     def before_empty_read(self, metric: Metric, action: Callable[[], None] | None) -> None:
-        """`action` runs if the Metric is computed while it has no data."""
+        """Run `action` whenever the Metric is about to be computed while it has no data. None removes it."""
         if (compute := self._computes.get(id(metric))) is not None:
             compute.before_empty_read = action
 
     def reads(self, metric: Metric) -> int:
-        """How often its result has been asked for outside a batch."""
+        """Return how often the Metric's `compute` has been called outside a batch."""
         return compute.reads if (compute := self._computes.get(id(metric))) is not None else 0
 
     def clear(self) -> None:
@@ -124,7 +124,7 @@ class _MeanUpdate(_Update):
 
 
 def _kept(state: object, can_merge: bool) -> object:
-    """`forward` goes on to replace a tensor, and may empty a list.
+    """Copy a batch's state as far as needed to keep it. `forward` goes on to replace a tensor, and may empty a list.
 
     Where it does not merge the batch's states, `compute` is free to change them in place, as torchmetrics 0.11's
     `PearsonCorrCoef` does.
@@ -135,7 +135,7 @@ def _kept(state: object, can_merge: bool) -> object:
 
 
 def _copied(value: Any) -> Any:
-    """The caller may go on to change its tensors in place."""
+    """Copy the tensors in a value, since the caller may go on to change them in place."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if type(value) is list or type(value) is tuple:
@@ -144,7 +144,10 @@ def _copied(value: Any) -> Any:
 
 
 def caches_result(metric: Metric) -> bool:
-    """A wrapper such as `RunningMean` does not, nor does arithmetic on Metrics."""
+    """Tell whether the Metric caches what `compute` returns.
+
+    A wrapper such as `RunningMean` does not, nor does arithmetic on Metrics.
+    """
     compute = vars(metric).get("compute")
     while isinstance(compute, StandIn):
         compute = compute.method
@@ -152,7 +155,7 @@ def caches_result(metric: Metric) -> bool:
 
 
 def last_result(metric: Metric) -> object:
-    """What `compute` last returned, unless it ran inside `forward`, for one batch."""
+    """Return what `compute` last returned, unless it ran inside `forward`, for one batch."""
     if not isinstance(compute := vars(metric).get("compute"), _Compute) or compute.caches:
         return metric_state.cached_result(metric)
     return None if compute.result is metric_state.step_value(metric) else compute.result

@@ -1,4 +1,4 @@
-"""The compute groups of a `MetricCollection`: only the first Metric of each is updated, and the rest get its state."""
+"""Inspects a `MetricCollection`'s compute groups, where only the first Metric is updated and the rest get its state."""
 
 import copy
 from contextlib import ExitStack
@@ -28,7 +28,7 @@ class Follower(NamedTuple):
 
 
 def collections(root: object) -> dict[str, MetricCollection]:
-    """By path, those that may form groups."""
+    """Return the `MetricCollection`s in a module that may form compute groups, by path."""
     found = metric_state.modules(root).items() if isinstance(root, Module) else ()
     return {path: c for path, c in found if isinstance(c, MetricCollection) and c._enable_compute_groups}
 
@@ -38,6 +38,7 @@ def has_formed_groups(collection: MetricCollection) -> bool:
 
 
 def followers(collection: MetricCollection) -> list[Follower]:
+    """Return the Metrics that get their group leader's state, although their settings or `update` differ."""
     found, members = [], collection._modules
     for first, *others in collection._groups.values():
         for name in others:
@@ -50,7 +51,7 @@ def followers(collection: MetricCollection) -> list[Follower]:
 
 
 def _settings(metric: Metric) -> set[str]:
-    """The names of the plain attributes that may change what `update` does."""
+    """Return the names of the plain attributes that may change what `update` does."""
     own = {name: value for name, value in (vars(metric) | metric._buffers).items() if name not in metric._defaults}
     plain = {name for name, value in own.items() if isinstance(value, (*_PLAIN, Tensor)) and not name.startswith("_")}
     return plain - _IDLE_SETTINGS
@@ -64,19 +65,22 @@ def _is_same(first: object, second: object) -> bool:
 
 
 def have_equal_states(first: Metric, second: Metric) -> bool:
-    """Reads the device."""
+    """Tell whether two Metrics hold the same state. Reads the device."""
     pairs = [(getattr(first, name), getattr(second, name)) for name in first._defaults]
     lists = [(a, b) if isinstance(a, list) and isinstance(b, list) else ([a], [b]) for a, b in pairs]
     return all(len(a) == len(b) and all(map(_is_same, a, b)) for a, b in lists)
 
 
 def has_leaders_state(follower: Follower) -> bool:
-    """It has not, where the collection is called: `forward` reaches each Metric."""
+    """Tell whether a follower's state equals its leader's.
+
+    It need not where the collection is called, because `forward` reaches each Metric.
+    """
     return have_equal_states(follower.metric, follower.leader)
 
 
 def can_copy(metric: Metric) -> bool:
-    """One more `update` is known to draw no random number, run no network and start no collective."""
+    """Tell whether a copy is safe to update: it is known to draw no random number, run no network and never sync."""
     module = type(metric).update.__module__
     return module.startswith(("torchmetrics.classification", "torchmetrics.regression", "torchmetrics.aggregation"))
 
@@ -102,5 +106,5 @@ class ParallelCopy(StandIn):
 
 
 def _copied(argument: object) -> object:
-    """Some Metrics write into their inputs."""
+    """Copy a tensor argument, since some Metrics write into their inputs."""
     return argument.detach().clone() if isinstance(argument, Tensor) else argument

@@ -37,10 +37,14 @@ class Entry:
     filled: bool | None = None  # in an evaluation, whether this key's batches have updated the Metric
 
     def keep_state(self) -> None:
+        """Copy the Metric's state, in case it is reset before its result is computed."""
         self.at_call = metric_state.snapshot(self.metric), Mark(self.metric)
 
     def was_reset_early(self) -> bool:
-        """More updates than at the call are a later addition, which stock would include too."""
+        """Tell whether the Metric was reset after `keep_state`, and if so hold the kept state for `compute`.
+
+        More updates than at that call are a later addition, which stock Lightning would include too.
+        """
         if self.at_call is None or not self.stale:
             return False
         state, mark = self.at_call
@@ -58,7 +62,10 @@ class Entry:
 
 
 class LoggedMetrics:
-    """The entries by key id. As in stock, a Metric that was logged once stays, and is reset at each epoch's end."""
+    """One stage's logged Metrics, by key id.
+
+    As in stock Lightning, a Metric that was logged once stays, and is reset at each epoch's end.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
@@ -72,14 +79,14 @@ class LoggedMetrics:
         return entry
 
     def score(self, key: Key, device: torch.device) -> EpochScore:
-        """The Metric of a key that is logged with `over_epoch`."""
+        """Return the Metric of a key that is logged with `over_epoch`, or a new one if it has none."""
         known = self.entries[key.id].metric if key.id in self.entries else None
         score = known if isinstance(known, EpochScore) else EpochScore(key, device)
         score.key = key  # in place of one from a checkpoint or another rank
         return score
 
     def scores(self) -> dict[str, EpochScore]:
-        """Those that this epoch has logged, by key id."""
+        """Return the `over_epoch` Metrics that this epoch has logged, by key id."""
         return {i: e.metric for i, e in self.entries.items() if e.in_epoch and isinstance(e.metric, EpochScore)}
 
     def objects(self) -> list[Metric]:
@@ -95,14 +102,17 @@ class LoggedMetrics:
                 entry.held = metric_state.snapshot(entry.metric)
 
     def note_filled(self, loader: int | None, filled: set[int]) -> None:
-        """A dataloader has ended, and its batches have updated the Metrics with these ids."""
+        """Note which entries a finished dataloader has fed. `filled` has the ids of the Metrics that it updated."""
         for entry in self.entries.values():
             if entry.stale and entry.key.per_batch and entry.key.loader in (None, loader) and not entry.filled:
                 holders = map(id, metric_state.holders([entry.metric]))
                 entry.filled = entry.was_reset_early() or not filled.isdisjoint(holders)
 
     def due(self, batches_only: bool) -> dict[str, Status]:
-        """Those whose result is to be computed. `batches_only`: one dataloader has ended, and more may follow."""
+        """Return the status of each Metric whose result is to be computed, by key id.
+
+        `batches_only` means that one dataloader has ended, and more may follow.
+        """
 
         def is_whole(key: Key) -> bool:
             return key.per_batch and (key.metric != OVER_EPOCH or key.loader is not None)

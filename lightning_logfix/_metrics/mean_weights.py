@@ -13,6 +13,7 @@ from lightning_logfix._model.values import MetricState
 
 
 def is_plain_mean(metric: Metric) -> bool:
+    """Tell whether it is a `MeanMetric` whose `update` and `compute` are not overridden."""
     return type(metric).update is MeanMetric.update and type(metric).compute is MeanMetric.compute
 
 
@@ -21,7 +22,7 @@ def _names(metric: Metric) -> tuple[str, str]:
 
 
 def sum_of_values(metric: Metric) -> Tensor:
-    """The Metric's own tensor, which its next `update` changes."""
+    """Return a `MeanMetric`'s running sum. It is the Metric's own tensor, which its next `update` changes."""
     return getattr(metric, _names(metric)[0])
 
 
@@ -31,7 +32,10 @@ def sum_of_weights(metric: Metric) -> Tensor:
 
 @dataclass
 class _Weights:
-    """The Metric's two sums, by samples, are `unit * sums + extra`. So a batch of the usual size costs no work."""
+    """What turns one `MeanMetric`'s two sums into sums weighed by samples: `unit * sums + extra`.
+
+    So a batch of the usual size costs no work.
+    """
 
     metric: Metric
     updates: int
@@ -42,7 +46,7 @@ class _Weights:
 
 
 class MeanWeights:
-    """One stage's record. The Metrics stay as they are until `apply`."""
+    """Tracks the batch sizes behind one stage's `MeanMetric`s. The Metrics stay as they are until `apply`."""
 
     def __init__(self) -> None:
         self._weights: dict[int, _Weights] = {}
@@ -50,7 +54,10 @@ class MeanWeights:
     def add_batch(
         self, values: Sequence[tuple[Metric, object]], batch: int, samples: int | None, usual: int | None
     ) -> None:
-        """`values` are those of `MetricCalls.means`. `usual` is the dataloader's batch size."""
+        """Note the size of a batch for each Metric that it has updated.
+
+        `values` are those of `MetricCalls.means`. `usual` is the dataloader's batch size.
+        """
         for metric, value in values:
             count, weights = metric._update_count, self._weights.pop(id(metric), None)
             if count == 1:
@@ -68,15 +75,15 @@ class MeanWeights:
             self._weights[id(metric)] = weights
 
     def known(self) -> list[int]:
-        """The ids of the Metrics that have got one value a batch."""
+        """Return the ids of the Metrics that have got one value a batch."""
         return list(self._weights)
 
     def is_uneven(self, metric: Metric) -> bool:
-        """Its batches had different sizes."""
+        """Tell whether the Metric's batches had different sizes."""
         return (weights := self._weights.get(id(metric))) is not None and weights.is_uneven
 
     def weighted(self, metric: Metric, state: MetricState | None = None) -> MetricState | None:
-        """Its state, or that one, with each batch weighed by its samples. None if that is not known."""
+        """Return the Metric's state, or `state`, with each batch weighed by its samples. None if that is not known."""
         weights, count = self._weights.get(id(metric)), state[""]["count"] if state else metric._update_count
         # A checkpoint may come between a batch's update and its end.
         if weights is None or weights.unit is None or count - weights.updates not in ((0, 1) if state else (0,)):
@@ -87,7 +94,10 @@ class MeanWeights:
         return {"": {**part, "states": dict(zip(_names(metric), (entry.clone() for entry in sums), strict=True))}}
 
     def apply(self, logged: Iterable[int], always: bool) -> None:
-        """Put the weights into the Metrics with these ids. `always`: also if they are equal, as others will join."""
+        """Put the weights into the Metrics with these ids.
+
+        With `always`, do so even if the batches were equal, because other ranks' or dataloaders' sums will join them.
+        """
         done: set[int] = set()
         for weights in [self._weights[known] for known in logged if known in self._weights]:
             metric, is_due = weights.metric, weights.extra is not None or (always and weights.unit != 1)
@@ -102,7 +112,10 @@ class MeanWeights:
                 weights.unit, weights.extra = 1, None
 
     def resume(self, metric: Metric, saved: Sequence[Sequence[float]]) -> None:
-        """The Metric has its state back. `saved` has the sums by samples of each rank that went into it, if known."""
+        """Continue with a Metric whose state a checkpoint has restored.
+
+        `saved` has the sums, weighed by samples, of each rank that went into it, if they are known.
+        """
         weights = self._weights[id(metric)] = _Weights(metric, metric._update_count, None)
         if saved:
             own = torch.stack([getattr(metric, name) for name in _names(metric)])
@@ -110,7 +123,7 @@ class MeanWeights:
 
 
 def _sums_of(metric: Metric, value: object) -> Tensor:
-    """What an update with this value has added to the two sums."""
+    """Return what an update with this value has added to the two sums."""
     like = sum_of_weights(metric)
     number = value.to(like) if isinstance(value, Tensor) else torch.full_like(like, float(value))  # type: ignore[arg-type]
     sums, strategy = torch.stack((number, torch.ones_like(number))), vars(metric)["nan_strategy"]

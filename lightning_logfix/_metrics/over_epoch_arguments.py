@@ -21,7 +21,7 @@ _AS_SETTING = "Pass what is known of each sample as a tensor, a NumPy array or a
 
 
 class CannotJoin(Exception):
-    """The message has the cause and the fix."""
+    """The batches' arguments cannot be joined. The message has the cause and the fix."""
 
 
 class FunctionFailed(Exception):
@@ -29,12 +29,17 @@ class FunctionFailed(Exception):
 
 
 class Called(NamedTuple):
+    """What the user's function has returned for the joined batches."""
+
     result: object
     is_spared: bool  # a batch had a repeated sample, and each such sample was left out
 
 
 def call_joined(function: Callable[..., object], batches: Sequence[Batch], others: Arguments) -> Called:
-    """The batches are on the CPU. `others` are the arguments that are not data, and are passed as they are."""
+    """Join the batches' arguments, and call the function with them.
+
+    The batches are on the CPU. `others` are the arguments that are not data, and are passed as they are.
+    """
     columns = _columns([arguments for arguments, _ in batches])
     repeats = {at: size for at, (_, size) in enumerate(batches) if size}
     failures = []
@@ -66,7 +71,7 @@ def _call(function: Callable[..., object], given: Arguments) -> object:
 
 
 def _columns(batches: Sequence[Arguments]) -> dict[str, list[Any]]:
-    """Each argument's value in each batch."""
+    """Return each argument's value in each batch."""
     for batch in batches:
         if odd := batch.keys() ^ batches[0].keys():
             raise CannotJoin(f"{_label(min(odd))} is given for some batches only. Pass the same arguments in each.")
@@ -74,7 +79,7 @@ def _columns(batches: Sequence[Arguments]) -> dict[str, list[Any]]:
 
 
 def _unsqueezed(parts: list[Any]) -> list[Any]:
-    """`squeeze()` takes the first dimension from a batch of one sample."""
+    """Give back the first dimension that `squeeze()` has taken from a batch of one sample."""
     shapes = [part.shape if isinstance(part, Tensor | np.ndarray) else None for part in parts]
     longest = max(filter(None, shapes), key=len, default=None)
     return [
@@ -84,7 +89,7 @@ def _unsqueezed(parts: list[Any]) -> list[Any]:
 
 
 def _readings(function: Callable[..., object], columns: dict[str, list[Any]]) -> Iterator[list[str]]:
-    """Which arguments hold samples, the likeliest answer first.
+    """Yield guesses at which arguments hold samples, the likeliest first.
 
     One that varies does. One that never varies is a setting, unless it is always as long as the samples: `[0, 1, 2]`
     in batches of three may be the classes, or each batch's labels.
@@ -111,7 +116,7 @@ def _readings(function: Callable[..., object], columns: dict[str, list[Any]]) ->
 
 
 def _optional(function: Callable[..., object]) -> set[str]:
-    """The names and positions of the parameters that have a default."""
+    """Return the names and positions of the parameters that have a default."""
     with suppress(TypeError, ValueError):  # it has no signature
         parameters = enumerate(inspect.signature(function).parameters.values())
         optional = [(at, p) for at, p in parameters if p.default is not p.empty]
@@ -120,7 +125,7 @@ def _optional(function: Callable[..., object]) -> set[str]:
 
 
 def _kind(value: object) -> str | None:
-    """None for what cannot be joined."""
+    """Return "tensor", "NumPy array" or "list", or None for what cannot be joined."""
     kinds = (name for name, kind in _KINDS.items() if isinstance(value, kind))  # type: ignore[arg-type]
     return next(kinds, None) if getattr(value, "ndim", 1) else None
 
@@ -137,6 +142,7 @@ def _check(slot: str, parts: list[Any]) -> None:
 
 
 def changing_setting(slot: str, value: object) -> str:
+    """Return the error message for an argument that changes between batches, but cannot be joined."""
     return f"{_label(slot)} changes from batch to batch, but {_described(value)} cannot be joined. {_AS_SETTING}"
 
 
@@ -164,7 +170,10 @@ def _described(value: object) -> str:
 
 
 def on_host(arguments: Arguments) -> Arguments:
-    """On the CPU, and with floats of at least 32 bits: NumPy has no bfloat16, and half precision overflows in sums."""
+    """Move the tensors to the CPU, with floats of at least 32 bits.
+
+    NumPy has no bfloat16, and half precision overflows in sums.
+    """
 
     def move(leaf: object) -> object:
         if not isinstance(leaf, Tensor):
@@ -175,7 +184,7 @@ def on_host(arguments: Arguments) -> Arguments:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Equal in type and content, where NaN equals NaN. Tensors must be on the CPU."""
+    """Tell whether two values are equal in type and content, where NaN equals NaN. Tensors must be on the CPU."""
     if first is second:
         return True
     if type(first) is not type(second):

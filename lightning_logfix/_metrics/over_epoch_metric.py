@@ -37,7 +37,7 @@ from lightning_logfix._reduce.result_entries import expand
 
 
 class Ranks(Protocol):
-    """The exchange between the ranks."""
+    """The part of `Exchange` that sends a message to all ranks."""
 
     rank: int
     size: int
@@ -46,7 +46,7 @@ class Ranks(Protocol):
 
 
 class Outcome(NamedTuple):
-    """What all ranks learn. With neither a result nor a problem, no rank had a batch."""
+    """The function's result or problem, which all ranks get. With neither, no rank had a batch."""
 
     result: Any = None  # a tensor, or a dict of these
     is_spared: bool = False  # it has left out the repeated sample of a whole batch
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """One rank's part."""
+    """What one rank sends to the others: its pickled batches, and whether it can call the function."""
 
     batches: bytes
     has_batches: bool
@@ -65,7 +65,7 @@ class _Share(NamedTuple):
 
 
 class SharedCopies:
-    """One batch's copies, so that keys which got the same data keep one between them."""
+    """Holds one batch's copies of `over_epoch` arguments, so that keys which got the same data share one copy."""
 
     def __init__(self) -> None:
         self._on_cpu: list[object] = []
@@ -89,7 +89,10 @@ class SharedCopies:
 
 
 class EpochScore(Metric):
-    """`note` hears of each call, `update` keeps a batch that counts, and `finish` gives the epoch's result."""
+    """The Metric behind one `over_epoch` key.
+
+    `note` is told of each call, `update` keeps a batch that counts, and `finish` gives the epoch's result.
+    """
 
     full_state_update = False
     batches: list[Batch]
@@ -112,9 +115,11 @@ class EpochScore(Metric):
 
     @property
     def is_spared(self) -> bool:
+        """Whether the result leaves out the samples that `DistributedSampler` repeated."""
         return self._computed is not None and self._computed.is_spared
 
     def note(self, call: OverEpoch) -> None:
+        """Remember a call's function and settings, and note a problem if a setting has changed."""
         others = {slot: value for slot, value in call.arguments.items() if not is_data(value)}
         for slot, before in self._call[1].items() if self._call else ():
             # A lambda or a loss module may be made anew in each step.
@@ -127,7 +132,7 @@ class EpochScore(Metric):
         self.resumed = None
 
     def step_value(self, arguments: Arguments, is_sanity_check: bool, is_alone: bool) -> object:
-        """The function of one batch. It reads the device."""
+        """Return the function's result for one batch. Reads the device."""
         outcome = self._outcome([(on_host(arguments), 0)], is_sanity_check)
         if outcome.problem and not outcome.is_lenient and not is_alone and self.key.on_epoch:
             self._problem = self._problem or outcome.problem
@@ -138,11 +143,11 @@ class EpochScore(Metric):
         return self.alone()
 
     def alone(self) -> object:
-        """This rank's result so far, or None. It is for a read, so it never raises."""
+        """Return this rank's result so far, or None. It serves reads of the Trainer's dicts, so it never raises."""
         return self._result(Outcome(self._outcome(self._on_host()).result))
 
     def finish(self, ranks: Ranks | None, copies: MetricCopies, is_sanity_check: bool, again: bool) -> object:
-        """The result over all ranks, or this one's without `ranks`. None if there is none.
+        """Return the result over all ranks, or this rank's without `ranks`. None if there is none.
 
         Unless `again`, the last outcome holds. All ranks raise alike.
         """
@@ -214,14 +219,17 @@ class EpochScore(Metric):
         return None
 
     def saved(self) -> MetricState | None:
-        """For a checkpoint. None if its batches could not be joined."""
+        """Return the state for a checkpoint, or None if the batches cannot be joined."""
         if self._problem:
             return None
         extras = {} if self.resumed is None else {"resumed": self.resumed}
         return {"": {"count": self._update_count, "states": {"batches": self._on_host()}, "extras": extras}}
 
     def result_for_checkpoint(self, by_rank: Sequence[MetricState | None], copies: MetricCopies) -> Any:
-        """Of all ranks' saved states, after the epoch's last batch. None if there is none. It starts no collective."""
+        """Return the result of all ranks' saved states, after the epoch's last batch.
+
+        None if there is none. It starts no collective.
+        """
         if self._computed is not None or self.resumed is not None:
             return self.resumed if self._computed is None else self._computed.result
         outcome = self._outcome(_each_once(self, [s[""]["states"]["batches"] if s else [] for s in by_rank], copies))
@@ -231,7 +239,7 @@ class EpochScore(Metric):
 
 
 def _each_once(score: Metric, by_rank: Sequence[list[Batch]], copies: MetricCopies) -> list[Batch]:
-    """All ranks' batches, without those of a rank that has the same as another of its replica."""
+    """Return all ranks' batches, without those of a rank that has the same as another of its replica."""
     states: list[MetricState | None] = []
     for batches in by_rank:
         leaves: list[object] = []
@@ -243,7 +251,10 @@ def _each_once(score: Metric, by_rank: Sequence[list[Batch]], copies: MetricCopi
 
 @contextmanager
 def _apart(device: torch.device) -> Iterator[None]:
-    """For the user's function. It has all ranks' samples and runs on one, so a Metric inside it must not sync."""
+    """Run the user's function without gradients, CPU autocast, Metric syncs or a change to the random state.
+
+    It has all ranks' samples and runs on one rank, so a Metric inside it must not sync.
+    """
     with ExitStack() as undo, random_state_kept(device), torch.autocast("cpu", enabled=False), torch.no_grad():
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             replace(Patch.METRIC_SYNC, Metric, "sync", lambda *_, **__: None, undo)
@@ -251,7 +262,7 @@ def _apart(device: torch.device) -> Iterator[None]:
 
 
 def _as_tensors(result: Any, name: str) -> Any:
-    """A tensor or a dict of these. Entries that are None are left out."""
+    """Convert the function's result to a tensor, or a dict of tensors. Entries that are None are left out."""
     if isinstance(result, tuple) and hasattr(result, "_fields"):  # as SciPy's results are
         result = {field: getattr(result, field) for field in result._fields}
     elif isinstance(result, list | tuple):

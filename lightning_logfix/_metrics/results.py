@@ -22,7 +22,10 @@ from lightning_logfix._reduce.result_entries import expand
 
 
 class MetricResults:
-    """`find` gives the module's Metrics by attribute path. `on_logged` hears of one that only others have logged."""
+    """Computes the results of one stage's logged Metrics.
+
+    `find` gives the module's Metrics by attribute path. `on_logged` is told of one that only other ranks have logged.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class MetricResults:
     def compute(
         self, due: list[dict[str, Status]], final: bool, is_sanity_check: bool
     ) -> tuple[dict[Key, EpochValue], list[Key]]:
-        """The values of what is due on any rank, and the keys that are NaN or inf although they had data.
+        """Compute what is due on any rank. Return the values, and the keys that are NaN or inf despite having data.
 
         Each rank takes the same path in the same order, so none waits alone.
         """
@@ -70,7 +73,7 @@ class MetricResults:
         return values, [key for key in filled if key in values and not math.isfinite(values[key].number or 0)]
 
     def compute_locally(self, which: Callable[[Key], bool]) -> dict[Key, EpochValue]:
-        """Results for a read, which must not start a collective."""
+        """Compute this rank's results for a read of the Trainer's dicts, which must not start a collective."""
         alone = self._ranks.size == 1
         results = {}
         for entry in self._logged.entries.values():
@@ -85,7 +88,7 @@ class MetricResults:
         return self._values(results)
 
     def _adopt(self, key_id: str) -> Entry | None:
-        """This rank's copy of a Metric that another rank logged."""
+        """Log this rank's copy of a Metric that another rank has logged, and return its entry. None without a copy."""
         if key_id in self._logged.entries:
             return self._logged.entries[key_id]
         key = self._keys[key_id]
@@ -122,7 +125,10 @@ class MetricResults:
             return metric.compute() if entry.held is None else metric_state.compute_aside(metric, entry.held, sync=True)
 
     def _gather_ragged(self, tensor: Tensor, group: object = None) -> list[Tensor]:
-        """A `dist_sync_fn`. torchmetrics' own fails if a rank has no data to take a shape from."""
+        """Gather tensors of any shape, as a `dist_sync_fn`.
+
+        torchmetrics' own fails if a rank has no data to take a shape from.
+        """
         tensors = [other.to(tensor.device) for other in self._ranks.send(Topic.METRIC, tensor.detach().cpu())]
         return [other for other in tensors if other.numel()] or tensors
 
@@ -145,7 +151,10 @@ class MetricResults:
 
 @contextmanager
 def _lenient_if_nested(key: Key) -> Iterator[None]:
-    """Stock never computes a nested module's Metric, so that must not end a run."""
+    """Turn an error of a nested module's Metric into a warning.
+
+    Stock Lightning never computes that Metric, so it must not end a run.
+    """
     try:
         yield
     except Exception as error:

@@ -24,7 +24,10 @@ Gather = Callable[..., list[Tensor]]
 
 
 class MetricCopies:
-    """`left_out` has the ids of the Metrics whose sync has met a copy."""
+    """Leaves out the states of ranks that only repeat another rank's.
+
+    `left_out` has the ids of the Metrics whose sync has met such a copy.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -33,7 +36,7 @@ class MetricCopies:
         self._with_parts: set[int] = set()  # their states may yet be equal by chance
 
     def attach(self, undo: ExitStack) -> None:
-        """On the class, so that it also covers a `compute()` of the user's."""
+        """Patch the sync of `Metric` to leave copies out. It patches the class, to cover the user's `compute()` too."""
         if not self._mesh.shares_batches:
             return
         stock = Metric._sync_dist
@@ -46,7 +49,7 @@ class MetricCopies:
         replace(Patch.METRIC_SYNC, Metric, "_sync_dist", sync, undo)
 
     def originals(self, metric: Metric, by_rank: Sequence[MetricState | None]) -> list[MetricState]:
-        """The states that are no copies."""
+        """Return the ranks' states, without those that are copies."""
         if not self._mesh.shares_batches:
             return [state for state in by_rank if state is not None]
         values = ([v for part in (state or {}).values() for v in part["states"].values()] for state in by_rank)
@@ -76,7 +79,7 @@ class MetricCopies:
 
 
 def _digest(states: Iterable[Any], device: torch.device) -> Tensor:
-    """Each state's size, and a sum that depends on where each number stands."""
+    """Return a fingerprint of the states: each one's size, and a sum that depends on where each number stands."""
     numbers = [0.0]  # never empty
     for state in states:
         tensors = [entry for entry in (state if isinstance(state, list) else [state]) if isinstance(entry, Tensor)]

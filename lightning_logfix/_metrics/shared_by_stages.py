@@ -50,7 +50,10 @@ class _Trained(_Held):
 
 
 class SharedMetrics:
-    """One run's record. Metrics go by their id, since a Metric's hash changes with its state."""
+    """Sets a shared Metric's data aside, and puts it back, as stages and dataloaders take turns.
+
+    Metrics go by their id, since a Metric's hash changes with its state.
+    """
 
     def __init__(self, calls: MetricCalls) -> None:
         self._calls = calls
@@ -70,6 +73,7 @@ class SharedMetrics:
         self._marks = list(map(Mark, holders(metrics)))
 
     def pause_training(self) -> None:
+        """Note how many updates training has left in each Metric that it has changed."""
         marks, self._marks = self._marks, []
         for metric in (mark.metric for mark in marks if not mark.is_current()):
             if id(metric) not in _left_by_training:
@@ -77,18 +81,21 @@ class SharedMetrics:
             _left_by_training[id(metric)] = updates(metric)
 
     def end_training_epoch(self) -> None:
-        """In stock the validation's reset would have emptied these, and the user may count on that."""
+        """Reset the Metrics that got training's data back after a validation.
+
+        In stock Lightning the validation's reset would have emptied them, and the user may count on that.
+        """
         while self._to_reset:
             if updates(metric := self._to_reset.popitem()[1]):
                 metric.reset()
         self.pause_training()
 
     def trainings_state(self, metric: Metric) -> MetricState | None:
-        """During an evaluation, for a checkpoint."""
+        """Return what training had put into the Metric, for a checkpoint during an evaluation. None otherwise."""
         return trained.state if (trained := self._trained.get(id(metric))) else None
 
     def lacks_sanity_check(self, metric: Metric) -> bool:
-        """With the sanity check it would have another result. Reads the device."""
+        """Tell whether leaving out the sanity check has changed the Metric's result. Reads the device."""
         if (held := self._checked.get(id(metric))) is None or not metric_state.keeps_extremes(metric):
             return held is not None
         own = metric_state.snapshot(metric)
@@ -96,11 +103,11 @@ class SharedMetrics:
         return not all(map(torch.equal, own[""]["states"].values(), both[""]["states"].values()))
 
     def is_checked_record(self, value: object) -> bool:
-        """It is a minimum or maximum from which the sanity check was taken out."""
+        """Tell whether a value is a `MinMaxMetric`'s minimum or maximum from which the sanity check was taken out."""
         return any(entry_in(metric_state.extras(metric)[""], value) for metric in self._checked_records)
 
     def start_evaluation(self, metrics: Sequence[Metric], is_sanity_check: bool) -> None:
-        """Ahead of its start hooks."""
+        """Copy what the Metrics hold from before this evaluation, ahead of its start hooks."""
         self.pause_training()
         # The user's own reset would have taken the sanity check out too.
         self._checked = {k: held for k, held in self._checked.items() if updates(held.metric) or held.mark.is_current()}
@@ -133,7 +140,7 @@ class SharedMetrics:
         self._aside, self._marks = aside, list(map(Mark, holders(metrics)))
 
     def _take_back(self, metric: Metric) -> None:
-        """Someone wants the result of a Metric that this dataloader has not updated."""
+        """Put back the data that was set aside, if this dataloader has not updated the Metric."""
         if (held := self._aside.get(id(metric))) is not None and not updates(metric):
             self._release(held)
             held.put_back()
@@ -141,7 +148,7 @@ class SharedMetrics:
                 trained.mark = held.mark
 
     def _give_check_back(self, metric: Metric) -> None:
-        """Someone wants the result of a Metric that only the sanity check has fed, such as a reference statistic."""
+        """Put the sanity check's data back when a Metric that only it has fed is read, like a reference statistic."""
         self._calls.before_empty_read(metric, None)
         if (held := self._checked.pop(id(metric), None)) is not None and held.mark.is_current():
             metric_state.load(metric, held.state)
@@ -151,7 +158,7 @@ class SharedMetrics:
         self._calls.before_empty_read(held.metric, None)
 
     def add_batch(self, batch: Sequence[tuple[Metric, Arguments]]) -> None:
-        """States that cannot be merged get the batch's updates instead."""
+        """Apply a batch's updates to the earlier dataloaders' states that cannot be merged later."""
         for metric, arguments in batch:
             if (held := self._aside.get(id(metric))) is not None and not self._has_trainings_data(metric):
                 held.state = metric_state.after_updates(metric, held.state, [arguments])
@@ -160,14 +167,20 @@ class SharedMetrics:
         return (trained := self._trained.get(id(metric))) is not None and trained.is_inside
 
     def without_training(self, metric: Metric) -> MetricState | None:
-        """For a Metric that was not set aside, and that the evaluation has added to."""
+        """Return the state without training's data, for a Metric that the evaluation has added to.
+
+        None if the Metric was set aside, holds no such mix, or the data cannot be taken out.
+        """
         if not self._has_trainings_data(metric) or id(metric) in self._aside:
             return None
         trained = self._trained[id(metric)]
         return metric_state.since(metric, trained.state) if updates(metric) > trained.mark.updates else None
 
     def take_training_out(self, metric: Metric) -> None:
-        """The evaluation logs the Metric, and so shows for the first time that it serves one epoch."""
+        """Remove training's data from a Metric that the evaluation logs.
+
+        Being logged shows, for the first time, that it covers one epoch at a time.
+        """
         for part in metric_state.parts(metric).values() if self._trained else ():
             if (state := self.without_training(part)) is not None:
                 metric_state.load(part, state)
@@ -179,11 +192,11 @@ class SharedMetrics:
             self.apart_by_stage.add(id(metric))
 
     def filled_by_loader(self) -> set[int]:
-        """The ids of the Metrics that the current dataloader's batches have updated."""
+        """Return the ids of the Metrics that the current dataloader's batches have updated."""
         return {id(mark.metric) for mark in self._marks if not mark.is_current() and updates(mark.metric)}
 
     def end_loader(self) -> list[Metric]:
-        """Returns the Metrics that hold only this dataloader's data. `join_loaders` must follow."""
+        """End a dataloader, and return the Metrics that hold only its data. `join_loaders` must follow."""
         for held in list(self._aside.values()):
             self._take_back(held.metric)
         for held in list(self._aside.values()):
@@ -202,7 +215,7 @@ class SharedMetrics:
         return [held.metric for held in self._aside.values()]
 
     def join_loaders(self) -> None:
-        """The Metrics get all dataloaders' data again, for a key or a hook that wants one result for them all."""
+        """Give the Metrics all dataloaders' data again, for a key or a hook that wants one result for them all."""
         for held in list(self._aside.values()):
             metric, state = held.metric, held.state
             self._release(held)
@@ -211,7 +224,10 @@ class SharedMetrics:
             metric_state.load(metric, state)
 
     def end_evaluation(self, metrics: Sequence[Metric], still_logged: set[int], fitting: bool) -> None:
-        """Its hooks are over, and its Metrics reset. Training has yet to log those in `still_logged`."""
+        """Undo the sanity check's updates, or give training its data back.
+
+        The evaluation's hooks are over, and its Metrics reset. Training has yet to log those in `still_logged`.
+        """
         self.per_epoch.update(id(metric) for metric in self._filled if not updates(metric))
         if (before := self._before_check) is not None:
             for metric in metrics:

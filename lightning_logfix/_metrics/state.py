@@ -25,7 +25,10 @@ _EXACT = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
 
 
 def modules(root: Module, prefix: str = "") -> dict[str, Module]:
-    """As `named_modules`, which hashes each one: a Metric hashes its list states, and fails on an array there."""
+    """Return a module and those inside it, by path.
+
+    `named_modules` would not do: it hashes each one, but a Metric hashes its list states, and fails on an array there.
+    """
     found: dict[int, tuple[str, Module]] = {}
 
     def visit(module: Module | None, path: str) -> None:
@@ -39,12 +42,12 @@ def modules(root: Module, prefix: str = "") -> dict[str, Module]:
 
 
 def parts(root: Module, prefix: str = "") -> dict[str, Metric]:
-    """The Metrics in a module, itself included, by path."""
+    """Return the Metrics in a module, itself included, by path."""
     return {path: module for path, module in modules(root, prefix).items() if isinstance(module, Metric)}
 
 
 def updates(metric: Metric) -> int:
-    """How often the Metric was updated since its last reset."""
+    """Return how often the Metric was updated since its last reset."""
     if not metric._modules:
         return metric._update_count
     inner = [part._update_count for part in parts(metric).values() if part is not metric]
@@ -52,12 +55,12 @@ def updates(metric: Metric) -> int:
 
 
 def all_updates(metric: Metric) -> int:
-    """A number that grows with each update until a reset, in any wrapper too."""
+    """Return a number that grows with each update until a reset, in any wrapper too."""
     return sum(part._update_count + vars(part).get("_num_vals_seen", 0) for part in parts(metric).values())
 
 
 def step_value(metric: Metric) -> object:
-    """What the Metric's last `forward` returned, or None."""
+    """Return what the Metric's last `forward` returned, or None."""
     return metric._forward_cache
 
 
@@ -71,35 +74,35 @@ def forget_result(metric: Metric) -> None:
 
 
 def keeps_extremes(metric: Metric) -> bool:
-    """It is a best-so-far, such as `MaxMetric`."""
+    """Tell whether all its states are a maximum or a minimum, as in `MaxMetric`."""
     kinds = list(metric._reductions.values())
     return bool(kinds) and all(kind in (dim_zero_max, dim_zero_min) for kind in kinds)
 
 
 def may_use_collectives(metric: Metric) -> bool:
-    """Its `compute` is not torchmetrics' own, so turning the sync off may not keep it local."""
+    """Tell whether it or a Metric inside is not torchmetrics' own, and so may sync even with the sync turned off."""
     return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
 
 
 def is_single(metric: Metric) -> bool:
-    """It has states, and no other Metric inside."""
+    """Tell whether it has states, and no other Metric inside."""
     return bool(metric._defaults) and len(parts(metric)) == 1
 
 
 def holders(metrics: Iterable[Metric]) -> list[Metric]:
-    """The Metrics with states among these and inside them, so that each state is in just one."""
+    """Return the outermost Metrics with states, among these and inside them, so that each state is in just one."""
     found = {id(part): part for metric in metrics for part in parts(metric).values() if part._defaults}
     inner = {id(part) for metric in found.values() for part in parts(metric).values() if part is not metric}
     return [metric for known, metric in found.items() if known not in inner]
 
 
 def has_only_states(metric: Metric) -> bool:
-    """All its data is in registered states. A `reset` of the user's suggests that there is more."""
+    """Tell whether all its data is in registered states. A `reset` of the user's suggests that there is more."""
     return all(type(part).reset.__module__.startswith("torchmetrics.") for part in parts(metric).values())
 
 
 def can_merge(metric: Metric) -> bool:
-    """The states after some updates and after others give, merged, the state after them all."""
+    """Tell whether merging the states of two runs of updates gives the state after them all."""
     return all(
         not (part._defaults and part.full_state_update)
         and vars(part).keys().isdisjoint(_EXTRAS)
@@ -109,14 +112,17 @@ def can_merge(metric: Metric) -> bool:
 
 
 class Mark:
-    """Tells whether a Metric has been updated or reset since. It copies nothing, and does not read the device."""
+    """Tells whether a Metric has been updated or reset since the mark was made.
+
+    It copies nothing, and does not read the device.
+    """
 
     def __init__(self, metric: Metric) -> None:
         self.metric, self.updates = metric, updates(metric)
         self._counts, self._objects = self._look()
 
     def _look(self) -> tuple[list[int], list[object]]:
-        """An update raises a count. A reset replaces the tensors, and empties the lists."""
+        """Return the update counts and state objects. An update raises a count, and a reset replaces the objects."""
         inside = parts(self.metric).values()
         states = [getattr(part, name) for part in inside for name in part._defaults]
         states += [vars(part)[name] for part in inside for name in _EXTRAS if name in vars(part)]
@@ -128,12 +134,13 @@ class Mark:
 
 
 def elements(metric: Metric) -> int:
-    """The size of the tensors that `snapshot` would copy."""
+    """Return the number of elements in the tensors that `snapshot` would copy."""
     states = (getattr(part, name) for part in parts(metric).values() for name in part._defaults)
     return sum(state.numel() for state in states if isinstance(state, Tensor))
 
 
 def snapshot(metric: Metric, device: str | None = None) -> MetricState:
+    """Copy the state of a Metric and of those inside it."""
     return {
         path: {
             "count": part._update_count,
@@ -145,7 +152,7 @@ def snapshot(metric: Metric, device: str | None = None) -> MetricState:
 
 
 def empty(metric: Metric) -> MetricState:
-    """Its state before any update."""
+    """Return the Metric's state before any update."""
     state = snapshot(metric)
     for path, part in parts(metric).items():
         state[path] |= {"count": 0, "states": {name: _copied(value, None) for name, value in part._defaults.items()}}
@@ -164,14 +171,14 @@ def on_cpu(state: MetricState) -> MetricState:
 
 
 def of_one_update(metric: Metric, states: dict[str, Any]) -> MetricState:
-    """From the states of a single Metric inside `forward`, which may have gradients."""
+    """Build a state from what a single Metric holds inside `forward`, which may have gradients."""
     place = "cpu" if metric.compute_on_cpu else metric.device
     kept = {name: _copied(value, place if isinstance(value, list) else None) for name, value in states.items()}
     return {"": {"count": 1, "states": kept, "extras": {}}}
 
 
 def after_updates(metric: Metric, state: MetricState, calls: Sequence[tuple[Any, Any]]) -> MetricState:
-    """What these calls of `update` make of a state. The Metric and the random generators stay as they are."""
+    """Return what these calls of `update` make of a state. The Metric and the random generators stay as they are."""
     with preserved(metric), random_state_kept(metric.device):
         load(metric, state)
         if "validate_args" in vars(metric):  # the checks wait for the device, and have passed
@@ -190,12 +197,12 @@ def _copied(state: Any, device: str | torch.device | None) -> Any:
 
 
 def extras(metric: Metric) -> dict[str, dict[str, object]]:
-    """What the Metrics inside keep outside their states, by path. A `reset` may leave it."""
+    """Return what the Metrics inside keep outside their states, by path. A `reset` may leave it."""
     return {path: {n: vars(part)[n] for n in _EXTRAS if n in vars(part)} for path, part in parts(metric).items()}
 
 
 def _fits(metric: Metric, state: MetricState) -> bool:
-    """The state came from a Metric of this shape."""
+    """Tell whether the state came from a Metric of this shape."""
     own = parts(metric)
     if own.keys() != state.keys() or any(own[path]._defaults.keys() != state[path]["states"].keys() for path in own):
         return False
@@ -224,7 +231,7 @@ def restore(metric: Metric, states: Sequence[MetricState]) -> bool:
 
 
 def joined(metric: Metric, states: Sequence[MetricState]) -> MetricState | None:
-    """One state from those of a checkpoint's ranks. None if they do not fit or merge."""
+    """Merge the states of a checkpoint's ranks into one. None if they do not fit the Metric, or cannot be merged."""
     return merged(metric, states) if all(_fits(metric, state) for state in states) else None
 
 
@@ -247,7 +254,10 @@ def preserved(metric: Metric) -> Iterator[None]:
 
 
 def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool = False) -> object:
-    """The result for a state, or for the present one, leaving no trace. Without `sync` there is no collective."""
+    """Compute the result of `state`, or of the present state, and leave the Metric as it was.
+
+    Without `sync` there is no collective.
+    """
     with preserved(metric):
         if state is not None:
             load(metric, state)
@@ -271,7 +281,10 @@ def gathering_with(metric: Metric, gather: Callable[..., list[Tensor]]) -> Itera
 
 
 def _sync_empty_lists_too(metric: Metric, *args: Any, **kwargs: Any) -> None:
-    """On torch 2.0, or in an old torchmetrics, a rank with an empty list would skip the gather of the others."""
+    """Sync a Metric even where a list state is empty.
+
+    On torch 2.0, or in an old torchmetrics, a rank with an empty list would skip the gather of the others.
+    """
     for name, kind in metric._reductions.items():
         if kind is dim_zero_cat and isinstance(state := getattr(metric, name), list) and not state:
             setattr(metric, name, [torch.empty(0, device=metric.device)])  # `unsync` puts the empty list back
@@ -279,7 +292,7 @@ def _sync_empty_lists_too(metric: Metric, *args: Any, **kwargs: Any) -> None:
 
 
 def merged(metric: Metric, states: Sequence[MetricState], as_ranks: bool = False) -> MetricState | None:
-    """One state from several, or None where the Metric does not say how.
+    """Merge several states into one, or return None where the Metric does not say how.
 
     `as_ranks` then stacks them, as a sync does: such a state can be computed, but not updated.
     """
@@ -314,7 +327,7 @@ def _merge_values(kind: Any, values: list[Any], counts: list[int]) -> object:
 
 
 def since(metric: Metric, earlier: MetricState) -> MetricState | None:
-    """The present state without the updates in `earlier`, or None where they cannot be taken out."""
+    """Return the present state without the updates in `earlier`, or None where they cannot be taken out."""
     state = snapshot(metric)
     for path, part in parts(metric).items():
         now, before = state[path]["states"], earlier[path]["states"]

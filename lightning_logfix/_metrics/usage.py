@@ -6,7 +6,7 @@ from lightning_logfix._metrics.state import updates
 
 
 class MetricUsage:
-    """One training epoch's record, for checkpoints. Metrics go by their attribute path."""
+    """Records which Metrics one training epoch has updated, for checkpoints. Metrics go by their attribute path."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, Metric] = {}
@@ -17,7 +17,7 @@ class MetricUsage:
         self._empty_before_validation: list[str] = []
 
     def watch(self, metrics: dict[str, Metric]) -> None:
-        """Training takes over."""
+        """Start counting these Metrics' updates, as training starts or continues after a validation."""
         self.trained = self.all_trained()
         self.metrics, self._empty_before_validation = metrics, []
         self._counts, self._counts_at_batch = self._count(), {}
@@ -38,7 +38,7 @@ class MetricUsage:
         return {path for path, added in self._in_batch().items() if added}
 
     def unfinished(self) -> set[str]:
-        """Those that this batch has not updated as often as the last one did."""
+        """Return the Metrics that this batch has not updated as often as the last one did."""
         last = self._last_batch or {}
         return {path for path, added in self._in_batch().items() if added != last.get(path, added)}
 

@@ -1,1 +1,1 @@
-"""Hands the numbers out: to the loggers and to the Trainer's dicts."""
+"""Writes the reduced values to the loggers and to the Trainer's metric dicts."""

@@ -20,7 +20,11 @@ Result = TypeVar("Result")
 
 
 class _Worker(threading.Thread):
-    """`ThreadPoolExecutor` takes no work once the main thread has ended, and a stuck logger would block its exit."""
+    """A daemon thread that runs jobs in order.
+
+    `ThreadPoolExecutor` would not do: it takes no work once the main thread has ended, and a stuck logger would block
+    its exit.
+    """
 
     def __init__(self) -> None:
         super().__init__(name="logfix-writer", daemon=True)
@@ -46,7 +50,11 @@ class _Worker(threading.Thread):
 
 
 class BackgroundWriter(RowWriter):
-    """The thread alone moves the curves' last x. Its errors are raised by `save_if_due` and `drain`."""
+    """A `RowWriter` that queues its writes for a thread.
+
+    Only that thread moves the curves' last x. Its errors are raised in the training thread, by `save_if_due` and
+    `drain`, or when the queue is full.
+    """
 
     def __init__(self, prepare: Callable[[Callable[[], Any]], Callable[[], Any]], *args: Any) -> None:
         super().__init__(*args)
@@ -56,7 +64,7 @@ class BackgroundWriter(RowWriter):
         self._follows_checkpoint = self._waits_are_limited = self._is_stuck = False
 
     def submit(self, work: Callable[[], Result], then: Callable[[Result], None] | None = None) -> None:
-        """`then` gets the result later, in the training thread."""
+        """Queue `work` for the thread. `then` gets its result later, in the training thread."""
         if threading.current_thread() is self._worker:
             work()
         elif not self._is_stuck:

@@ -1,4 +1,7 @@
-"""File operations on any fsspec path. Its own `mv`, `copy` and `rm` read a name such as `dims=[64,64]` as a glob."""
+"""File operations on any fsspec path.
+
+They avoid fsspec's `mv`, `copy` and `rm`, which read a name such as `dims=[64,64]` as a glob.
+"""
 
 import os
 import shutil
@@ -15,13 +18,13 @@ _PATIENCE_SECONDS = 120
 
 
 class Files:
-    """The files of one file system. A new file is written as `draft`, and gets its name when it is whole."""
+    """Changes files on one file system safely: a new file is written as `draft`, and renamed when it is complete."""
 
     def __init__(self, fs: Any, draft: str) -> None:
         self.fs, self._draft, self.is_local = fs, draft, isinstance(fs, LocalFileSystem)
 
     def size(self, path: str) -> int:
-        """0 if there is no such file."""
+        """Return the file's size in bytes, or 0 if there is no such file."""
         self.fs.invalidate_cache(path)
         try:
             return int(self.fs.size(path))
@@ -33,7 +36,7 @@ class Files:
             self.fs.rm_file(path)
 
     def move(self, source: str, target: str) -> None:
-        """Replaces `target`. The source stays until the target is whole."""
+        """Move `source` over `target`. The source stays until the target is complete."""
         if self.is_local:
             os.replace(source, target)
             return
@@ -50,7 +53,7 @@ class Files:
 
     @contextmanager
     def replacing(self, path: str, like: str = "") -> Iterator[IO[bytes]]:
-        """Open a file that takes the place of `path`, unless the block fails. It has its permissions, or `like`'s."""
+        """Open a file that replaces `path` unless the block fails. It gets the permissions of `like` or `path`."""
         self.remove(self._draft)  # a kill in 0.2.0 may have left it as a link to the rows
         try:
             with self.fs.open(self._draft, "wb") as file:
@@ -67,6 +70,7 @@ class Files:
 
     @contextmanager
     def appending(self, path: str) -> Iterator[IO[bytes]]:
+        """Open `path` for appending. Where the file system cannot append, the file is written anew."""
         if self.can_append and self.fs.exists(path):
             with self.fs.open(path, "ab") as file:
                 yield file
@@ -78,7 +82,7 @@ class Files:
 
     @cached_property
     def can_append(self) -> bool:
-        """Some stores refuse to, and some start the file over."""
+        """Whether this file system can append to a file. Some stores refuse to, and some start the file over."""
         if self.is_local:
             return True
         try:

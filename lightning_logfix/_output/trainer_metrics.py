@@ -11,7 +11,7 @@ from lightning_logfix._reduce.device import split
 
 
 class MetricDicts(NamedTuple):
-    """The three dicts. Users put entries of their own into the Trainer's."""
+    """`callback_metrics`, `logged_metrics` and `progress_bar_metrics`. Users may add entries to the Trainer's."""
 
     callback: dict[str, object]
     logged: dict[str, object]
@@ -45,6 +45,7 @@ class TrainerMetrics:
                 self.set_bar(key.epoch_tag, number)
 
     def show(self) -> None:
+        """Copy the current entries into the Trainer's dicts."""
         for published, live in zip(self._dicts(), self._live, strict=True):
             published.update(live)
 

@@ -19,7 +19,7 @@ Occasion = Literal["training_step", "training_epoch", "evaluation_step", "evalua
 
 
 class RowSink(Protocol):
-    """One logger."""
+    """One logger, as the writer sees it."""
 
     logger: object
     plots_epochs: bool  # epoch values go on the epoch axis by default
@@ -29,16 +29,16 @@ class RowSink(Protocol):
     def write(self, row: Row, x: int, occasion: Occasion) -> None: ...
 
     def write_by_epoch(self, row: Row, x: int, step: int, epoch: int, occasion: Occasion) -> None:
-        """A row whose x is an epoch, made at this step and epoch."""
+        """Write a row whose x is an epoch. `step` and `epoch` say when it was made."""
 
     def xs_to_reach(self, tags: Iterable[str]) -> Mapping[str, int]:
-        """By tag, the x below which a new point would not become the value that the logger shows for the run."""
+        """Return, by tag, the x that a new point must reach to become the value that the logger shows for the run."""
 
     def save(self) -> None: ...
 
 
 class RowPlace(NamedTuple):
-    """Where a row belongs."""
+    """Where a row is plotted, and what it comes from."""
 
     x: int  # on the run's x axis
     epoch: int
@@ -48,7 +48,7 @@ class RowPlace(NamedTuple):
 
 
 class RowWriter:
-    """Writes to whichever loggers the Trainer has at the moment."""
+    """Writes rows of values to whichever loggers the Trainer has at the moment."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class RowWriter:
     def write_training_steps(
         self, points: Sequence[StepValue], xs: Mapping[int, int], beside: Mapping[int, CallbackRows]
     ) -> None:
-        """`xs` has each step's x. `beside` has the callbacks' rows, by step."""
+        """Write one row per training step. `xs` has each step's x, and `beside` the callbacks' rows by step."""
         rows = {first.step: (first, row) for first, row in self._rows(points)}
         user_x = None
         for step in sorted({*rows, *beside}):
@@ -86,14 +86,17 @@ class RowWriter:
                 self._write_at_user_x(row, x, "training_step")
 
     def write_evaluation_steps(self, points: Sequence[StepValue], starts: Mapping[int, int]) -> None:
-        """`starts` has the x of each dataloader's first batch."""
+        """Write one row per evaluation batch. `starts` has the x of each dataloader's first batch."""
         for first, row in self._rows(points):
             for x, tags in self.axes.on_steps(row, starts[first.loader] + first.step, gap=1).items():
                 for sink in self._written_sinks():
                     sink.write({tag: row[tag] for tag in tags}, x, "evaluation_step")
 
     def write_callback_rows(self, rows: CallbackRows, x: int, gap: int = 0, epoch: int | None = None) -> None:
-        """With `epoch`, their tags have one value an epoch, and go where epoch values go."""
+        """Write the rows that callbacks have sent to the loggers.
+
+        With `epoch`, their tags have one value an epoch, and go where epoch values go.
+        """
         tags = dict.fromkeys(tag for row in rows.values() for tag in row)
         by_epoch = set()
         if epoch is not None and self._epoch_axis != "step":
@@ -110,7 +113,10 @@ class RowWriter:
                 self._write(sink, part, x, "callback")
 
     def write_epoch(self, row: Row, at: RowPlace, place: Callable[[str], int | None]) -> None:
-        """`place` puts a tag on the epoch axis, or returns None for one that belongs on the run's x axis."""
+        """Write a row of epoch values, and flush the loggers.
+
+        `place` puts a tag on the epoch axis, or returns None for one that belongs on the run's x axis.
+        """
         if not self.sinks():
             return
         row = {tag: plain(number) for tag, number in row.items()}
@@ -139,6 +145,7 @@ class RowWriter:
             self._unsaved, self._save_at = False, time.monotonic() + SAVE_EVERY_SECONDS
 
     def save_soon(self) -> None:
+        """Make the next `save_if_due` flush the loggers."""
         self._save_at = -math.inf
 
     def save_if_due(self) -> None:
@@ -147,16 +154,16 @@ class RowWriter:
             self.save()
 
     def drain(self) -> None:
-        """Until all that was asked for has reached the loggers. Here it has."""
+        """Wait until every write has reached the loggers. Only `BackgroundWriter` has anything to wait for."""
 
     def wait(self, seconds: float | None = None) -> None:
-        """The same from any thread or signal handler, without raising a logger's error."""
+        """Wait as `drain` does, but from any thread or signal handler, and without raising a logger's error."""
 
     def limit_waits(self) -> None:
-        """After a Ctrl-C, when Lightning ignores a second one."""
+        """Give up on a stuck logger from now on. It is for after a Ctrl-C, when Lightning ignores a second one."""
 
     def close(self) -> None:
-        """The run is over."""
+        """Finish writing at the end of the run."""
 
     def _plots_epochs(self, sink: RowSink) -> bool:
         return self._epoch_axis == "epoch" or sink.plots_epochs
@@ -174,7 +181,7 @@ class RowWriter:
         return [rows[place] for place in sorted(rows)]
 
     def _user_x(self, row: Row, fallback: int | None) -> int | None:
-        """Take the user's `step` key out of the row. It gives way to an `x_axis` of their choice."""
+        """Take the user's `step` key out of the row, and return it as the x. None if `x_axis` names another axis."""
         value = row.pop(AXIS, math.nan)
         if self.axes.unit != "step":
             return None
@@ -217,7 +224,10 @@ class RowWriter:
                 sink.write_by_epoch(part, x, at.x, at.epoch, at.occasion)
 
     def _takes_epoch(self, sink: RowSink, at: RowPlace, last_x: int, has_values: bool) -> bool:
-        """As a column, `epoch` joins any row. As a curve, it would hide its earlier points by repeating its x."""
+        """Tell whether to add `epoch` to this logger's row.
+
+        As a column, it joins any row. As a curve, it would hide its earlier points by repeating its x.
+        """
         if sink.epoch_is_column:
             return has_values
         if at.from_checkpoint:
@@ -226,7 +236,10 @@ class RowWriter:
         return at.x > last_x or (at.x == last_x and (repeats_as_stock or not sink.plots_epochs))
 
     def _write(self, sink: RowSink, row: Row, x: int, occasion: Occasion) -> None:
-        """A key that serves as the x may stand still. Where a repeat would hide a point, the x moves on by 1."""
+        """Write a row to one logger, moving a tag's x on by 1 where a repeat would hide a point.
+
+        A key that serves as the x may stand still.
+        """
         parts = {x: row}
         if sink.hides_repeats and self.axes.unit != "step":
             parts = {}

@@ -22,27 +22,30 @@ _CHECKPOINT_BYTES = 2**26  # of device memory at a time
 
 
 class Collectives(Protocol):
-    """The Trainer's strategy."""
+    """The communication between ranks that the Trainer's strategy provides."""
 
     rank: int
     size: int
     device: torch.device
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """The tensors of all ranks, stacked."""
+        """Return the tensors of all ranks, stacked."""
 
     def gather_for_checkpoint(self, tensor: Tensor) -> Tensor | None:
-        """The same, but only on the ranks that write checkpoints."""
+        """Return the tensors of all ranks, stacked, on the ranks that write checkpoints. Elsewhere, None."""
 
     def pass_aside(self, label: str, payload: bytes) -> list[bytes] | None:
-        """The same outside the order of collectives, for the payloads with that label. None if one is late."""
+        """Send a labelled payload to the ranks that write checkpoints, without a collective.
+
+        Those ranks get the payloads of all ranks, or None if one is late.
+        """
 
     def is_connected(self) -> bool:
-        """False once the user has destroyed the process group."""
+        """Tell whether the process group still exists: the user may have destroyed it."""
 
 
 class SharedFindings(Protocol):
-    """Findings travel with any message, so that rank 0 can report those of all ranks."""
+    """The audit's findings. They travel with any message, so that rank 0 can report those of all ranks."""
 
     def take_unshared(self) -> list[Finding]: ...
     def merge(self, by_rank: list[list[Finding]]) -> None: ...
@@ -64,7 +67,10 @@ class Exchange:
         self._recent_lengths = deque([0], maxlen=8)
 
     def send(self, topic: Topic, body: Body) -> list[Body]:
-        """Every rank's body, in rank order."""
+        """Send `body` to all ranks, and return every rank's in rank order.
+
+        If the others are out of reach, return only this rank's.
+        """
         if self.size == 1 or self.interrupted or not self._collectives.is_connected():
             return [body]
         self._sequence += 1
@@ -80,7 +86,10 @@ class Exchange:
         return [message.body for message in messages]
 
     def collect(self, body: Body) -> list[Body] | None:
-        """Every rank's body, but only where checkpoints are written. For state, which may be large."""
+        """Gather every rank's body on the ranks that write checkpoints.
+
+        Elsewhere, None. It is meant for state, which may be large.
+        """
         if self.size == 1:
             return [body]
         payload = _packed(body)
@@ -97,14 +106,17 @@ class Exchange:
         return [_unpacked(b"".join(parts)[:length]) for length, *parts in zip(lengths, *chunks, strict=True)]
 
     def collect_aside(self, place: str, body: Body) -> list[Body] | None:
-        """As `collect`, for where the other ranks are likely to be, but not known to be. It starts no collective."""
+        """Gather as `collect` does, but without a collective.
+
+        It is for places where the other ranks are likely to be, but not known to be. None if they do not come.
+        """
         if self._sequence == 0 or self.interrupted or not self._collectives.is_connected():
             return None
         payloads = self._collectives.pass_aside(f"{self._run_id}/{self._sequence}/{place}", _packed(body))
         return None if payloads is None else list(map(_unpacked, payloads))
 
     def _gather_payloads(self, payload: bytes) -> list[bytes]:
-        """One collective if each payload is about as long as the last ones were, else two."""
+        """Gather every rank's payload. It takes one collective if each is about as long as the last ones, else two."""
         payload = _HEADER.pack(len(payload)) + payload
         capacity = min(max(_MIN_CAPACITY, max(self._recent_lengths) * 3 // 2), _MAX_CAPACITY)
         gathered = self.gather(self._padded(payload[:capacity], capacity))

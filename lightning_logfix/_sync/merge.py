@@ -17,7 +17,7 @@ Counts = dict[str, NonFiniteCount]
 
 
 def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total]]) -> Number | None:
-    """The key's epoch value as this rank sees it, or None if no rank that counts has logged it."""
+    """Return the key's epoch value as this rank sees it, or None if no rank that counts has logged it."""
     members = keys.members(key, len(by_rank)) if key.pools else [keys.rank]
     members = [member for member in members if key.id in by_rank[member]]
     if keys.leaves_copies_out(key):
@@ -27,7 +27,7 @@ def merged_number(key: Key, keys: KeyTable, by_rank: Sequence[Mapping[str, Total
 
 
 def once_per_replica(by_rank: Sequence[Counts], mesh: Mesh) -> Sequence[Counts]:
-    """Each rank's counts by key, without those that an earlier rank with the same batches has too."""
+    """Return each rank's counts by key, without those that an earlier rank with the same batches has too."""
     if not mesh.shares_batches:
         return by_rank
     first: dict[tuple[int, str], int] = {}
@@ -38,7 +38,7 @@ def once_per_replica(by_rank: Sequence[Counts], mesh: Mesh) -> Sequence[Counts]:
 
 
 class SentSteps(NamedTuple):
-    """One rank's step values as they travel. Mostly only the numbers differ between ranks, so they go apart."""
+    """One rank's step values, packed for sending. The numbers are kept apart, as mostly only they differ by rank."""
 
     rest: bytes = b""
     values: tuple[Number, ...] = ()
@@ -69,7 +69,10 @@ class Column(NamedTuple):
 
 
 def columns_of(by_rank: Sequence[SentSteps]) -> list[Column]:
-    """In rank order. Python works once for each key and each run of ranks that differ only in their numbers."""
+    """Regroup the ranks' step values into columns, in rank order.
+
+    The Python loop runs once per value and per run of ranks that differ only in their numbers, not once per rank.
+    """
     columns, start = [], 0
     for rest, run in groupby(by_rank, itemgetter(0)):
         _, *numbers = zip(*run, strict=True)
@@ -81,7 +84,10 @@ def columns_of(by_rank: Sequence[SentSteps]) -> list[Column]:
 
 
 def merged_steps(keys: KeyTable, columns: Sequence[Column], size: int, mode: str, skip: bool) -> list[StepValue]:
-    """One value per key and step. `mode` is the `step_values` option, which evaluation keys do not follow."""
+    """Merge the columns into one value per key and step.
+
+    `mode` is the `step_values` option, which evaluation keys do not follow.
+    """
     by_key: dict[str, list[Column]] = {}
     members: dict[str, set[int] | None] = {}
     for column in columns:
@@ -112,7 +118,7 @@ def merged_steps(keys: KeyTable, columns: Sequence[Column], size: int, mode: str
 
 
 def _merged(key: Key, parts: list[Column], skip: bool) -> StepValue:
-    """`merge_step_values`, for columns."""
+    """Merge one key's columns into one step value, as `merge_step_values` does for single values."""
     newest = max((part.point for part in parts), key=lambda point: point.step)
     values = list(chain.from_iterable(part.values for part in parts))
     if len(values) == 1:

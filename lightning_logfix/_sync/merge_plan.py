@@ -12,7 +12,10 @@ from lightning_logfix._reduce.steps import reduce_rows
 
 
 class MergePlan:
-    """Groups the keys that have the same reduction and the same ranks. `keys` is in the order of the result."""
+    """Groups the keys that have the same reduction and the same ranks, so that each group is merged at once.
+
+    `self.keys` is in the order of the result.
+    """
 
     def __init__(self, keys: list[Key], known: KeyTable, size: int, device: Device) -> None:
         alike: dict[tuple[str, tuple[int, ...], bool], list[int]] = {}
@@ -39,10 +42,10 @@ class MergePlan:
             self._has_previous = (self._previous != device.index(list(range(size))))[:, None]
 
     def merge(self, gathered: Tensor, skip: bool) -> Tensor:
-        """From [rank, (value, weight, step + 1, epoch), key] to the same without the ranks, below one more row.
+        """Reduce [rank, (value, weight, step + 1, epoch), key] over the ranks, and put one more row on top.
 
-        That first row is the reduction's result. The value differs from it where one rank alone has the newest step:
-        as in `merge_step_values`, it is then passed on untouched.
+        That first row is the reduction's result. The value differs from it where one rank alone has the newest step: as
+        in `merge_step_values`, it is then passed on untouched.
         """
         parts = [gathered.new_empty(5, 0)]
         for reduction, ranks, columns, has_copies in self._groups:

@@ -1,4 +1,4 @@
-"""Step values with `sync_dist=True`: one collective a step, whatever the number of keys."""
+"""Syncs the step values logged with `sync_dist=True`, in one collective a step whatever the number of keys."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from lightning_logfix._sync.merge_plan import MergePlan
 
 @dataclass
 class Round:
-    """Each rank's newest value of each key: [rank, (value, weight, step + 1, epoch), key]."""
+    """One gather of each rank's newest value of each key: [rank, (value, weight, step + 1, epoch), key]."""
 
     keys: list[Key]
     gathered: Tensor
@@ -29,7 +29,7 @@ class Round:
 
 
 class SyncedSteps:
-    """Gathers the values, so that a later read needs no collective. Merging waits for that read."""
+    """Gathers the `sync_dist` step values, so that a later read needs no collective. Merging waits for that read."""
 
     def __init__(self, exchange: Exchange, known: KeyTable, device: Device, skip: bool, keep_all: bool) -> None:
         self._exchange = exchange
@@ -43,7 +43,7 @@ class SyncedSteps:
         self.rounds: list[Round] = []  # since the last write, or only the newest
 
     def adopt_agreed_keys(self) -> bool:
-        """True if there are new ones."""
+        """Take on the synced training keys that all ranks now know, and tell whether any is new."""
         known = len(self.keys)
         if len(self._known.agreed) != self._agreed_count:
             self._agreed_count = len(self._known.agreed)
@@ -51,7 +51,10 @@ class SyncedSteps:
         return len(self.keys) > known
 
     def share(self, steps: Steps, totals: Callable[[list[Key]], Tensor], step: int, epoch: int) -> None:
-        """`totals` gives this rank's part of `cumsum` keys, which counts even if this step has not added to it."""
+        """Gather each rank's newest values, in one collective.
+
+        `totals` gives this rank's part of `cumsum` keys, which counts even if this step has not added to it.
+        """
         device = self._device
         columns = {key.id: column for column, key in enumerate(self.keys)}
         local = device.zeros(4, len(columns))
@@ -69,10 +72,11 @@ class SyncedSteps:
         self.rounds.append(Round(self.keys, self._exchange.gather(local), steps.serial))
 
     def written(self) -> None:
+        """Drop all rounds but the newest, after a write."""
         del self.rounds[:-1]
 
     def without_synced(self, selection: Selection) -> Selection:
-        """The part of a selection that has no value from all ranks."""
+        """Return the part of a selection that the newest round does not cover."""
         if not self.rounds:
             return selection
         ids, serial = {key.id for key in self.rounds[-1].keys}, self.rounds[-1].serial
@@ -83,7 +87,7 @@ class SyncedSteps:
         }
 
     def rank_totals(self) -> Iterator[tuple[Key, int, list[float]]]:
-        """Each `cumsum` key and step that was gathered, with each rank's total."""
+        """Yield each `cumsum` key and step that was gathered, with each rank's total."""
         for each in list(self.rounds):
             for column, key in enumerate(each.keys):
                 if key.reduction == "cumsum":
@@ -91,13 +95,13 @@ class SyncedSteps:
                     yield key, int(step) - 1, totals
 
     def tensors(self) -> tuple[list[Key], Tensor]:
-        """The newest round's merged values, with no host read."""
+        """Return the newest round's keys and merged values, without reading the device."""
         latest = self.rounds[-1]
         plan = self._plan(latest.keys)
         return [self._known[key.id] for key in plan.logged_keys], self._merged(latest)[0, plan.logged_columns]
 
     def points(self, rounds: list[Round]) -> list[StepValue]:
-        """The merged values on the host, oldest first. What is read does not grow with the ranks."""
+        """Return these rounds' merged values on the host, oldest first. The read does not grow with the ranks."""
         found: dict[tuple[str, int], StepValue] = {}
         numbers = iter(self._device.read([self._merged(each)[1:].T for each in rounds]))
         for each in rounds:

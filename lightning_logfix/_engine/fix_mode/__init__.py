@@ -1,1 +1,1 @@
-"""Decides when step values and epoch values go out, in fix mode."""
+"""Fix mode's engine and stages, which decide when step values and epoch values are written."""

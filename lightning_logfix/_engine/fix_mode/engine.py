@@ -18,7 +18,7 @@ Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are 
 
 
 class FixingEngine(Engine[Training, Evaluation]):
-    """Adds what needs both stages: reads of the Trainer's dicts, checkpoints, and the rescue after an exception."""
+    """Runs fix mode's stages, and handles reads of the Trainer's dicts, checkpoints, and writes after an exception."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
         training = Training(inputs, outputs)
@@ -26,7 +26,7 @@ class FixingEngine(Engine[Training, Evaluation]):
         self._exchange, self._writer, self._dicts, _ = outputs
 
     def refresh(self, bar: bool = False) -> None:
-        """Someone reads one of the Trainer's dicts."""
+        """Bring the Trainer's dicts up to date, because someone is reading one."""
         with self.training.capture.lock:  # first, as the stage may change while a thread waits here
             stage = self.training if self.active is self.training else self.evaluation
             if not (self.training.changing or self.evaluation.changing):
@@ -48,13 +48,16 @@ class FixingEngine(Engine[Training, Evaluation]):
         (self.training if self.active is self.training else self.evaluation).take_callback_rows(rows, by_epoch)
 
     def load(self, progress: Progress | None) -> None:
-        """A checkpoint's progress takes the place of this run's, as when the Tuner rewinds."""
+        """Replace this run's progress with a checkpoint's, on a resume or when the Tuner rewinds."""
         if self.training.phase is not Phase.NOT_STARTED:
             self.training.discard()
         self.training.resumer.load(progress)
 
     def progress(self, moment: SaveMoment, others: Others) -> Progress:
-        """For a checkpoint. A collective runs only if the other ranks are known to be saving too."""
+        """Return the progress for a checkpoint.
+
+        A collective runs only if the other ranks are known to be saving too.
+        """
         progress = self._joined_progress(moment, others)
         if not moment.abrupt and progress is not self.training.resumer.pending:
             with contained("put the results of `over_epoch` into the checkpoint"):
@@ -101,14 +104,17 @@ class FixingEngine(Engine[Training, Evaluation]):
             return saving.without_sums(training)
 
     def save_loggers(self) -> None:
-        """A checkpoint is being saved, and a kill after it must not lose the rows before it."""
+        """Flush the loggers at a checkpoint, so that a kill after it does not lose the rows before it."""
         self._writer.save()
         self._writer.wait()
         if self.training.phase in IN_BATCH:
             self._writer.save_soon()
 
     def join_without_batches(self) -> None:
-        """A rank without batches skips the whole evaluation loop, while the others wait for it."""
+        """Take part in an evaluation's collectives on a rank that has no batches.
+
+        Lightning skips the whole loop on such a rank, while the others wait for it.
+        """
         self.start_evaluation()
         self.evaluation.end_loaders()
         self.evaluation.end_epoch_hooks()
@@ -116,7 +122,7 @@ class FixingEngine(Engine[Training, Evaluation]):
         self.end_evaluation()
 
     def rescue(self) -> None:
-        """After an exception: write what is whole and unwritten."""
+        """Write the complete values that are still unwritten after an exception."""
         for stage in (self.training, self.evaluation):  # an interrupt can even land where this is set back
             stage.epoch.torn |= stage.changing is Changing.EVERYTHING
             stage.changing = Changing.NOTHING

@@ -1,4 +1,4 @@
-"""Fix mode's evaluation stage: when step values, results and the row go out."""
+"""Fix mode's evaluation stage: decides when step values, results and epoch values are written."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from lightning_logfix._reduce.steps import Step
 
 @dataclass(frozen=True)
 class _LoadersEnd:
-    """One rank's account of the dataloaders; ranks may differ in which have batches."""
+    """What one rank tells the others after the last dataloader. Ranks may differ in which ones have batches."""
 
     batch_counts: dict[int, int]
     loaders_of: dict[str, set[int]]
@@ -77,7 +77,10 @@ class Evaluation(FixingStage, EvaluationStage):
         self.corrections.start_batch()
 
     def counts(self, loader: int, index: int) -> bool:
-        """A batch of padding still runs, as the model may use collectives, but nothing it adds to a Metric stays."""
+        """Tell whether this batch counts, which one that is all padding does not.
+
+        Such a batch still runs, as the model may use collectives, but what it adds to a Metric is undone.
+        """
         if self.padded_batches.get(loader) != index:
             return True
         metrics = {id(metric): metric for metric in (*self._control.all_metrics().values(), *self.metrics.objects())}
@@ -101,7 +104,7 @@ class Evaluation(FixingStage, EvaluationStage):
             self._counters.own.add_calls(values, place, occasion)
 
     def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
-        """They go where this batch's step values go."""
+        """Write the rows that callbacks have sent to the loggers, at the x of this batch's step values."""
         if not self.at.sanity:
             loader, index = self.epoch.loader or 0, self.epoch.batch_idx
             self._advance_axis({loader: index + 1})
@@ -131,7 +134,7 @@ class Evaluation(FixingStage, EvaluationStage):
             self.audit.emit(EvaluationStepsWritten(points, batches))
 
     def _advance_axis(self, batches: Mapping[int, int]) -> None:
-        """Each dataloader's x counts its batches, whether they log or not."""
+        """Move each dataloader's x past this many batches. It counts them whether they log or not."""
         axes, epoch = self._writer.axes, self.epoch
         for loader, count in batches.items():
             counter = f"{self.at.stage}:{loader}"
@@ -185,7 +188,7 @@ class Evaluation(FixingStage, EvaluationStage):
         self.publisher.stop_if_due()
 
     def _row_of(self, loader: int | None) -> Row:
-        """One dataloader's values, or with None those of the epoch-level hooks, which Lightning adds to each."""
+        """Return one dataloader's values, or with None the epoch-level hooks', which Lightning adds to each."""
         numbers = {} if self.at.sanity else self.epoch.numbers()
         return {key.epoch_tag: plain(n) for key, n in numbers.items() if key.logger and loader in self._loaders(key)}
 
@@ -213,6 +216,7 @@ class Evaluation(FixingStage, EvaluationStage):
                 self.audit.emit(Changed(key.tag, "padding", "padded samples count once"))
 
     def hook_results(self) -> Row:
+        """Return what the epoch-level hooks have logged, for the results of `validate` and `test`."""
         return self._row_of(None) if self.phase is Phase.VALUES_FINAL else {}
 
     def write_epoch(self) -> None:
@@ -239,7 +243,7 @@ class Evaluation(FixingStage, EvaluationStage):
         return axes.after_fit(tag, at.epoch, self.options.epoch_axis == "epoch")
 
     def write_last_hooks(self) -> None:
-        """What `on_test_end`, or `on_validation_end` outside a fit, has logged."""
+        """Write what `on_test_end`, or `on_validation_end` outside a fit, has logged."""
         if self.phase is Phase.WRITTEN and not self.at.fitting:
             self.publisher.write_last_hooks(self._row_place, self.at.step)
 
@@ -257,7 +261,7 @@ class Evaluation(FixingStage, EvaluationStage):
         super().end_epoch()
 
     def rescue(self) -> None:
-        """After an exception: write what is whole and unwritten, without the other ranks."""
+        """Write the complete values that are still unwritten after an exception, without the other ranks."""
         if self.at.sanity:
             return
         if (step := self.steps.seal()) is not None:

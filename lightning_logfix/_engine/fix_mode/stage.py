@@ -11,7 +11,7 @@ from lightning_logfix._model.over_epoch import OverEpoch
 
 
 class FixingStage(Stage):
-    """Passes its calls and batches on to a `MetricCorrections`."""
+    """The base of fix mode's stages. It passes calls and batches on to a `MetricCorrections`."""
 
     corrections: MetricCorrections
 
@@ -30,7 +30,10 @@ class FixingStage(Stage):
             self.metrics.entries[key.id].keep_state()
 
     def score_logged(self, key: Key, call: OverEpoch) -> object:
-        """A batch's arguments count when its plain values do."""
+        """Keep an `over_epoch` call's arguments, and return its step value, if any.
+
+        A batch's arguments count when its plain values do.
+        """
         score, epoch, step_value = self.metrics.score(key, self.device.device), self.epoch, None
         score.note(call)
         if self.phase is not Phase.SKIPPED_BATCH:

@@ -1,4 +1,4 @@
-"""Fix mode's training stage: when step values and the epoch's row go out."""
+"""Fix mode's training stage: decides when step values and epoch values are written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ from lightning_logfix._reduce.counters import Amount, OwnCounters
 
 @dataclass(frozen=True)
 class _BatchesEnd:
-    """One rank's account of the end of an epoch's batches."""
+    """What one rank tells the others when an epoch's batches are over."""
 
     stopped: bool  # before its last batch, so a resume may yet finish it
     late_hooks: bool  # one rank alone may have a bar
@@ -91,7 +91,7 @@ class Training(FixingStage, TrainingStage):
         super().commit_batch()
 
     def _count_samples(self) -> None:
-        """Once, though a checkpoint may commit a batch ahead of its end."""
+        """Add this batch to the count of samples. It counts once, even if a checkpoint commits it before its end."""
         epoch = self.epoch
         if epoch.counted == epoch.batch_idx:
             return
@@ -106,7 +106,10 @@ class Training(FixingStage, TrainingStage):
             self.counters.own.add(Amount(SAMPLES, "sum", None, (0, self.step), count * (earlier + 1)))
 
     def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
-        """A step's rows wait for its x, which includes the step, and its micro-batches leave one row."""
+        """Take the rows that callbacks have sent to the loggers: write an epoch's now, and hold a step's.
+
+        A step's rows wait for its x, which includes the step, and its micro-batches leave one row.
+        """
         step, in_batch = self.loop.step(), self.phase in IN_BATCH
         if self.phase is Phase.SKIPPED_BATCH or (not in_batch and self.resumer.continues_epoch()):
             return  # they were written before the resume
@@ -117,7 +120,7 @@ class Training(FixingStage, TrainingStage):
             self._callback_rows.setdefault(step, {}).setdefault(logger, {}).update(row)
 
     def share_step(self) -> None:
-        """The step's one collective, which lets each rank read the synced values later without another."""
+        """Gather the step's `sync_dist` values in one collective, so that a later read needs none."""
         if not self.loop.accumulating():
             self.collect()
             self._share()
@@ -127,7 +130,7 @@ class Training(FixingStage, TrainingStage):
         self.publisher.synced.share(self.steps, totals, self.step, self.at.epoch)
 
     def exchanges_after_batch(self) -> bool:
-        """On several ranks, at this step's end or at the epoch's. The same on all of them."""
+        """Tell whether the ranks exchange values at this step's end, or at the epoch's. All ranks answer alike."""
         interval = self.publisher.interval
         return interval is None or self.write_is_due(interval) or self.loop.saw_all_batches()
 
@@ -161,7 +164,10 @@ class Training(FixingStage, TrainingStage):
         return self.unwritten.take(None if own and synced else lambda key: synced if key.shares_steps else own)
 
     def _write_steps(self, own: bool = True, together: bool = True) -> None:
-        """Each rank writes its own values by its own interval. They exchange the synced ones by rank 0's."""
+        """Write the unwritten step values.
+
+        Each rank writes its own by its own interval. The ranks exchange the synced ones by rank 0's.
+        """
         points = self._take_steps(own, together)
         if together:
             points = self.publisher.merge_steps(points)
@@ -176,7 +182,7 @@ class Training(FixingStage, TrainingStage):
         self.nonfinite.stop_if_asked()
 
     def write_points(self, points: Sequence[StepValue]) -> list[StepValue]:
-        """Returns them as they were written. The callbacks' rows of the steps that have ended go with them."""
+        """Write step values, with the callbacks' rows of the steps that have ended. Return the values as written."""
         written, beside = self.counters.in_steps(points), self._take_ended_rows()
         self._writer.write_training_steps(written, self.x_axis.of_steps(written, beside), beside)
         return written
@@ -186,7 +192,7 @@ class Training(FixingStage, TrainingStage):
         return {step: held.pop(step) for step in list(held) if step < end}
 
     def _guess_counters(self) -> None:
-        """For a write without the other ranks."""
+        """Estimate the other ranks' counters, for a write without them."""
         self.counters.hear(self.counters.without_exchange(self.publisher.synced.rank_totals())[0])
 
     def _share_new_keys(self) -> None:
@@ -195,7 +201,7 @@ class Training(FixingStage, TrainingStage):
 
     @changes_step_values
     def take_colliding_steps(self) -> list[StepValue]:
-        """Unwritten step values whose tag an epoch row is about to move past them."""
+        """Take the unwritten step values that share a tag with an epoch value, and so must be written before it."""
         keys = [key for key in self.keys if key.logger]
         tags = {key.step_tag for key in keys if key.on_step and key.training}
         tags &= {key.epoch_tag for key in keys if key.on_epoch}
@@ -259,7 +265,10 @@ class Training(FixingStage, TrainingStage):
         return points
 
     def _expire_restored(self, source: Source) -> None:
-        """Unless a resume has gone straight to the epoch's end. What this epoch has logged before it stays."""
+        """Remove the checkpoint's values for this source from the Trainer's dicts.
+
+        Nothing goes if the resume went straight to the epoch's end. What this epoch logged before the resume stays.
+        """
         epoch = self.epoch
 
         def is_spared(key: Key) -> bool:
@@ -272,7 +281,10 @@ class Training(FixingStage, TrainingStage):
         self.epoch.end_hooks_began = True
 
     def end_callback_hooks(self) -> None:
-        """In stock the bar's read computes the Metrics that the callbacks have logged, before the module's hook."""
+        """Keep the state of the Metrics that the callbacks' epoch hooks have logged.
+
+        In stock Lightning the progress bar's read computes them here, before the module's hook.
+        """
         self.metrics.hold(lambda entry: not entry.key.per_batch)
 
     def end_module_hooks(self) -> None:
@@ -323,7 +335,7 @@ class Training(FixingStage, TrainingStage):
         self.publisher.entries.retire()
 
     def write_last_hooks(self) -> None:
-        """What `on_train_end` or `on_fit_end` has logged."""
+        """Write what `on_train_end` or `on_fit_end` has logged."""
         epoch, step = self._control.tested_weights().epoch, max(self.loop.step(), self.resumer.saved_step, 1) - 1
         self.publisher.write_last_hooks(lambda: RowPlace(self.x_axis.now(step), epoch, "training_epoch"), step)
         self.corrections.end_epoch()
@@ -331,7 +343,7 @@ class Training(FixingStage, TrainingStage):
         super().end_epoch()
 
     def rescue(self) -> None:
-        """After an exception: write what is whole and unwritten, without the other ranks."""
+        """Write the complete values that are still unwritten after an exception, without the other ranks."""
         in_batch, step = self.phase in IN_BATCH, self.steps.open
         with self.counters.tentative():  # the failed batch's values are written, but a resume may run it again
             self.counters.own.add_calls(self.epoch.open, (0, self.step))

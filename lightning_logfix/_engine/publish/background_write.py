@@ -1,4 +1,4 @@
-"""`writes="background"` on one rank: a write that the training thread only packs."""
+"""`writes="background"` on one rank: the training thread packs a write, and the writer's thread does the rest."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from lightning_logfix._reduce.transfer import Transfer
 
 
 class BackgroundWrite:
-    """`write` runs in the writer's thread, on parts that the training thread no longer changes."""
+    """One write of step values. `write` runs in the writer's thread, on data that training no longer changes."""
 
     def __init__(
         self, stage: TrainingStage, counters: Counters, writer: RowWriter, beside: Mapping[int, CallbackRows]
@@ -23,7 +23,7 @@ class BackgroundWrite:
         self._transfer = Transfer([*parts, self._counters.own, self._nonfinite])
 
     def write(self) -> list[Event]:
-        """Returns what the audit is to hear."""
+        """Fetch the step values and write them. Return the events for the audit."""
         events: list[Event] = []
         self._transfer.finish()
         points, axis = (
@@ -36,7 +36,7 @@ class BackgroundWrite:
         return [*events, StepsWritten(self._at, points, True, self._step)]
 
     def finish(self, events: list[Event]) -> None:
-        """Back in the training thread."""
+        """Hand the counters, the counts of NaN and inf, and the events back, in the training thread."""
         stage = self._stage
         with stage.capture.lock:
             self._live.own.adopt(self._counters.own)

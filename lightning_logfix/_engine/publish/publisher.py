@@ -42,7 +42,10 @@ class RankValues(Generic[Body]):
 
 
 class Publisher:
-    """`refresh` never starts a collective. `merge_steps` and `finalize` always do, on several ranks."""
+    """Merges one stage's values over the ranks, and keeps the Trainer's dicts up to date.
+
+    `refresh` never starts a collective. `merge_steps` and `finalize` always do, on several ranks.
+    """
 
     def __init__(self, stage: Stage, outputs: Outputs, counters: Counters, corrections: MetricCorrections) -> None:
         self._stage, self._counters, self._corrections = stage, counters, corrections
@@ -58,7 +61,10 @@ class Publisher:
         self._shown = self._shown_on_bar = 0  # the serial of the newest batch whose step values are in the dicts
 
     def wanted_steps(self) -> Wanted | None:
-        """A rank without a logger still sends its synced values to those that have one."""
+        """Return a filter for the keys whose step values a write needs, or None if it needs none.
+
+        A rank without a logger still sends its synced values to those that have one.
+        """
         if self._writer.sinks():
             return lambda key: key.logger
         return (lambda key: key.logger and key.shares_steps) if self._exchange.size > 1 else None
@@ -110,7 +116,7 @@ class Publisher:
         return self.synced.without_synced(newest(self._stage.steps.recent, lambda k: k.prog_bar, self._shown_on_bar))
 
     def _show_hook_values(self) -> None:
-        """Values from epoch-level hooks can be read at once. They are this rank's until the next `finalize`."""
+        """Put the values from epoch-level hooks into the dicts. They are this rank's until the next `finalize`."""
         stage = self._stage
         stage.epoch.hooks_logged = False
         stage.fetch_totals()
@@ -133,7 +139,7 @@ class Publisher:
         self.refresh(bar=True)
 
     def merge_steps(self, points: Sequence[StepValue] = ()) -> list[StepValue]:
-        """The step values, merged over the ranks where they are synced."""
+        """Return the step values, merged over the ranks where they are synced."""
         return self._send(Topic.WRITE, RankValues(None), points)[0]
 
     def finalize(
@@ -199,7 +205,7 @@ class Publisher:
         return [point for point in points if not keys[point.key].shares_steps] + merged, sent
 
     def _note_weighting(self, merged: list[StepValue], columns: list[Column], ranks: int) -> None:
-        """Stock weighs the ranks' step values alike."""
+        """Report each mean that differs from stock Lightning's, which weighs the ranks' step values alike."""
         parts: dict[tuple[str, int, int], list[Number]] = {}
         for point, _, of_ranks, *_ in columns:
             parts.setdefault((point.key, point.loader, point.step), []).extend(of_ranks)
@@ -212,7 +218,7 @@ class Publisher:
         return {key.epoch_tag: number for key, number in self._stage.epoch.numbers().items() if key.logger}
 
     def write_last_hooks(self, place: Callable[[], RowPlace], step: int) -> None:
-        """One row for the hooks that end a run, which come after the last epoch's row."""
+        """Write one row for the hooks that end a run, which come after the last epoch's row."""
         stage, axes = self._stage, self._writer.axes
         self.finalize(Topic.LAST_HOOKS, (), None)
         if not (numbers := {key: n for key, n in stage.epoch.numbers().items() if ends_run(key.hook)}):
@@ -226,7 +232,10 @@ class Publisher:
         self.stop_if_due()
 
     def stop_if_due(self) -> None:
-        """After `finalize`, once its values are safe. All ranks raise alike."""
+        """Raise a pending error of `over_epoch` or `nonfinite="raise"`.
+
+        Call it after `finalize`, once the values are safe. All ranks raise alike.
+        """
         failure, self._metric_results.failure = self._metric_results.failure, None
         if failure is not None:
             raise failure
@@ -258,7 +267,7 @@ class Publisher:
             stage.audit.emit(RankTotals(stage.at, list(stage.epoch.rank_totals.values()), numbers, stage.keys.mesh))
 
     def _matters(self, key: Key, before: Total) -> bool:
-        """The batches after the resume would by themselves have given another value, or none."""
+        """Tell whether the batches after the resume would by themselves have given another value, or none."""
         reduction, whole = REDUCTIONS[key.reduction], self._stage.total(key.id)
         is_same = math.isclose(reduction.result(before), reduction.result(whole), rel_tol=1e-6)
         if not reduction.additive:

@@ -1,4 +1,7 @@
-"""Fix mode: the counters of a fit, over all ranks. They travel with the messages that the ranks send anyway."""
+"""Fix mode: a fit's counters over all ranks, such as `cumsum` keys and the count of samples.
+
+They travel with the messages that the ranks send anyway.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +21,10 @@ Gathered = Iterable[tuple[Key, int, Sequence[Number]]]  # a key, a step, and eac
 
 
 class Counters:
-    """The rest of the engine treats a `cumsum` key as a sum, and so decides when it is shown. This says its value."""
+    """Gives each counter's total over all ranks.
+
+    The rest of the engine treats a `cumsum` key as a sum, and so decides when it is shown. This supplies its value.
+    """
 
     def __init__(self, own: OwnCounters, keys: KeyTable, size: int) -> None:
         self.own, self._keys, self._rank = own, keys, keys.rank
@@ -26,15 +32,16 @@ class Counters:
         self._of_others: tuple[object, dict[str, Number]] = None, {}  # their part of each total, for one `_heard`
 
     def copy(self) -> "Counters":
-        """On one rank, for another thread."""
+        """Return a copy for another thread. Only for a run on one rank."""
         return Counters(self.own.copy(), self._keys, 1)
 
     def hear(self, by_rank: list[RankCounters]) -> None:
+        """Store the counters that all ranks have just sent."""
         if len(by_rank) == len(self._heard):
             self._heard = by_rank
 
     def load(self, saved: Progress | None) -> None:
-        """The saved ranks are dealt out to the present ones, so that no total changes."""
+        """Restore a checkpoint's counters. Its ranks are dealt out to the present ones, so that no total changes."""
         counters, mesh = saved.counters if saved else [], self._keys.mesh
         then = saved.mesh(mesh) if saved else mesh
         shares = (mesh.inherited(rank, then) for rank in range(len(self._heard)))
@@ -42,7 +49,7 @@ class Counters:
         self.own.load(self._heard[self._rank])
 
     def without_exchange(self, gathered: Gathered) -> tuple[list[RankCounters], list[str]]:
-        """Each rank's counters as far as this one can tell, and the names of those that are a guess."""
+        """Return each rank's counters as far as this one can tell, and the names of those that are a guess."""
         heard = [{name: counter.since() for name, counter in counters.items()} for counters in self._heard]
         for key, step, totals in gathered:
             for counters, total in zip(heard, totals, strict=True):
@@ -53,7 +60,7 @@ class Counters:
 
     @contextmanager
     def tentative(self) -> Iterator[None]:
-        """What is added or heard inside is forgotten afterwards."""
+        """Undo whatever is added or received inside the block when it ends."""
         own, heard = self.own.fetch(), self._heard
         try:
             yield
@@ -62,11 +69,11 @@ class Counters:
             self._heard = heard
 
     def value(self, name: str, place: Place | None = None) -> Number | None:
-        """After that step, or the newest. The other ranks count as far as they have been heard."""
+        """Return a counter's total after that step, or its newest. Other ranks count as of their last message."""
         return merged(members(self._heard, self._rank, name, self._keys.mesh, self.own.fetch()), place)
 
     def in_steps(self, points: Sequence[StepValue]) -> list[StepValue]:
-        """The points, with each counter's value in the place of what that step added."""
+        """Return the points, with each counter's total in place of what that step added."""
         if not (self.own.fetch() or any(self._heard)):
             return list(points)
         return [self._in_step(point) if self.own.follows(self._keys[point.key]) else point for point in points]
@@ -76,11 +83,12 @@ class Counters:
         return point if value is None else point._replace(value=value)
 
     def in_epoch(self, numbers: Mapping[Key, Number]) -> dict[Key, Number]:
+        """Return the numbers, with each `cumsum` key's total in place of what this epoch added."""
         totals = {key: self.value(counter_name(key)) for key in numbers if key.reduction == "cumsum"}
         return {**numbers, **{key: total for key, total in totals.items() if total is not None}}
 
     def tensor(self, keys: Sequence[Key], open_batch: Iterable[BatchValues], alone: bool = False) -> Tensor:
-        """The totals of `cumsum` keys with no host read; if `alone`, this rank's part."""
+        """Return the totals of `cumsum` keys without reading the device. With `alone`, only this rank's part."""
         names = list(map(counter_name, keys))
         return self.own.tensor(names, [0 if alone else self._others_total(name) for name in names], open_batch)
 
@@ -95,4 +103,5 @@ class Counters:
 
 
 def shown_name(name: str) -> str:
+    """Return a counter's name as a warning shows it."""
     return "the count of samples" if name == SAMPLES else repr(name.partition(":")[2])

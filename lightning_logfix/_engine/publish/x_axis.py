@@ -1,4 +1,4 @@
-"""Fix mode: the x of a training step, by the `x_axis` option."""
+"""Fix mode: works out the x at which a training step is plotted, by the `x_axis` option."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,7 +14,10 @@ _MAX_X = 2**63 - 2**32  # loggers store an int64, and a repeated x needs room to
 
 
 def axis_names(x_axis: str) -> list[str]:
-    """The counters that the option may mean. Users also know a key by its `_step` and `_epoch` names."""
+    """Return the names of the counters that `x_axis` may mean.
+
+    Users also know a key by its `_step` and `_epoch` names.
+    """
     if x_axis == "samples":
         return [SAMPLES]
     return [f"train:{name}" for name in (x_axis, x_axis.removesuffix("_step"), x_axis.removesuffix("_epoch"))]
@@ -25,21 +28,27 @@ def _as_x(value: Number) -> int | None:
 
 
 def saved_x(x_axis: str, saved: Progress, now: Mesh) -> int | None:
-    """Where a checkpoint stands on that axis, if it says so."""
+    """Return a checkpoint's x on that axis, or None if it has none."""
     names = [] if x_axis == "step" else axis_names(x_axis)
     values = (merged(members(saved.counters, 0, name, saved.mesh(now))) for name in names)
     return next((_as_x(value) for value in values if value is not None), None)
 
 
 class XAxis:
-    """Without a usable value the x is the step, so that no row is lost, and the audit hears of it."""
+    """Turns a step into its x.
+
+    Without a usable value the x is the step, so that no row is lost, and the audit is told.
+    """
 
     def __init__(self, x_axis: str, counters: Counters, report: Callable[[AxisFault], None]) -> None:
         self._is_step, self._names = x_axis == "step", axis_names(x_axis)
         self._counters, self._report = counters, report
 
     def of_steps(self, points: Iterable[StepValue], others: Iterable[int]) -> dict[int, int]:
-        """Each x includes its step. On several ranks they have just exchanged their counters."""
+        """Return the x of each step in `points` and `others`.
+
+        An x includes what its own step added. On several ranks, they have just exchanged their counters.
+        """
         return {step: self._of_step(step) for step in sorted({point.step for point in points}.union(others))}
 
     def _of_step(self, step: int) -> int:
@@ -53,7 +62,7 @@ class XAxis:
         return self._checked(value, step)
 
     def now(self, step: int) -> int:
-        """For a row that is written at this step, and belongs to all the training so far."""
+        """Return the x for a row that is written at this step, and covers all the training so far."""
         if self._is_step:
             return step
         if (value := self._newest()) is None:
@@ -63,7 +72,10 @@ class XAxis:
         return self._checked(value, step)
 
     def check_course(self) -> None:
-        """Before a write forgets them: this rank's values must rise, and by whole numbers."""
+        """Report if this rank's x values fall, or rise by too little to move the x.
+
+        Call it before a write drops them.
+        """
         if not self._is_step and (own := self._own()) is not None:
             for before, after, (_, step) in zip([own.start, *own.values], own.values, own.places, strict=False):
                 if before is not None and after < before:

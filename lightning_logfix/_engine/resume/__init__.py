@@ -1,1 +1,1 @@
-"""Saves a training epoch's totals in a checkpoint, and goes on from them."""
+"""Saves a training epoch's totals in a checkpoint, and continues from them on a resume."""

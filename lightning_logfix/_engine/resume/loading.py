@@ -1,4 +1,4 @@
-"""Applies a resume's plan to the training stage, once."""
+"""Restores the training stage from a checkpoint's progress."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,10 @@ from lightning_logfix._reduce.steps import Step
 
 
 class Resumer:
-    """`write_epoch(epoch, step)` publishes and writes an epoch whose end Lightning skips."""
+    """Holds a checkpoint's progress until it is clear where Lightning resumes, and then applies it once.
+
+    `write_epoch(epoch, step)` publishes and writes an epoch whose end Lightning skips.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Resumer:
         self.uncounted_batches = 0  # from before this run, whose samples nobody has counted
 
     def load(self, saved: Progress | None) -> None:
+        """Take a checkpoint's progress. Its counters and keys apply at once, and the rest waits for `apply`."""
         self._next_step = None
         self.pending = self._before_first_batch = saved
         self._counters.load(saved)
@@ -55,17 +59,20 @@ class Resumer:
                 self._stage.keys.remember(key)
 
     def carry_over(self, last_fit: Progress) -> None:
-        """The Trainer goes on where its last fit ended."""
+        """Continue the counters of the same Trainer's last fit."""
         self._counters.load(last_fit)
         self._stage.trends.load(last_fit.trends)
 
     def continues_epoch(self) -> bool:
-        """The epoch that is starting had begun before the checkpoint."""
+        """Tell whether the epoch that is starting had begun before the checkpoint."""
         saved = self.pending
         return saved is not None and saved.epoch == self._stage.at.epoch and bool(saved.batches or saved.closed)
 
     def start(self) -> None:
-        """Training starts. Lightning has restored its loops, and emptied its dicts."""
+        """Put the checkpoint's values back as training starts.
+
+        Lightning has restored its loops, and emptied its dicts.
+        """
         stage, saved = self._stage, self.pending
         if stage.options.x_axis != "step" and all(
             self._counters.value(name) is None for name in axis_names(stage.options.x_axis)
@@ -88,13 +95,19 @@ class Resumer:
                     metric.reset()
 
     def put_records_back(self) -> None:
-        """After `on_train_start`, where users empty a best-so-far of the sanity check, and ahead of any other hook."""
+        """Restore the best-so-far Metrics, such as a `MaxMetric`.
+
+        This runs after `on_train_start`, where users reset them to drop the sanity check, and before any other hook.
+        """
         if records := self._records:
             self._records = {}
             self._corrections.load_records(records)
 
     def check_axis(self) -> None:
-        """After a step, when it is known how the axis is logged. A counter of the user's may have its own state."""
+        """Warn if the earlier training did not count what `x_axis` names.
+
+        This runs after a step, when it is known how the axis is logged: a counter of the user's may have its own state.
+        """
         if not self._lacks_axis:
             return
         self._lacks_axis, options = False, self._stage.options
@@ -110,7 +123,7 @@ class Resumer:
             )
 
     def start_batch(self, index: int) -> bool:
-        """True if it is the first batch after a resume."""
+        """Apply the checkpoint if this is the first batch after a resume, and tell whether it is."""
         saved, self._before_first_batch = self._before_first_batch, None
         if saved is None:
             self._correct_step(index)
@@ -128,13 +141,16 @@ class Resumer:
         return True
 
     def _correct_step(self, index: int) -> None:
-        """At the first batch that counts. Lightning's count is off by one after some checkpoints."""
+        """Set Lightning's step at the first batch that counts. It is off by one after some checkpoints."""
         if self._next_step is not None and index >= self._stage.epoch.resumed.replay_below:
             self._control.set_step(self._next_step)
             self._next_step = None
 
     def apply(self, batch_idx: int | None) -> None:
-        """`batch_idx` is the batch that is starting, or None at a validation or at the epoch's end."""
+        """Restore the pending progress, if it is now clear what to do with it.
+
+        `batch_idx` is the batch that is starting, or None at a validation or at the epoch's end.
+        """
         stage, saved, keys = self._stage, self.pending, self._stage.keys
         if saved is None:
             return
@@ -195,7 +211,10 @@ class Resumer:
                 stage.withhold(f"{METRIC}{key.metric}", "it is not an attribute of the module")
 
     def _finish_skipped_epoch(self, saved: Progress, plan: ResumePlan) -> None:
-        """From 2.5 on, a resume after an epoch's last batch goes straight to the next epoch."""
+        """Publish and write an epoch whose end Lightning skips.
+
+        From 2.5 on, a resume after an epoch's last batch goes straight to the next epoch.
+        """
         stage = self._stage
         stage.fetch_totals()
         current, stage.epoch = stage.epoch, TrainingEpoch()

@@ -21,7 +21,10 @@ def _names(keys: Iterable[Key]) -> set[str]:
 
 
 class RestoredValues:
-    """Without the expiry, a monitor of a key that is no longer logged would judge its old value for good."""
+    """Puts a checkpoint's values back into the Trainer's dicts, and removes them once they are out of date.
+
+    Otherwise a monitor of a key that is no longer logged would judge its old value forever.
+    """
 
     def __init__(self, dicts: Callable[[], MetricDicts], keys: KeyTable) -> None:
         self._dicts, self._table = dicts, keys
@@ -39,19 +42,22 @@ class RestoredValues:
             entries.update(values)
 
     def renew(self, published: Iterable[Key]) -> None:
-        """An epoch is over. A value that it took from the checkpoint's sums alone is the checkpoint's too."""
+        """Mark the epoch values that came only from the checkpoint's sums as restored, so that they expire too."""
         if self._keys:
             names = _names(key for key in published if not self._table.is_logged(key.root))
             for entries, values in zip(self._dicts(), self._values, strict=True):
                 values.update({name: entries[name] for name in names if name in entries})
 
     def value_of(self, name: str) -> object:
-        """What `callback_metrics` holds under this name, if it is still the checkpoint's; else None."""
+        """Return what `callback_metrics` holds under this name if it is still the checkpoint's, or else None."""
         value = self._values.callback.get(name)
         return value if value is self._dicts().callback.get(name) else None
 
     def expire(self, source: Source, spared: Callable[[Key], bool] = lambda key: False) -> None:
-        """That loop has run. Entries that no key accounts for, such as the user's own, go with the evaluation's."""
+        """Remove the restored values of a loop that has now run again.
+
+        Entries that belong to no key, such as the user's own, go with the evaluation's.
+        """
         if not (self._keys or any(self._values)):
             return
         ending = [key for key in self._keys if _source(key) == source and not spared(key)]
@@ -66,6 +72,6 @@ class RestoredValues:
 
 
 def _claimed(names: Iterable[str], keys: list[Key]) -> set[str]:
-    """Those that belong to the keys, also as an entry of a Metric's result."""
+    """Return the names that belong to these keys, also as an entry of a Metric's result."""
     own, parents = _names(keys), tuple(f"{key.name}/" for key in keys if key.metric is not None)
     return {name for name in names if name in own or name.startswith(parents)}

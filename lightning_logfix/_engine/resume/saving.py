@@ -38,6 +38,7 @@ class StoppedEpoch(NamedTuple):
 
 
 def own_sums(stage: TrainingStage, corrections: MetricCorrections, moment: SaveMoment) -> RankSums:
+    """Return this rank's totals and Metric states for the epoch so far."""
     stage.fetch_totals()
     epoch, usage, logged = stage.epoch, stage.epoch.usage, [entry.key for entry in stage.metrics.in_epoch()]
     paths = sorted((usage.all_trained() | {key.metric or "" for key in logged}) & usage.metrics.keys())
@@ -85,7 +86,10 @@ def _logged_in_batch(stage: TrainingStage) -> Container[str]:
 
 
 def _yet_to_be_logged(stage: TrainingStage) -> list[str]:
-    """The epoch keys of `on_train_batch_end` that this batch lacks. In a run's first batch, they are not known."""
+    """Return the epoch keys of `on_train_batch_end` that this batch has not logged yet.
+
+    In a run's first batch they are not known, so a mark stands for all of them.
+    """
     if stage.next_step is None:
         return [BATCH_END_KEYS]
     logged = _logged_in_batch(stage)
@@ -101,7 +105,10 @@ def own_progress(
     moment: SaveMoment,
     failed: bool,
 ) -> Progress:
-    """This rank's part. If the run has `failed`, the step values of a trained batch have been written."""
+    """Return this rank's part of a checkpoint.
+
+    If the run has `failed`, a trained batch's step values have been written already.
+    """
     at, epoch = stage.locate(), stage.epoch
     trained = stage.phase in IN_BATCH and at.batch_trained  # a resume will not run the open batch again
     closed = stage.phase > Phase.END_HOOKS or epoch.end_hooks_began
@@ -146,7 +153,7 @@ def own_progress(
 
 
 def _trained_batches(stage: TrainingStage) -> int:
-    """Of this epoch, with those from before a resume."""
+    """Count the batches that this epoch has trained, including those from before a resume."""
     if (stage.phase in IN_BATCH or stage.changing or stage.epoch.torn) and not stage.at.batch_trained:
         return stage.loop.batch_idx()
     return stage.epoch.batch_idx + 1 if stage.phase in IN_BATCH or stage.epoch.batches else 0
@@ -169,6 +176,8 @@ def _own_steps(stage: TrainingStage, ends_step: bool, failed: bool) -> RankSteps
 
 
 def read_published(dicts: MetricDicts, device: Device) -> Published:
+    """Read the scalars in the Trainer's three dicts, for a checkpoint."""
+
     def scalars(entries: dict[str, object]) -> dict[str, Tensor]:
         return {name: v for name, v in entries.items() if type(name) is str and isinstance(v, Tensor) and not v.ndim}
 
@@ -180,14 +189,17 @@ def read_published(dicts: MetricDicts, device: Device) -> Published:
 
 
 def without_sums(stage: TrainingStage) -> Progress:
-    """Only the loop's position."""
+    """Return a progress with only the loop's position, for when the sums cannot be saved."""
     at = stage.loop.position()
     batches = stage.loop.batch_idx() + at.batch_trained if stage.phase < Phase.END_HOOKS else 0
     return as_incomplete(Progress(at.epoch, batches, stage.next_step or at.step, steps=[RankSteps()]))
 
 
 def add_results(progress: Progress, stage: TrainingStage, corrections: MetricCorrections) -> None:
-    """After an epoch's last batch, those of `over_epoch`: the resumed run will not see the function in time."""
+    """Add the results of `over_epoch` to a checkpoint from after an epoch's last batch.
+
+    The resumed run would not see the function in time to compute them.
+    """
     if progress.finished and progress.complete and not progress.closed:
         for key_id, score in stage.metrics.scores().items():
             states = [part.metrics.get(key_id) for part in progress.sums]
@@ -198,7 +210,10 @@ def add_results(progress: Progress, stage: TrainingStage, corrections: MetricCor
 
 
 def as_rank_alone(own: Progress) -> Progress:
-    """One rank's part as a checkpoint of its own. A closed epoch's values already cover all ranks."""
+    """Make one rank's part a checkpoint of its own.
+
+    It is incomplete unless the epoch is closed, whose values already cover all ranks.
+    """
     synced = {key.id for key in own.keys if key.shares_steps}
     steps = [
         RankSteps(*([p for p in points if p.key not in synced] for points in (part.unwritten, part.open)))
@@ -208,7 +223,7 @@ def as_rank_alone(own: Progress) -> Progress:
 
 
 def as_incomplete(own: Progress) -> Progress:
-    """Marked, so that a resume publishes no value of this epoch."""
+    """Mark the progress as incomplete, so that a resume publishes no partial value of this epoch."""
     withheld = set(own.withheld)
     if own.batches:
         # A value from the epoch-end hooks may come out of a Metric.
@@ -218,7 +233,7 @@ def as_incomplete(own: Progress) -> Progress:
 
 
 def joined(own: Progress, parts: list[Progress]) -> Progress:
-    """The parts of all ranks as one, if they are whole and of the same batches."""
+    """Join the parts of all ranks. If one is incomplete or covers other batches, use this rank's alone."""
     if (
         any(not part.complete and not own.closed for part in parts)
         or len({(p.epoch, p.batches, p.closed) for p in parts}) > 1

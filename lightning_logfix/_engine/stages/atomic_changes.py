@@ -1,4 +1,4 @@
-"""Makes a change of several lines count as one move, for a signal handler, an interrupt or another thread."""
+"""Decorators that keep a signal handler, an interrupt or another thread from using a half-changed stage."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -17,16 +17,23 @@ class _Stage(Protocol):
 
 
 def changes_everything(method: Method) -> Method:
+    """Mark a method during which neither the stage's totals nor its step values may be read."""
     return _one_move(method, Changing.EVERYTHING)
 
 
 def changes_step_values(method: Method) -> Method:
-    """Such a method may wait for the device, and a checkpoint that is saved meanwhile still gets the totals."""
+    """Mark a method that changes only step values.
+
+    It may wait for the device, and a checkpoint that is saved meanwhile still gets the totals.
+    """
     return _one_move(method, Changing.STEP_VALUES)
 
 
 def _one_move(method: Method, what: Changing) -> Method:
-    """Another thread waits for the method's end. A handler cannot, so it looks at `changing`, and keeps away."""
+    """Wrap a method so that it holds the lock, and sets `stage.changing` while it runs.
+
+    Another thread waits for the lock. A signal handler cannot, so it looks at `changing`, and keeps away.
+    """
 
     @wraps(method)
     def guarded(stage: _Stage, *args: object, **kwargs: object) -> object:

@@ -37,7 +37,9 @@ def _epoch_reduction(signature: CallSignature) -> Reduction | None:
 
 
 class Stage(ABC):
-    """The loop calls these, in this order. The phase is the one that follows.
+    """Gathers what this rank logs in one loop: training or evaluation.
+
+    The loop calls these methods, in this order. The phase is the one that follows.
 
     | when                                     | method             | phase           |
     |------------------------------------------|--------------------|-----------------|
@@ -86,7 +88,7 @@ class Stage(ABC):
     def end_epoch_hooks(self) -> None: ...
 
     def step_of(self, batch_idx: int | None) -> int:
-        """The step of a batch of this epoch, or the current one."""
+        """Return the step of a batch of this epoch, or with None the current step."""
         return self.at.step
 
     def locate(self) -> LoopPosition:
@@ -114,10 +116,14 @@ class Stage(ABC):
         self.audit.emit(events.ValueLogged(self.at, key, value))
 
     def follows(self, key: Key, value: object, original: object) -> bool:
+        """Tell whether the stage must see each of this key's calls. Only fix mode ever needs to."""
         return False
 
     def score_logged(self, key: Key, call: OverEpoch) -> object:
-        """Only fix mode hears of it: in audit mode the value comes as the Metric that stock's side keeps."""
+        """Take an `over_epoch` call, and return its step value, if any.
+
+        Only fix mode gets these: in audit mode the value arrives as a Metric that stock Lightning keeps.
+        """
         return None
 
     def metric_logged(self, key: Key, metric: Metric, has_step_value: bool) -> None:
@@ -135,7 +141,7 @@ class Stage(ABC):
 
     @changes_everything
     def collect(self) -> None:
-        """Take the calls that have been made since the last time."""
+        """Take in the `self.log` calls that have been made since the last time."""
         self._collect()
 
     def _collect(self) -> None:
@@ -187,10 +193,10 @@ class Stage(ABC):
         self.capture.batch = self.capture.size = None
 
     def forget_batch(self) -> None:  # noqa: B027 - only fix mode keeps anything of it
-        """The current batch is over."""
+        """Drop what was kept for the batch that has just ended."""
 
     def commit_batch(self) -> None:
-        """Let the current batch's calls count."""
+        """Add the current batch's values to the epoch's totals."""
         epoch, capture = self.epoch, self.capture
         if self.audit.watches_batches:
             self.audit.emit(events.BatchEnded(self.training, epoch.batch_idx, epoch.open, capture.batch, capture.size))
@@ -199,7 +205,7 @@ class Stage(ABC):
             self.add_values(values)
 
     def add_values(self, values: Sequence[BatchValues]) -> None:
-        """Those of a whole batch, or of an epoch-level hook."""
+        """Add the values of a whole batch, or of an epoch-level hook, to the totals."""
         self._totals.add(values)
         self._bad.add(values)
 
@@ -218,7 +224,7 @@ class Stage(ABC):
             epoch.changed[key.id] = None
 
     def total(self, key_id: str) -> Total:
-        """This rank's total, with the part from before a resume."""
+        """Return this rank's total for a key, including the part from before a resume."""
         key, total = self.keys[key_id], self.epoch.totals.get(key_id)
         # Some releases run the epoch's start hooks again after a resume.
         if key_id not in self.epoch.resumed.restored or (total is not None and not key.per_batch):
@@ -233,7 +239,10 @@ class Stage(ABC):
         return {self.keys[key_id]: self.total(key_id) for key_id in (*self.epoch.resumed.restored, *self.epoch.totals)}
 
     def withhold(self, mark: str, reason: str) -> None:
-        """Publish no value in this epoch, rather than one of a part."""
+        """Leave out a resumed epoch's value that would cover only a part of the epoch, and warn.
+
+        `mark` is a key's id, a group such as `ALL_BATCH_KEYS`, or `METRIC` followed by a Metric's path.
+        """
         withheld = self.epoch.resumed.withheld
         if mark.startswith(METRIC):
             what = f"the Metric `self.{mark.removeprefix(METRIC)}`"
@@ -244,7 +253,7 @@ class Stage(ABC):
         withheld.add(mark)
 
     def review_restored(self) -> None:
-        """Now that it is known what the resumed run logs: leave out what has only a part of the epoch."""
+        """Leave out the keys that cover only a part of the epoch, now that it is known what the resumed run logs."""
         epoch = self.epoch
         if BATCH_END_KEYS in epoch.resumed.withheld:
             for key in self.keys:
@@ -266,7 +275,7 @@ class Stage(ABC):
 
     @changes_step_values
     def read_steps(self, wanted: Wanted | None) -> None:
-        """The same, but the counts of NaN and inf stay on the device."""
+        """Bring the unwritten step values to the host, but leave the counts of NaN and inf on the device."""
         self.unwritten.read(wanted)
 
     def hand_over_nonfinite(self) -> Totals:
@@ -276,7 +285,7 @@ class Stage(ABC):
         self._bad.take_back(part)
 
     def count_nonfinite(self) -> dict[str, NonFiniteCount]:
-        """The NaN and inf that have been fetched, and not yet reported."""
+        """Return the counts of NaN and inf that have been fetched, and not yet reported."""
         for key, (first, count) in self._bad.take().items():
             if count and not self.at.sanity:
                 step = self.step_of(int(first) if key.per_batch else None)
@@ -295,7 +304,7 @@ class Stage(ABC):
             self.audit.emit(events.NonFiniteFound(key, self.nonfinite.add(key, count)))
 
     def report_last_nonfinite(self) -> None:
-        """After an exception: count the failed batch too."""
+        """Report the NaN and inf after an exception, including those of the failed batch."""
         self._bad.add(self.epoch.open)
         self.fetch_totals()
         self.report_nonfinite(self.take_nonfinite())

@@ -17,7 +17,7 @@ from lightning_logfix._model.values import EpochValue, MetricState, Number, Tota
 
 
 class Phase(IntEnum):
-    """Where a training epoch or an evaluation is, in the order in which it gets there."""
+    """How far a training epoch or an evaluation has come. The members are in the order of the loop."""
 
     NOT_STARTED = auto()
     START_HOOKS = auto()
@@ -53,7 +53,7 @@ class Changing(IntEnum):
 
 
 class Rollback(NamedTuple):
-    """A Metric gets this state back after each batch below an index."""
+    """A state that a Metric gets back after each batch whose index is less than `below`."""
 
     metric: Metric
     state: MetricState
@@ -74,7 +74,7 @@ class Resumed:
 
 @dataclass
 class EpochState:
-    """What any stage has gathered. It is replaced at the epoch's end, so nothing in it outlives its epoch."""
+    """What a stage has gathered in the current epoch. It is replaced at the epoch's end, so nothing outlives that."""
 
     batches: int = 0  # that count
     batch_idx: int = 0  # of the current or last batch
@@ -103,6 +103,7 @@ class EpochState:
         return {key: value.number for key, value in self.values.items() if value.number is not None}
 
     def is_withheld(self, key: Key) -> bool:
+        """Tell whether the key gets no value in this epoch, because a resume has lost a part of it."""
         marks = {key.root, f"{METRIC}{key.metric}"}
         if key.per_batch or key.hook.endswith("epoch_end"):
             marks.add(ALL_BATCH_KEYS if key.per_batch else ALL_END_KEYS)
@@ -111,7 +112,7 @@ class EpochState:
 
 @dataclass
 class TrainingEpoch(EpochState):
-    """Adds what only a training epoch has."""
+    """The state of a training epoch."""
 
     counted: int | None = None  # the last batch whose samples were counted
     finished: bool = False  # its last batch has ended
@@ -123,7 +124,7 @@ class TrainingEpoch(EpochState):
 
 @dataclass
 class EvaluationEpoch(EpochState):
-    """Adds each dataloader's place on the x axis."""
+    """The state of an evaluation, with each dataloader's batch count and place on the x axis."""
 
     batch_counts: dict[int, int] = field(default_factory=dict)
     first_x: dict[int, int] = field(default_factory=dict)

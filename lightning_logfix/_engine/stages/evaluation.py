@@ -10,7 +10,7 @@ from lightning_logfix._reduce.steps import Step
 
 
 class EvaluationStage(Stage):
-    """A validation, a test or the sanity check. Each batch is a step, and dataloaders follow each other."""
+    """Follows a validation, a test or the sanity check. Each batch is a step, and dataloaders run in turn."""
 
     training = False
     epoch_class = EvaluationEpoch
@@ -21,7 +21,10 @@ class EvaluationStage(Stage):
         self._training = training
 
     def may_be_repeated(self) -> bool:
-        """Before 2.5 a resume runs the validation that saved the checkpoint again."""
+        """Tell whether this validation may have run already.
+
+        Before 2.5 a resume runs the validation that saved the checkpoint again.
+        """
         return self.at.fitting and self._training.next_step is None
 
     @changes_everything
@@ -45,9 +48,10 @@ class EvaluationStage(Stage):
         self.capture.batch = batch
 
     def prepare_batch(self, is_first: bool) -> None:
-        """Runs before the batch is opened. `is_first` of its dataloader."""
+        """Let a subclass act before a batch is opened. `is_first` says whether it is its dataloader's first."""
 
     def counts(self, loader: int, index: int) -> bool:
+        """Tell whether this batch's values count towards the epoch."""
         return True
 
     def end_batches(self) -> None:

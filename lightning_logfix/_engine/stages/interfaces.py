@@ -23,7 +23,7 @@ from lightning_logfix._sync.exchange import Exchange
 
 
 class Loop(Protocol):
-    """Reads the Trainer. The small questions are for each batch, where a whole `position` would cost too much."""
+    """Read-only access to the Trainer. The small methods are for each batch, where `position` would cost too much."""
 
     def position(self) -> LoopPosition: ...
     def step(self) -> int: ...
@@ -53,7 +53,7 @@ class LoopControl(Protocol):
 
 
 class Audit(Protocol):
-    """Hears the run's events."""
+    """Receives the run's events, and checks them for logging mistakes."""
 
     watches_batches: bool
 
@@ -61,7 +61,7 @@ class Audit(Protocol):
 
 
 class Inputs(NamedTuple):
-    """Enough to follow a run on one rank."""
+    """What a stage needs to follow a run on one rank."""
 
     capture: Capture
     keys: KeyTable
@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The other ranks, the loggers, the Trainer's dicts and its loops."""
+    """What fix mode acts on: the other ranks, the loggers, the Trainer's dicts and its loops."""
 
     exchange: Exchange
     writer: RowWriter

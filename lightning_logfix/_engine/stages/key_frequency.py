@@ -1,4 +1,4 @@
-"""How regularly each key is logged. After a resume that tells a key that is gone from one that is only rare."""
+"""Tracks how often each key is logged, so that a resume can tell a key that is gone from one that is only rare."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ _MAX_LAYOUTS = 64
 
 
 class _Seen(NamedTuple):
-    """In which batches, counted from 1."""
+    """The first and last batch that logged a key, counted from 1, and the number of batches that did."""
 
     first: int
     last: int
@@ -22,7 +22,10 @@ class _Seen(NamedTuple):
 
 
 class KeyFrequency:
-    """One epoch's record. It is kept by layout, so that a batch costs the same whatever its number of keys."""
+    """Records in which batches of an epoch each key was logged.
+
+    It counts by layout (a batch's sequence of calls), so that a batch costs the same whatever its number of keys.
+    """
 
     def __init__(self) -> None:
         self._layouts: dict[Layout, list[int]] = {}
@@ -41,10 +44,11 @@ class KeyFrequency:
         self._keys[key_id] = _Seen(first, order, batches + 1)
 
     def logged_in(self, order: int) -> set[str]:
+        """Return the ids of the keys that were last logged in this batch, counted from 1."""
         return {key_id for key_id, seen in self._by_key().items() if seen.last == order}
 
     def due(self, batches: int) -> dict[str, int]:
-        """By which batch each key should come again, at its pace so far; 0 if that has passed without it."""
+        """Return the batch by which each key should come again at its pace so far, or 0 if that has passed."""
         due = {}
         for key_id, (first, last, count) in self._by_key().items():
             gap = math.ceil((last - first) / (count - 1)) if last > first else last

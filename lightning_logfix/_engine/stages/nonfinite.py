@@ -6,7 +6,7 @@ from lightning_logfix._model.values import NonFiniteCount
 
 
 class NonFiniteLog:
-    """The counts of a whole run. Only rank 0 warns."""
+    """Keeps each key's count of NaN and inf for a whole run, and warns or raises. Only rank 0 warns."""
 
     def __init__(self, mode: str, rank: int) -> None:
         self._mode = mode
@@ -16,7 +16,7 @@ class NonFiniteLog:
         self._warned: dict[str, int] = {}
 
     def add(self, key: Key, count: NonFiniteCount) -> NonFiniteCount:
-        """Returns the key's count so far."""
+        """Add to a key's count, and return its count so far."""
         if key.id in self.counts:
             count = count.plus(self.counts[key.id][1])
         self.counts[key.id] = key, count
@@ -27,10 +27,11 @@ class NonFiniteLog:
             self.counts.update({key.id: (key, count) for key, count in counts.items()})
 
     def add_result(self, key: Key, epoch: int) -> None:
-        """A Metric's result is not finite. Which batch did it is hidden in the Metric's state."""
+        """Note that a Metric's result is not finite. Its state does not show which batch caused that."""
         self._result = self._result or (key, f"its result for epoch {epoch}")
 
     def stop_if_asked(self) -> None:
+        """Raise if `nonfinite="raise"` is set and a value was NaN or inf."""
         if self._mode != "raise":
             return
         first = self._result
@@ -45,7 +46,7 @@ class NonFiniteLog:
             )
 
     def warn_of_skipped(self, final: bool) -> None:
-        """Once when a key is first affected, and with the total when the run ends."""
+        """Warn of skipped values: once when a key is first affected, and with the total when the run ends."""
         for key, count in self.counts.values():
             if self._warns and (key.id not in self._warned or (final and self._warned[key.id] != count.values)):
                 self._warned[key.id] = count.values

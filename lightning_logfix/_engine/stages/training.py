@@ -14,7 +14,7 @@ from lightning_logfix._reduce.steps import Step
 
 
 class TrainingStage(Stage):
-    """Groups batches into optimizer steps."""
+    """Follows the training loop, and groups its batches into optimizer steps."""
 
     training = True
     epoch_class = TrainingEpoch
@@ -47,7 +47,7 @@ class TrainingStage(Stage):
         self.capture.batch = batch
 
     def prepare_batch(self, index: int, is_first: bool) -> None:
-        """Runs before the batch is opened."""
+        """Let a subclass act before a batch is opened."""
 
     def step_of(self, batch_idx: int | None) -> int:
         size = self.at.accumulate_grad_batches
@@ -55,17 +55,17 @@ class TrainingStage(Stage):
 
     @abstractmethod
     def wanted_steps(self) -> Wanted | None:
-        """The keys whose step values a write needs, or None for none."""
+        """Return a filter for the keys whose step values a write needs, or None if it needs none."""
 
     @abstractmethod
     def start_validation(self) -> None: ...
 
     def end_validation(self) -> None:
-        """Training goes on."""
+        """Go back to training after a validation."""
 
     @abstractmethod
     def end_module_hooks(self) -> None:
-        """All `on_train_epoch_end` hooks are over, except the monitors'."""
+        """Make the epoch's values final. All `on_train_epoch_end` hooks are over, except the monitors'."""
 
     @abstractmethod
     def end_training(self) -> None: ...
@@ -81,10 +81,11 @@ class TrainingStage(Stage):
 
     @property
     def step_has_ended(self) -> bool:
-        """The last batch was the last of its step."""
+        """Whether the last batch completed an optimizer step."""
         return self.next_step != self.step
 
     def seal_step(self) -> None:
+        """Close the open optimizer step, and keep its values for the next write."""
         if (step := self.steps.seal()) is not None and (step.batches or step.earlier):
             if step.accumulates:
                 self.trends.add(step)
@@ -93,7 +94,7 @@ class TrainingStage(Stage):
                 self.audit.emit(events.StepEnded(step.batches))
 
     def write_is_due(self, interval: int | None = None) -> bool:
-        """By this rank's `log_every_n_steps`, unless another interval is given."""
+        """Tell whether this step is one to write, by `interval` or else by this rank's `log_every_n_steps`."""
         # Stock also writes while `should_stop` is set, but ranks may differ on that. The last write covers it.
         interval = self.loop.log_every_n_steps() if interval is None else interval
         return interval != 0 and (self.step + 1) % interval == 0
@@ -110,5 +111,5 @@ class TrainingStage(Stage):
         self.audit.emit(events.StepsWritten(self.at, points, self.phase < Phase.END_HOOKS, self.step))
 
     def row_position(self) -> tuple[int, int]:
-        """The epoch and step of the epoch's row."""
+        """Return the epoch and step at which the epoch's values are written."""
         return self.at.epoch, max(self.at.step - 1, 0)

@@ -27,9 +27,9 @@ from lightning_logfix._model.changes import Change, Changes
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.history import History, HistoryPoint
+from lightning_logfix._model.history_queries import as_dataframe, best_point
 from lightning_logfix._model.loop import Weights
 from lightning_logfix._model.options import Options
-from lightning_logfix._model.results import as_dataframe, best_point
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -154,7 +154,7 @@ class LogFix(Callback):
             if isinstance(earlier, Run) and not earlier.is_running():
                 earlier.detach()
         lightning, words = namespace.of(trainer), _settings.from_variable()
-        options = self._options.with_gate(words or {})
+        options = self._options.with_environment(words or {})
         try:
             check(trainer, lightning)
         except LogFixError as error:
@@ -277,7 +277,7 @@ class LogFixFromEnvironment(LogFix):
         The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself.
         """
         words = _settings.from_variable() or {}
-        ours, theirs = self._options, callback._options.with_gate(words)
+        ours, theirs = self._options, callback._options.with_environment(words)
         lost = ["strict"] * (ours.strict and not theirs.strict)
         lost += ["verify"] * (ours.verify not in (None, theirs.verify) and "verify" not in words)
         lost += ["ignore"] * (ours.strict and not set(ours.ignore) <= set(theirs.ignore))

@@ -8,7 +8,7 @@ from typing import get_args, get_type_hints
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.observe.metric_history import MetricHistory
-from lightning_logfix._audit.observe.sequences import Sequences
+from lightning_logfix._audit.observe.token_counts import TokenCounts
 from lightning_logfix._audit.observe.trainer_facts import TrainerFacts
 from lightning_logfix._audit.observe.watcher import Context, Watcher
 from lightning_logfix._audit.report.finding_log import FindingLog
@@ -38,11 +38,11 @@ class Auditor:
         self._at = LoopPosition()  # of the latest event that has one
         with self.checking(MetricHistory.name):  # the rules cannot do without it
             self.add(metrics := MetricHistory(self.context))
-            self.add(sequences := Sequences(self.context))
+            self.add(tokens := TokenCounts(self.context))
             fixes = CallEdits(keys, options.fixes, trainer.module, options.keys)
             for rule in rules:
                 with self.checking(rule.name):
-                    self.add(rule(self.context, metrics, sequences, fixes))
+                    self.add(rule(self.context, metrics, tokens, fixes))
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:

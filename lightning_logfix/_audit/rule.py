@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.observe.metric_history import MetricHistory
-from lightning_logfix._audit.observe.sequences import Sequences
+from lightning_logfix._audit.observe.token_counts import TokenCounts
 from lightning_logfix._audit.observe.watcher import Context, Watcher
 from lightning_logfix._model.edits import Fix
 from lightning_logfix._model.findings import Finding
@@ -43,8 +43,8 @@ class Rule(Watcher):
     # What makes the value move, if `verify` can measure that. Its result then takes the place of this finding.
     varies_with: ClassVar[Literal["batches", "ranks", "evaluations", None]] = None
 
-    def __init__(self, context: Context, metrics: MetricHistory, sequences: Sequences, fixes: CallEdits) -> None:
-        self.metrics, self.sequences, self.fixes = metrics, sequences, fixes
+    def __init__(self, context: Context, metrics: MetricHistory, tokens: TokenCounts, fixes: CallEdits) -> None:
+        self.metrics, self.tokens, self.fixes = metrics, tokens, fixes
         super().__init__(context)
 
     @classmethod

@@ -18,8 +18,8 @@ from lightning_logfix._capture.convert import BadArgument, plain_number, plain_s
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dict_values import OWNER, has_entries, split
 from lightning_logfix._capture.dynamo import set_grad_enabled
-from lightning_logfix._capture.resolve import Arguments, LoggingModule, Resolver, check_function, signature_of
-from lightning_logfix._capture.running_state import StateWatch
+from lightning_logfix._capture.resolve import LogArguments, LoggingModule, Resolver, check_function, signature_of
+from lightning_logfix._capture.running_state import RunningStateDetector
 from lightning_logfix._capture.sites import Sites, metric_site
 from lightning_logfix._model.batches import BatchValues, CallSignature
 from lightning_logfix._model.errors import warn
@@ -71,7 +71,7 @@ class Capture:
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts
         self.watches_state = False  # only with accumulation, to keep the cost off other runs
         self.watches_metrics = False  # a value may be a Metric's result
-        self.states = StateWatch(module.holders)
+        self.states = RunningStateDetector(module.holders)
         self._original: object = None  # the tensor behind the copy that is being logged for compiled code
         self._recorded = {True: RecordedCalls(), False: RecordedCalls()}  # by whether it is training
         self._on_cpu, self._on_cuda = device.device.type == "cpu", device.device.type == "cuda"
@@ -300,7 +300,7 @@ class Capture:
             step_value = self._module.step_value(value) if step_value is ... else step_value
             if batch_size is None and self._log_known_metric(raw, value, step_value):
                 return
-        call, resolver = Arguments(*raw), self._resolver
+        call, resolver = LogArguments(*raw), self._resolver
         try:
             if not isinstance(call.name, str):
                 raise BadArgument(TypeError, "the name must be a string.")
@@ -360,7 +360,7 @@ class Capture:
             self.buffer.add(signatures, step_value, None)
         return True
 
-    def _log_score(self, call: Arguments, value: OverEpoch, size: Tensor | Number | None) -> None:
+    def _log_score(self, call: LogArguments, value: OverEpoch, size: Tensor | Number | None) -> None:
         check_function(self._resolver, call, value)
         if not (key := self._key(call, OverEpoch)).is_muted:
             self._log_step_value(key, self._listener.score_logged(key, value), size)
@@ -377,7 +377,7 @@ class Capture:
                     added += signatures
         return added
 
-    def _key(self, call: Arguments, metric: Metric | type[OverEpoch] | None) -> Key:
+    def _key(self, call: LogArguments, metric: Metric | type[OverEpoch] | None) -> Key:
         with suppress(KeyError, TypeError):
             return self._sites.keys[call, id(metric)]
         key = self._resolver.key(call, metric, self._training, self._loader)
@@ -392,7 +392,7 @@ class Capture:
         return self._sites.signatures[form]
 
 
-class SideCapture(Capture):
+class AuditCapture(Capture):
     """Records a copy of each call that stock has accepted, for audit mode. It refuses no call, as stock decides."""
 
     replaces_stock = False

@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from lightning_logfix._capture import location
 from lightning_logfix._capture.convert import not_scalar
 from lightning_logfix._capture.key_overrides import Overrides
-from lightning_logfix._capture.running_state import Holder
+from lightning_logfix._capture.running_state import StateHolder
 from lightning_logfix._model.batches import CallSignature, Sizing
 from lightning_logfix._model.events import Changed, Emit
 from lightning_logfix._model.key_table import KeyTable
@@ -25,7 +25,7 @@ _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist",
 _FOR_DISPLAY = {"prog_bar", "logger"}
 
 
-class Nested(Protocol):
+class NestedModulePaths(Protocol):
     """The LightningModules that the trained one holds, by their paths in it."""
 
     def path_of(self, module: object) -> str | None: ...
@@ -42,7 +42,7 @@ class LoggingModule(Protocol):
     predicting: bool
 
     @property
-    def nested(self) -> Nested: ...
+    def nested(self) -> NestedModulePaths: ...
 
     @property
     def steps_over_iterator(self) -> bool:
@@ -52,12 +52,12 @@ class LoggingModule(Protocol):
     def logging_levels(self, hook: str, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]: ...
     def batch_size(self, batch: object) -> int: ...
     def metrics(self) -> dict[str, Metric]: ...
-    def holders(self) -> list[Holder]: ...
+    def holders(self) -> list[StateHolder]: ...
     def step_value(self, metric: Metric) -> object: ...
     def group_ranks(self, group: object) -> list[int] | None: ...
 
 
-class Arguments(NamedTuple):
+class LogArguments(NamedTuple):
     """The arguments of a `self.log` call, but for the value and `batch_size`.
 
     The fast path passes a plain tuple in this order.
@@ -79,7 +79,7 @@ class Arguments(NamedTuple):
     owner: str = ""  # the path of the nested module that made the call
     whole: str | None = None  # for an entry of a dict, the name that the dict was logged under
 
-    def for_over_epoch(self) -> "Arguments":
+    def for_over_epoch(self) -> "LogArguments":
         """Return a copy whose `on_step` and `on_epoch` have the defaults of `over_epoch`."""
         on_step, on_epoch = levels(self.on_step, self.on_epoch)
         return self._replace(on_step=on_step, on_epoch=on_epoch)
@@ -106,11 +106,13 @@ class Resolver:
         self.overrides = Overrides(options.keys)
         self.has_frames = True  # False for a call from a compiled graph, to which no frame leads
 
-    def key(self, call: Arguments, metric: Metric | type[OverEpoch] | None, training: bool, loader: int | None) -> Key:
+    def key(
+        self, call: LogArguments, metric: Metric | type[OverEpoch] | None, training: bool, loader: int | None
+    ) -> Key:
         """Check a call and return its key, which is added to the key table if it is new."""
         module, written = self._module, call
         if overrides := self.overrides.of(call.name):
-            call = Arguments._make(overrides.get(name, given) for name, given in call._asdict().items())
+            call = LogArguments._make(overrides.get(name, given) for name, given in call._asdict().items())
         on_step, on_epoch = self._levels(call)
         reduction = reduction_name(call.reduce_fx)
         if reduction is None:
@@ -178,7 +180,7 @@ class Resolver:
             return replace(key, owner="", location=None)
         return self._keys.rival_of(key)
 
-    def _note_overrides(self, key: Key, call: Arguments, overrides: dict[str, object]) -> list[str]:
+    def _note_overrides(self, key: Key, call: LogArguments, overrides: dict[str, object]) -> list[str]:
         """Report the `keys=` overrides that change what the call means, and return their names."""
         if not overrides:
             return []
@@ -199,7 +201,7 @@ class Resolver:
             if key.id not in self._keys.local and key.root not in self._keys.shadowed:
                 self._keys.add(key)
 
-    def _levels(self, call: Arguments) -> tuple[bool, bool]:
+    def _levels(self, call: LogArguments) -> tuple[bool, bool]:
         if self._module.predicting:
             raise self.misuse(call, "`predict` hooks cannot log. Return the value, or write to `self.logger` directly.")
         if call.hook is None:
@@ -218,7 +220,7 @@ class Resolver:
             raise self.misuse(call, "on_step=False with on_epoch=False is not useful: it logs nothing. Turn one on.")
         return on_step, on_epoch
 
-    def _attribute(self, call: Arguments, metric: Metric | type[OverEpoch]) -> str:
+    def _attribute(self, call: LogArguments, metric: Metric | type[OverEpoch]) -> str:
         if metric is OverEpoch:
             return OVER_EPOCH
         if call.metric_attribute:
@@ -247,7 +249,7 @@ class Resolver:
                     )
         return None
 
-    def locate(self, call: Arguments) -> Location | None:
+    def locate(self, call: LogArguments) -> Location | None:
         """Find the user's line that made the call."""
         module = self._module.nested.at(call.owner) if call.owner else self._module.module
         if self.has_frames:
@@ -255,11 +257,11 @@ class Resolver:
         name, hook = call.whole or call.name, "forward" if call.owner else call.hook or ""
         return location.search(module, hook, name)
 
-    def misuse(self, call: Arguments, problem: str) -> Exception:
+    def misuse(self, call: LogArguments, problem: str) -> Exception:
         """Build Lightning's `MisconfigurationException` for a call; see `refusal`."""
         return self.refusal(self._module.misconfiguration, call, problem)
 
-    def refusal(self, kind: type[Exception], call: Arguments, problem: str) -> Exception:
+    def refusal(self, kind: type[Exception], call: LogArguments, problem: str) -> Exception:
         """Build an exception that names the key, the hook, the user's line and the problem."""
         hook = f" in `{call.hook}`" if call.hook else ""
         place = self.locate(call)
@@ -285,7 +287,7 @@ def signature_of(key: Key, dtype: torch.dtype | None, value: object, size: objec
     return CallSignature(key, on_device, sizing, dtype is None, integer, infers_size=weighted and size is None)
 
 
-def check_function(resolver: Resolver, call: Arguments, value: OverEpoch) -> None:
+def check_function(resolver: Resolver, call: LogArguments, value: OverEpoch) -> None:
     """Raise `TypeError` if the first argument of `over_epoch` is not callable."""
     if not callable(value.function):
         problem = f"`over_epoch` got a {type(value.function).__name__} where the function goes."

@@ -15,7 +15,7 @@ from lightning_logfix._capture import dynamo
 from lightning_logfix._model.batches import CallSignature
 
 
-class Holder(NamedTuple):
+class StateHolder(NamedTuple):
     """A buffer or a Metric: something that keeps a value from one batch to the next."""
 
     value: Callable[[], object]  # what it holds now, or has last computed
@@ -25,7 +25,7 @@ class Holder(NamedTuple):
 class _Site:
     """One call site, and the tensor that it logged last."""
 
-    def __init__(self, signature: CallSignature, holder: Holder | None) -> None:
+    def __init__(self, signature: CallSignature, holder: StateHolder | None) -> None:
         self.holder = holder
         self.held, self.repeated = replace(signature, state="held"), replace(signature, state="repeated")
         self.restarted = replace(signature, state="restarted")
@@ -37,10 +37,10 @@ class _Site:
         self.version = 0
 
 
-class StateWatch:
+class RunningStateDetector:
     """Recognizes logged tensors that are running state. It goes by their identity, and never reads their values."""
 
-    def __init__(self, holders: Callable[[], list[Holder]]) -> None:
+    def __init__(self, holders: Callable[[], list[StateHolder]]) -> None:
         self._holders = holders
         self._sites: dict[CallSignature, _Site] = {}
         self.batch = 0  # counts the training batches

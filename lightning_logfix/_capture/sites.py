@@ -4,7 +4,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._capture.cuda_graphs import RawCall
-from lightning_logfix._capture.resolve import Arguments
+from lightning_logfix._capture.resolve import LogArguments
 from lightning_logfix._model.batches import CallSignature
 from lightning_logfix._model.keys import Key
 
@@ -15,7 +15,7 @@ class Sites:
     def __init__(self) -> None:
         self.fast: dict[tuple[object, ...], CallSignature] = {}
         self.latest: dict[str, tuple[RawCall, object, type, CallSignature]] = {}  # by name, one entry of `fast`
-        self.keys: dict[tuple[Arguments, int], Key] = {}
+        self.keys: dict[tuple[LogArguments, int], Key] = {}
         self.signatures: dict[tuple[object, ...], CallSignature] = {}
         self.metrics: dict[tuple[object, ...], tuple[Key, list[CallSignature]]] = {}  # with a scalar step value
         self.blocks: dict[tuple[object, ...], list[CallSignature]] = {}

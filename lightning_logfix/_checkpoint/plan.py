@@ -13,7 +13,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_values import merge_step_values
+from lightning_logfix._reduce.step_merging import merge_step_values
 
 _EARLIER = "a part of it was lost before the checkpoint, as by an earlier resume"
 _INCOMPLETE = (

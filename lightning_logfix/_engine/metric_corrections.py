@@ -17,7 +17,7 @@ from lightning_logfix._metrics import best_so_far
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.batch_results import (
     ComputedResults,
-    OwnResults,
+    MergedBatchResults,
     RankResult,
     Source,
     is_same,
@@ -25,9 +25,9 @@ from lightning_logfix._metrics.batch_results import (
     rank_results_of,
 )
 from lightning_logfix._metrics.calls import MetricCalls
+from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
 from lightning_logfix._metrics.mean_weights import MeanWeights, is_plain_mean
-from lightning_logfix._metrics.shared_batches import MetricCopies
-from lightning_logfix._metrics.shared_by_stages import SharedMetrics
+from lightning_logfix._metrics.shared_by_stages import StageSeparator
 from lightning_logfix._model.changes import SHARED_BATCHES, Kind
 from lightning_logfix._model.events import Changed
 from lightning_logfix._model.keys import Key
@@ -61,7 +61,7 @@ class RunMetrics:
     """What the training and evaluation stages both know about the run's Metrics."""
 
     def __init__(self, calls: MetricCalls, mesh: Mesh) -> None:
-        self.calls, self.sharing, self.copies = calls, SharedMetrics(calls), MetricCopies(mesh)
+        self.calls, self.sharing, self.copies = calls, StageSeparator(calls), DuplicateRankFilter(mesh)
         self.logged: dict[int, None] = {}  # those whose result is an epoch value, after which they are reset
         self.resumed: set[int] = set()  # each best-so-far that has its record back from a checkpoint
 
@@ -75,7 +75,7 @@ class MetricCorrections:
     def __init__(self, stage: Stage, outputs: Outputs, run: RunMetrics) -> None:
         self._stage, self.run, self._calls, self.is_on = stage, run, run.calls, stage.options.mends
         self._exchange, self._control = outputs.exchange, outputs.control
-        self.means, self.results = MeanWeights(), OwnResults(run.calls)
+        self.means, self.results = MeanWeights(), MergedBatchResults(run.calls)
         self.sizes: BatchSizes | None = None
         self._batch = 0  # counts them
         self._mended: dict[tuple[str, Kind], str] = {}

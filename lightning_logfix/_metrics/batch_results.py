@@ -17,13 +17,13 @@ from torchmetrics.retrieval.base import RetrievalMetric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import Arguments, BatchResult, MetricCalls
+from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
 from lightning_logfix._metrics.mean_weights import is_plain_mean
 from lightning_logfix._metrics.over_epoch_metric import Ranks
-from lightning_logfix._metrics.shared_batches import MetricCopies
 from lightning_logfix._model.errors import warn
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.randomness import random_state_kept
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import MetricState
 
 _WITH_POINTERS = ("cpu", "cuda", "mps")
@@ -116,7 +116,7 @@ class ComputedResults:
         self._by_memory, self._calls.computed = {}, []
 
 
-class OwnResults:
+class MergedBatchResults:
     """Tracks one stage's keys that log a Metric's batch results, and merges the batches' states for each."""
 
     def __init__(self, calls: MetricCalls) -> None:
@@ -241,7 +241,7 @@ def own_numbers(
     logged: Sequence[Iterable[str]],
     ranks: Ranks,
     keys: Callable[[str], Key],
-    copies: MetricCopies,
+    copies: DuplicateRankFilter,
 ) -> dict[Key, float]:
     """Compute each key's Metric result, over all ranks where the key covers them.
 

@@ -8,14 +8,14 @@ import torch
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.over_epoch_metric import EpochScore
+from lightning_logfix._metrics.over_epoch_metric import OverEpochMetric
 from lightning_logfix._metrics.state import Mark
 from lightning_logfix._model.events import LoggedMetric
 from lightning_logfix._model.keys import OVER_EPOCH, Key
 from lightning_logfix._model.values import MetricState
 
 
-class Status(NamedTuple):
+class SyncStatus(NamedTuple):
     """What the other ranks must know of a Metric before it syncs."""
 
     updates: int
@@ -53,12 +53,12 @@ class Entry:
         return self.held is state
 
     @property
-    def status(self) -> Status:
+    def status(self) -> SyncStatus:
         self.was_reset_early()
         if self.held is not None:
-            return Status(max(part["count"] for part in self.held.values()), False, self.filled is not False)
+            return SyncStatus(max(part["count"] for part in self.held.values()), False, self.filled is not False)
         cached = metric_state.cached_result(self.metric) is not None
-        return Status(metric_state.updates(self.metric), cached, self.filled is not False)
+        return SyncStatus(metric_state.updates(self.metric), cached, self.filled is not False)
 
 
 class LoggedMetrics:
@@ -78,16 +78,16 @@ class LoggedMetrics:
             entry.in_epoch, entry.stale, entry.held, entry.at_call = True, True, None, None
         return entry
 
-    def score(self, key: Key, device: torch.device) -> EpochScore:
+    def score(self, key: Key, device: torch.device) -> OverEpochMetric:
         """Return the Metric of a key that is logged with `over_epoch`, or a new one if it has none."""
         known = self.entries[key.id].metric if key.id in self.entries else None
-        score = known if isinstance(known, EpochScore) else EpochScore(key, device)
+        score = known if isinstance(known, OverEpochMetric) else OverEpochMetric(key, device)
         score.key = key  # in place of one from a checkpoint or another rank
         return score
 
-    def scores(self) -> dict[str, EpochScore]:
+    def scores(self) -> dict[str, OverEpochMetric]:
         """Return the `over_epoch` Metrics that this epoch has logged, by key id."""
-        return {i: e.metric for i, e in self.entries.items() if e.in_epoch and isinstance(e.metric, EpochScore)}
+        return {i: e.metric for i, e in self.entries.items() if e.in_epoch and isinstance(e.metric, OverEpochMetric)}
 
     def objects(self) -> list[Metric]:
         return list({id(entry.metric): entry.metric for entry in self.entries.values()}.values())
@@ -108,7 +108,7 @@ class LoggedMetrics:
                 holders = map(id, metric_state.holders([entry.metric]))
                 entry.filled = entry.was_reset_early() or not filled.isdisjoint(holders)
 
-    def due(self, batches_only: bool) -> dict[str, Status]:
+    def due(self, batches_only: bool) -> dict[str, SyncStatus]:
         """Return the status of each Metric whose result is to be computed, by key id.
 
         `batches_only` means that one dataloader has ended, and more may follow.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
 from lightning_logfix._metrics.over_epoch_arguments import (
     Batch,
     CannotJoin,
@@ -23,12 +24,11 @@ from lightning_logfix._metrics.over_epoch_arguments import (
     is_same,
     on_host,
 )
-from lightning_logfix._metrics.shared_batches import MetricCopies
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.messages import Body, Topic
 from lightning_logfix._model.over_epoch import Arguments, OverEpoch, is_data, mapped, name_of
 from lightning_logfix._model.randomness import random_state_kept
+from lightning_logfix._model.rank_messages import Body, Topic
 from lightning_logfix._model.values import MetricState
 from lightning_logfix._patching.apply import replace
 from lightning_logfix._patching.inventory import Patch
@@ -64,7 +64,7 @@ class _Share(NamedTuple):
     resumed: Any
 
 
-class SharedCopies:
+class ArgumentCopies:
     """Holds one batch's copies of `over_epoch` arguments, so that keys which got the same data share one copy."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class SharedCopies:
         return copy
 
 
-class EpochScore(Metric):
+class OverEpochMetric(Metric):
     """The Metric behind one `over_epoch` key.
 
     `note` is told of each call, `update` keeps a batch that counts, and `finish` gives the epoch's result.
@@ -146,7 +146,7 @@ class EpochScore(Metric):
         """Return this rank's result so far, or None. It serves reads of the Trainer's dicts, so it never raises."""
         return self._result(Outcome(self._outcome(self._on_host()).result))
 
-    def finish(self, ranks: Ranks | None, copies: MetricCopies, is_sanity_check: bool, again: bool) -> object:
+    def finish(self, ranks: Ranks | None, copies: DuplicateRankFilter, is_sanity_check: bool, again: bool) -> object:
         """Return the result over all ranks, or this rank's without `ranks`. None if there is none.
 
         Unless `again`, the last outcome holds. All ranks raise alike.
@@ -161,7 +161,7 @@ class EpochScore(Metric):
             self._computed = outcome
         return self._result(self._computed, warns=again and (ranks is None or ranks.rank == 0))
 
-    def _over(self, ranks: Ranks, copies: MetricCopies, is_sanity_check: bool) -> Outcome:
+    def _over(self, ranks: Ranks, copies: DuplicateRankFilter, is_sanity_check: bool) -> Outcome:
         try:
             packed = pickle.dumps(self._on_host())
             own = _Share(packed, bool(self.batches), self._call is not None, self._problem, self.resumed)
@@ -225,7 +225,7 @@ class EpochScore(Metric):
         extras = {} if self.resumed is None else {"resumed": self.resumed}
         return {"": {"count": self._update_count, "states": {"batches": self._on_host()}, "extras": extras}}
 
-    def result_for_checkpoint(self, by_rank: Sequence[MetricState | None], copies: MetricCopies) -> Any:
+    def result_for_checkpoint(self, by_rank: Sequence[MetricState | None], copies: DuplicateRankFilter) -> Any:
         """Return the result of all ranks' saved states, after the epoch's last batch.
 
         None if there is none. It starts no collective.
@@ -238,7 +238,7 @@ class EpochScore(Metric):
         return outcome.result
 
 
-def _each_once(score: Metric, by_rank: Sequence[list[Batch]], copies: MetricCopies) -> list[Batch]:
+def _each_once(score: Metric, by_rank: Sequence[list[Batch]], copies: DuplicateRankFilter) -> list[Batch]:
     """Return all ranks' batches, without those of a rank that has the same as another of its replica."""
     states: list[MetricState | None] = []
     for batches in by_rank:

@@ -9,13 +9,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.logged import Entry, LoggedMetrics, Status
-from lightning_logfix._metrics.over_epoch_metric import EpochScore, Ranks
-from lightning_logfix._metrics.shared_batches import MetricCopies
+from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.logged import Entry, LoggedMetrics, SyncStatus
+from lightning_logfix._metrics.over_epoch_metric import OverEpochMetric, Ranks
 from lightning_logfix._model.errors import LogFixError, warn
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import OVER_EPOCH, Key
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import EpochValue
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.result_entries import expand
@@ -44,7 +44,7 @@ class MetricResults:
         self.failure: LogFixError | None = None  # of `over_epoch`; it waits until the other keys are published
 
     def compute(
-        self, due: list[dict[str, Status]], final: bool, is_sanity_check: bool
+        self, due: list[dict[str, SyncStatus]], final: bool, is_sanity_check: bool
     ) -> tuple[dict[Key, EpochValue], list[Key]]:
         """Compute what is due on any rank. Return the values, and the keys that are NaN or inf despite having data.
 
@@ -62,7 +62,7 @@ class MetricResults:
             entry = self._logged.entries[key_id]
             statuses = [by_id[key_id] for by_id in due if key_id in by_id]
             with _lenient_if_nested(entry.key):
-                if not isinstance(score := entry.metric, EpochScore):
+                if not isinstance(score := entry.metric, OverEpochMetric):
                     results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
                 elif (result := self._finish(score, statuses, is_sanity_check)) is not None:
                     results[entry.key] = result
@@ -80,7 +80,7 @@ class MetricResults:
             if entry.stale and which(entry.key):
                 entry.was_reset_early()
                 with _lenient_if_nested(entry.key):
-                    if not isinstance(score := entry.metric, EpochScore):
+                    if not isinstance(score := entry.metric, OverEpochMetric):
                         results[entry.key] = self._compute(entry, [], together=alone)
                     elif (result := self._finish(score, [entry.status]) if alone else score.alone()) is not None:
                         results[entry.key] = result
@@ -99,18 +99,18 @@ class MetricResults:
         self._on_logged(key, metric)
         return self._logged.log(key, metric)
 
-    def _finish(self, score: EpochScore, statuses: list[Status], is_sanity_check: bool = False) -> object:
+    def _finish(self, score: OverEpochMetric, statuses: list[SyncStatus], is_sanity_check: bool = False) -> object:
         ranks = self._ranks if len(statuses) == self._ranks.size and not score.key.rank_zero_only else None
         again = not all(status.cached for status in statuses)
         try:
-            return score.finish(ranks, MetricCopies(self._keys.mesh), is_sanity_check, again)
+            return score.finish(ranks, DuplicateRankFilter(self._keys.mesh), is_sanity_check, again)
         except LogFixError as error:
             if score.key.owner:
                 raise
             self.failure = self.failure or error
             return None
 
-    def _compute(self, entry: Entry, statuses: list[Status], together: bool) -> object:
+    def _compute(self, entry: Entry, statuses: list[SyncStatus], together: bool) -> object:
         metric = entry.metric
         if not together:
             return metric_state.compute_aside(metric, entry.held)

@@ -49,7 +49,7 @@ class _Trained(_Held):
     reads: int = 0  # as in `MetricCalls`
 
 
-class SharedMetrics:
+class StageSeparator:
     """Sets a shared Metric's data aside, and puts it back, as stages and dataloaders take turns.
 
     Metrics go by their id, since a Metric's hash changes with its state.

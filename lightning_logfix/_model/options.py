@@ -32,7 +32,7 @@ class Options:
     strict: bool = False
     keys: dict[str, dict[str, object]] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
-    verify: bool | None = None  # None follows `strict`; `with_gate` settles it
+    verify: bool | None = None  # None follows `strict`; `with_environment` settles it
     x_axis: str = "step"
     loader_names: bool = False
     writes: str = "inline"
@@ -46,7 +46,7 @@ class Options:
         if not isinstance(self.x_axis, str) or not self.x_axis.strip():
             raise ValueError(f"LogFix(x_axis={self.x_axis!r}): pass 'step', 'samples' or the name of a logged key.")
 
-    def with_gate(self, words: Mapping[str, object]) -> "Options":
+    def with_environment(self, words: Mapping[str, object]) -> "Options":
         """Return a run's options, with `strict` and `verify` settled from these and the `LOGFIX` variable.
 
         `words` is the parsed variable. Its `strict` and `verify` also hold for a LogFix in the code.

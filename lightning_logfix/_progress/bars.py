@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._lightning import namespace
-from lightning_logfix._progress.resuming import Resuming
+from lightning_logfix._progress.resuming import ResumingBar
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import RichProgressBar as _RichBase
@@ -49,7 +49,7 @@ def _readable(value: object) -> object:
     return _Small(value) if isinstance(value, float) and 0 < abs(value) < 1e-3 else value
 
 
-class TQDMBar(Resuming, _TQDMBase):
+class TQDMBar(ResumingBar, _TQDMBase):
     """A `TQDMProgressBar` whose finished epochs show that epoch's values, and which goes on after a resume.
 
     Args:
@@ -98,7 +98,7 @@ class TQDMBar(Resuming, _TQDMBase):
         bar.refresh()
 
 
-class RichBar(Resuming, _RichBase):
+class RichBar(ResumingBar, _RichBase):
     """A `RichProgressBar` whose finished epochs show that epoch's values, and which goes on after a resume.
 
     A value below 0.001 is shown with three significant digits, unless the theme has another `metrics_format`.

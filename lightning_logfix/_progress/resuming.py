@@ -8,7 +8,7 @@ else:
     _Base = object
 
 
-class Resuming(_Base):
+class ResumingBar(_Base):
     """A mixin that makes a progress bar count a resumed epoch from the batches that are already done.
 
     Lightning's bars count it from zero, and from 2.5 on they are not told that it starts. What runs first depends on

@@ -17,7 +17,7 @@ _MAX_WAITING = 65_536  # only a run that never writes gets there
 _MAX_LAYOUTS = 64
 
 
-class Amount(NamedTuple):
+class CounterUpdate(NamedTuple):
     """One call's change to a counter: a number to add, or its new value."""
 
     name: str
@@ -40,7 +40,7 @@ class OwnCounters:
 
     def load(self, counters: RankCounters) -> None:
         # One attribute, so that a signal handler finds each amount either waiting or added.
-        self._state: tuple[RankCounters, list[Amount]] = counters, []
+        self._state: tuple[RankCounters, list[CounterUpdate]] = counters, []
         self._sums: tuple[int, dict[str, Tensor | Number]] = 0, {}  # a count n, and the first n amounts' sums
         self._repeats = {name: (c.occasion, c.added) for name, c in counters.items() if c.occasion is not None}
 
@@ -52,7 +52,7 @@ class OwnCounters:
         for amount in self._amounts(batches, place, occasion):
             self.add(amount)
 
-    def add(self, amount: Amount) -> None:
+    def add(self, amount: CounterUpdate) -> None:
         """Queue an amount. If a resume repeats the hooks of its `occasion`, undo what they added before."""
         waiting = self._state[1]
         occasion, added = self._repeats.pop(amount.name, (None, 0))
@@ -62,7 +62,7 @@ class OwnCounters:
         if len(waiting) >= _MAX_WAITING:
             self.fetch()
 
-    def _amounts(self, batches: Iterable[BatchValues], place: Place, occasion: int | None) -> Iterator[Amount]:
+    def _amounts(self, batches: Iterable[BatchValues], place: Place, occasion: int | None) -> Iterator[CounterUpdate]:
         for batch in batches:
             if (calls := self._calls.get(batch.layout)) is None:
                 if len(self._calls) > _MAX_LAYOUTS:
@@ -73,7 +73,7 @@ class OwnCounters:
                 adds = key.reduction == "cumsum"
                 merge = ("sum" if adds else key.reduction) if key.sync_dist and not key.rank_zero_only else None
                 value = self._value(batch, call, adds)
-                yield Amount(counter_name(key), merge, key.group, place, value, adds, occasion)
+                yield CounterUpdate(counter_name(key), merge, key.group, place, value, adds, occasion)
 
     def _value(self, batch: BatchValues, call: Call, adds: bool) -> Tensor | Number:
         sizing = call.signature.sizing
@@ -148,13 +148,13 @@ class OwnCounters:
         return torch.stack([start + part for start, part in zip(host, parts, strict=True)])
 
 
-def _on_host(amounts: Iterable[Amount], values: list[float]) -> Iterator[Amount]:
+def _on_host(amounts: Iterable[CounterUpdate], values: list[float]) -> Iterator[CounterUpdate]:
     """Replace the amounts' tensors by their fetched `values`. A whole number becomes an int, to add up exactly."""
     numbers = (int(value) if value.is_integer() else value for value in values)
     return (amount._replace(value=next(numbers)) if isinstance(amount.value, Tensor) else amount for amount in amounts)
 
 
-def _summed(sums: dict[str, Tensor | Number], amounts: Iterable[Amount]) -> dict[str, Tensor | Number]:
+def _summed(sums: dict[str, Tensor | Number], amounts: Iterable[CounterUpdate]) -> dict[str, Tensor | Number]:
     sums = dict(sums)
     for amount in amounts:
         if amount.adds:

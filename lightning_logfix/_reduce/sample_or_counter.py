@@ -29,7 +29,7 @@ Count = TypeVar("Count", float, Tensor)
 TrendState = dict[str, dict[str, list[float]]]  # "numbers" and "tensors", each by key id
 
 
-class Accumulated(Protocol):
+class AccumulatedStep(Protocol):
     """An optimizer step with its micro-batches, as far as `Trends` needs it."""
 
     x: int
@@ -141,12 +141,12 @@ class Trends:
         self._numbers = dict(state.get("numbers", {}))
         self._columns = {key_id: column for column, key_id in enumerate(tensors)}
         # One attribute, so that a signal handler finds each step either waiting or in the table.
-        self._state: tuple[Tensor, list[Accumulated]] = self._table(list(tensors.values())), []
+        self._state: tuple[Tensor, list[AccumulatedStep]] = self._table(list(tensors.values())), []
         self._plans: dict[object, _Plan] = {}
         self._age = 0  # in steps, of the newest column
         self._standing: tuple[dict[Key, int], Tensor | None] = {}, None
 
-    def state(self, open_step: Accumulated | None) -> TrendState:
+    def state(self, open_step: AccumulatedStep | None) -> TrendState:
         """Return the statistics as plain data for a checkpoint. It reads the device. A signal handler may call it."""
         self.fold()
         numbers, table = self._numbers, self._state[0]
@@ -155,7 +155,7 @@ class Trends:
         tensors = zip(self._columns, table.T.tolist() if self._columns else (), strict=False)
         return {"numbers": numbers, "tensors": dict(tensors)}
 
-    def add(self, step: Accumulated) -> None:
+    def add(self, step: AccumulatedStep) -> None:
         """Add a step that has ended. Its Python numbers are judged now, and its tensors at the next `fold`."""
         self._numbers = self._judged_on_host(step)
         self._state[1].append(step)
@@ -172,7 +172,7 @@ class Trends:
         self._state = table, []
         return row
 
-    def judge(self, step: Accumulated) -> None:
+    def judge(self, step: AccumulatedStep) -> None:
         """Complete the verdicts of the step's last batch. An open step does not count for later ones until it ends."""
         last = step.batches[-1]
         if last.verdicts is None:
@@ -182,7 +182,7 @@ class Trends:
             if last.verdicts.lacks_row():
                 self._judged_on_device(self._state[0], [step])
 
-    def _judged_on_host(self, step: Accumulated) -> dict[str, list[float]]:
+    def _judged_on_host(self, step: AccumulatedStep) -> dict[str, list[float]]:
         """Give the step the verdicts that take no work on the device, and return the numbers' new statistics."""
         plan, batches, numbers, on_host = self._plan(step), step.batches, dict(self._numbers), {}
         for key, places in plan.numbers.items():
@@ -195,7 +195,7 @@ class Trends:
             batches[-1].verdicts = Verdicts(on_host, plan.places, row if stands else None)
         return numbers
 
-    def _judged_on_device(self, table: Tensor, steps: list[Accumulated]) -> tuple[Tensor, Tensor | None]:
+    def _judged_on_device(self, table: Tensor, steps: list[AccumulatedStep]) -> tuple[Tensor, Tensor | None]:
         """Give each step a row of verdicts, unless it has one. Return the new table, and the last step's own row."""
         row = None
         for plan, run in groupby(steps, self._plan):
@@ -207,7 +207,7 @@ class Trends:
                         verdicts.row = row
         return table, row
 
-    def _follow(self, table: Tensor, plan: _Plan, steps: list[Accumulated]) -> tuple[Tensor, Tensor]:
+    def _follow(self, table: Tensor, plan: _Plan, steps: list[AccumulatedStep]) -> tuple[Tensor, Tensor]:
         rows = [batch.row for step in steps for batch in step.batches if batch.row is not None]
         parts = [torch.cat(rows).view(len(steps), -1)] if rows else []
         if plan.uploads:
@@ -225,7 +225,7 @@ class Trends:
     def _table(self, columns: list[list[float]]) -> Tensor:
         return self._device.upload(columns).T if columns else self._device.zeros(len(_UNSEEN), 0)
 
-    def _plan(self, step: Accumulated) -> _Plan:
+    def _plan(self, step: AccumulatedStep) -> _Plan:
         start = step.batches[0].order
         shape = bool(step.earlier), *((batch.layout, batch.order - start) for batch in step.batches)
         if (plan := self._plans.get(shape)) is None:
@@ -234,7 +234,7 @@ class Trends:
             plan = self._plans[shape] = self._new_plan(step)
         return plan
 
-    def _new_plan(self, step: Accumulated) -> _Plan:
+    def _new_plan(self, step: AccumulatedStep) -> _Plan:
         plan, order = _Plan({}, [], [], {}), {batch: index for index, batch in enumerate(step.batches)}
         starts = [0, *accumulate(0 if batch.row is None else len(batch.row) for batch in step.batches)]
         alike: dict[int, list[tuple[Key, list[int], bool]]] = {}

@@ -13,7 +13,7 @@ from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.device import Device, Readable, fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.sample_or_counter import Trends
-from lightning_logfix._reduce.step_values import reduce_values
+from lightning_logfix._reduce.step_merging import reduce_values
 
 Sample = tuple[BatchValues, Call]
 

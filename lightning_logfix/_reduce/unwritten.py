@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Readable
-from lightning_logfix._reduce.step_values import window
+from lightning_logfix._reduce.step_merging import window
 from lightning_logfix._reduce.steps import Selection, Step, Steps, newest, parts_of, to_step_values
 
 MAX_STEPS = 1024  # on the device; beyond that they move to the host

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_logfix._regression.lab import Lab
-from lightning_logfix._verify.isolation.processes import CannotConnect, Cluster, Failure, run_on_ranks
+from lightning_logfix._verify.isolation.rank_processes import CannotConnect, Cluster, Failure, run_on_ranks
 
 if TYPE_CHECKING:
     from multiprocessing.context import ForkServerContext, SpawnContext

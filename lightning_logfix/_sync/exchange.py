@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.messages import Body, RankMessage, Topic
+from lightning_logfix._model.rank_messages import Body, RankMessage, Topic
 
 _HEADER = struct.Struct("<Q")
 _MIN_CAPACITY, _MAX_CAPACITY = 2**14, 2**20

@@ -11,7 +11,7 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.mesh import Mesh
 from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_values import reduce_values
+from lightning_logfix._reduce.step_merging import reduce_values
 
 Counts = dict[str, NonFiniteCount]
 

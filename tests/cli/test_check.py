@@ -13,7 +13,7 @@ from support import NAMESPACE
 from lightning_logfix.__main__ import main
 from lightning_logfix._regression import isolate
 from lightning_logfix._regression.runner import CASES
-from lightning_logfix._verify.isolation import processes
+from lightning_logfix._verify.isolation import rank_processes
 
 
 @pytest.fixture
@@ -46,8 +46,8 @@ def test_wrong_answer_fails_and_a_missing_tool_is_skipped(check, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_loopback", [True, False])
 def test_ranks_find_the_loopback_or_the_case_is_skipped(check, monkeypatch, has_loopback):
-    names = ("no-such-0", *processes._LOOPBACKS * has_loopback)
-    monkeypatch.setattr(processes, "_LOOPBACKS", names)
+    names = ("no-such-0", *rank_processes._LOOPBACKS * has_loopback)
+    monkeypatch.setattr(rank_processes, "_LOOPBACKS", names)
     monkeypatch.setattr(isolate, "_context", lambda: multiprocessing.get_context("fork"))  # so that ranks see them
     status, output = check("C1")
     assert (status, output.out.splitlines()[-1]) == (

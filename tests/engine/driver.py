@@ -7,7 +7,7 @@ import torch
 
 from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._capture.capture import Capture
-from lightning_logfix._capture.resolve import Arguments, Resolver
+from lightning_logfix._capture.resolve import LogArguments, Resolver
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Inputs, LoopControl, Outputs
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
@@ -161,7 +161,7 @@ class Fit:
 
     def _log(self, hook, values):
         for name, value in values.items():
-            call = Arguments(hook, name, False, None, None, None, "mean", False, False, None, True, None, False)
+            call = LogArguments(hook, name, False, None, None, None, "mean", False, False, None, True, None, False)
             self._capture.log(tuple(call._replace(**self._arguments.get(name, {}))), torch.tensor(float(value)), None)
 
     def _count_step(self):

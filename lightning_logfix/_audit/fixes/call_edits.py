@@ -9,7 +9,7 @@ from lightning_logfix._capture.key_overrides import Overrides
 from lightning_logfix._model.edits import AddImport, Edit, Fix, OverrideKey, SetArgument, SetOption, add_logfix
 from lightning_logfix._model.keys import STEP_HOOKS, Key, Location
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK
-from lightning_logfix._source import calls, scores
+from lightning_logfix._source import calls, over_epoch_candidates
 from lightning_logfix._source.calls import Call
 
 _NEEDS_FIX_MODE = add_logfix("this needs fix mode")
@@ -102,9 +102,13 @@ class CallEdits:
         call = None if key.metric else self.call(key)
         if call is None or (entry := call.entry_of(key.name)) is None:
             return []
-        imports = () if scores.has_import(call) else (AddImport(call.file.path, scores.IMPORT),)
+        imports = (
+            () if over_epoch_candidates.has_import(call) else (AddImport(call.file.path, over_epoch_candidates.IMPORT),)
+        )
         levels = self._levels(call, key)
-        found = (self.edits(key, {"value": code, **levels}) for code in scores.over_epoch_values(call, entry))
+        found = (
+            self.edits(key, {"value": code, **levels}) for code in over_epoch_candidates.over_epoch_values(call, entry)
+        )
         return [self.in_fix_mode(Fix((*imports, *edits))) for edits in found if edits]
 
     def _levels(self, call: Call, key: Key) -> dict[str, str]:

@@ -80,7 +80,7 @@ class _OverBatches(Rule):
 
     def on_loader_end(self, event: events.BatchesEnded) -> None:
         if batches := self.batches.get(event.at.training):
-            batches.tokens = batches.tokens or self.sequences.varying(event.at.training, event.loader)
+            batches.tokens = batches.tokens or self.tokens.varying(event.at.training, event.loader)
 
     def about_tokens(self, key: Key, what: str, batches: _Batches) -> str:
         """Return the hint's text for batches whose numbers of tokens vary."""
@@ -118,7 +118,6 @@ class UnweightedMeanMetric(_OverBatches):
     """
 
     name = "unweighted-mean-metric"
-    varies_with = "batches"
     bad = 'self.val_loss(loss)\nself.log("val_loss", self.val_loss)'
     good = 'self.val_loss(loss, weight=len(y))\nself.log("val_loss", self.val_loss)'
 
@@ -186,7 +185,6 @@ class MeanOfBatchMeans(_OverBatches):
     """
 
     name = "mean-of-batch-means"
-    varies_with = "batches"
     bad = (
         'self.losses.append(loss)\nself.log("val_loss", torch.stack(self.losses).mean())  # in on_validation_epoch_end'
     )
@@ -217,7 +215,7 @@ class MeanOfBatchMeans(_OverBatches):
         training = event.at.training
         if (batches := self.batches.get(training)) is None:
             return
-        batches.tokens = batches.tokens or self.sequences.varying(training, event.loader)
+        batches.tokens = batches.tokens or self.tokens.varying(training, event.loader)
         counts, self._counted[training] = {batches.count, batches.count - self._counted[training]}, batches.count
         if len(batches.samples) > 1 or batches.tokens:
             for path in self._growing[training]:

@@ -1,5 +1,6 @@
 """Rules about what checkpoints, early stopping and plateau schedulers get to judge."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -215,6 +216,9 @@ class StaleTrainingValue(StockFault):
 
     name = "stale-training-value"
     bad = 'ModelCheckpoint(monitor="train_loss")  # with check_val_every_n_epoch=2'
+
+    def start(self) -> None:
+        self._right: Mapping[Key, Number] = {}
 
     def on_validation_start(self, event: events.ValidationStarted) -> None:
         self._right = event.values

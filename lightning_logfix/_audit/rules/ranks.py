@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import BY_VERIFY_ON_RANKS, Rule, StockFault
-from lightning_logfix._metrics.over_epoch_metric import EpochScore
+from lightning_logfix._metrics.over_epoch_metric import OverEpochMetric
 from lightning_logfix._metrics.state import keeps_extremes
 from lightning_logfix._model import events
 from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
@@ -99,7 +99,9 @@ class PaddedSamples(Rule):
         if event.at.training or event.at.sanity or self.trainer.rank != 0:
             return
         keys = [key for key in self.keys if key in event.published and key.name != AXIS and self.is_open(key)]
-        spared = {key.id for key, metric, _ in event.metrics if isinstance(metric, EpochScore) and metric.is_spared}
+        spared = {
+            key.id for key, metric, _ in event.metrics if isinstance(metric, OverEpochMetric) and metric.is_spared
+        }
         keys = [key for key in keys if key.root not in spared and (key.metric or REDUCTIONS[key.reduction].additive)]
         for loader, padding in self._padding.counted_twice.items():
             own = self._with_repeat([key for key in keys if key.loader in (None, loader)], padding, event)

@@ -115,7 +115,7 @@ class ScaledGradient(Rule):
         for location, found in suspects.items():
             key, logged, power, measured, scale = max(found, key=lambda s: (s.measured, "total" in s.key.name))
             self._reported.add(location)
-            others = f" So are {len(found) - 1} more keys of this call." * (len(found) > 2)
+            others = " So are other keys of this call." * (len(found) > 1)
             message = (
                 f"{key.tag!r} is {'' if measured else 'likely '}taken from gradients that the GradScaler still has"
                 f" multiplied by its scale, now {scale:g}, in `{key.hook}`.{others}"

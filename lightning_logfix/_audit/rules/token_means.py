@@ -44,7 +44,7 @@ class UnweightedTokens(Rule):
             if not (event.has_mended(key, "result") or self.findings.get("batch-size-guess", key.tag)):
                 by_loader.setdefault(key.loader, []).append(key)
         for loader, keys in by_loader.items():
-            if part := self.sequences.varying(event.at.training, loader):
+            if part := self.tokens.varying(event.at.training, loader):
                 # One key speaks for the others, unless the names show which are losses.
                 for key in [key for key in keys if names.has(key.name, names.LOSSES)] or keys[:1]:
                     message = f"{key.tag!r} is likely a mean over tokens: their number in `{part}` varies"

@@ -5,8 +5,8 @@ from typing import Literal
 
 from lightning_logfix._checkpoint.state import Progress, Published
 from lightning_logfix._engine.engine import Engine
-from lightning_logfix._engine.fix_mode.evaluation import Evaluation
-from lightning_logfix._engine.fix_mode.training import Training
+from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
+from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._engine.resume import saving
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
@@ -17,12 +17,12 @@ from lightning_logfix._output.writer import PATIENCE_SECONDS, CallbackRows
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
 
 
-class FixingEngine(Engine[Training, Evaluation]):
+class FixingEngine(Engine[FixingTraining, FixingEvaluation]):
     """Runs fix mode's stages, and handles reads of the Trainer's dicts, checkpoints, and writes after an exception."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
-        training = Training(inputs, outputs)
-        super().__init__(training, Evaluation(inputs, outputs, training))
+        training = FixingTraining(inputs, outputs)
+        super().__init__(training, FixingEvaluation(inputs, outputs, training))
         self._exchange, self._writer, self._dicts, _ = outputs
 
     def refresh(self, bar: bool = False) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchmetrics import Metric
 
 from lightning_logfix._engine.fix_mode.stage import FixingStage
-from lightning_logfix._engine.fix_mode.training import Training
+from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._engine.metric_corrections import MetricCorrections
 from lightning_logfix._engine.publish.publisher import Publisher
 from lightning_logfix._engine.stages.epoch_state import Phase, Rollback
@@ -19,7 +19,7 @@ from lightning_logfix._model.batches import BatchValues, Layout
 from lightning_logfix._model.events import Changed, EvaluationStepsWritten
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import LoopPosition, Repeats
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
@@ -39,10 +39,10 @@ def _ids(metrics: Iterable[Metric]) -> set[int]:
     return set(map(id, metric_state.holders(metrics)))
 
 
-class Evaluation(FixingStage, EvaluationStage):
+class FixingEvaluation(FixingStage, EvaluationStage):
     """Writes each batch's step values, and merges the epoch values before the epoch-end hooks read them."""
 
-    def __init__(self, inputs: Inputs, outputs: Outputs, training: Training) -> None:
+    def __init__(self, inputs: Inputs, outputs: Outputs, training: FixingTraining) -> None:
         self._exchange, self._writer, _, self._control = outputs
         EvaluationStage.__init__(self, inputs, training)
         self.corrections = MetricCorrections(self, outputs, training.corrections.run)

@@ -5,7 +5,7 @@ from torchmetrics import Metric
 from lightning_logfix._engine.metric_corrections import MetricCorrections
 from lightning_logfix._engine.stages.base import Stage
 from lightning_logfix._engine.stages.epoch_state import Phase
-from lightning_logfix._metrics.over_epoch_metric import SharedCopies
+from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.over_epoch import OverEpoch
 
@@ -37,7 +37,7 @@ class FixingStage(Stage):
         score, epoch, step_value = self.metrics.score(key, self.device.device), self.epoch, None
         score.note(call)
         if self.phase is not Phase.SKIPPED_BATCH:
-            arguments = (epoch.copies if key.on_epoch and self.phase is Phase.BATCH else SharedCopies()).of(call)
+            arguments = (epoch.copies if key.on_epoch and self.phase is Phase.BATCH else ArgumentCopies()).of(call)
             if key.on_step:
                 step_value = score.step_value(arguments, self.at.sanity, len(self.keys.mesh.replicas) == 1)
             if key.on_epoch and self.phase is Phase.BATCH:
@@ -50,7 +50,7 @@ class FixingStage(Stage):
     def commit_batch(self) -> None:
         self.corrections.commit_batch()
         if scored := self.epoch.open_scores:
-            self.epoch.open_scores, self.epoch.copies = [], SharedCopies()
+            self.epoch.open_scores, self.epoch.copies = [], ArgumentCopies()
             for score, batch in scored if self.phase is Phase.BATCH else ():
                 score.update(batch)
         super().commit_batch()

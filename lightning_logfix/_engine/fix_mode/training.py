@@ -24,11 +24,11 @@ from lightning_logfix._model.counters import SAMPLES
 from lightning_logfix._model.events import ValidationStarted
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import SaveMoment
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
-from lightning_logfix._reduce.counters import Amount, OwnCounters
+from lightning_logfix._reduce.counters import CounterUpdate, OwnCounters
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _BatchesEnd:
     late_hooks: bool  # one rank alone may have a bar
 
 
-class Training(FixingStage, TrainingStage):
+class FixingTraining(FixingStage, TrainingStage):
     """Writes step values every `log_every_n_steps`, and one row at each epoch's end."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs) -> None:
@@ -103,7 +103,7 @@ class Training(FixingStage, TrainingStage):
         if (count := found or next(given, None)) is not None:
             earlier, self.resumer.uncounted_batches = self.resumer.uncounted_batches, 0
             epoch.counted = epoch.batch_idx
-            self.counters.own.add(Amount(SAMPLES, "sum", None, (0, self.step), count * (earlier + 1)))
+            self.counters.own.add(CounterUpdate(SAMPLES, "sum", None, (0, self.step), count * (earlier + 1)))
 
     def take_callback_rows(self, rows: CallbackRows, by_epoch: bool) -> None:
         """Take the rows that callbacks have sent to the loggers: write an epoch's now, and hold a step's.

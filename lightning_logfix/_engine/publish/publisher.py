@@ -9,21 +9,21 @@ from lightning_logfix._engine.metric_corrections import MetricCorrections, RankC
 from lightning_logfix._engine.publish.running_totals import Counters
 from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.interfaces import Outputs
-from lightning_logfix._metrics.logged import Status
+from lightning_logfix._metrics.logged import SyncStatus
 from lightning_logfix._metrics.results import MetricResults
 from lightning_logfix._model import history
 from lightning_logfix._model.counters import RankCounters
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.events import Changed, RankTotals
 from lightning_logfix._model.keys import Key, ends_run
-from lightning_logfix._model.messages import Body, Topic
+from lightning_logfix._model.rank_messages import Body, Topic
 from lightning_logfix._model.values import EpochValue, NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._output.trainer_metrics import TrainerMetrics
 from lightning_logfix._output.writer import Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
 from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps, once_per_replica
-from lightning_logfix._sync.steps import SyncedSteps
+from lightning_logfix._sync.synced_steps import SyncedSteps
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RankValues(Generic[Body]):
     extra: Body
     interval: int = 0  # its `log_every_n_steps`
     totals: dict[str, Total] = field(default_factory=dict)
-    metrics: dict[str, Status] = field(default_factory=dict)
+    metrics: dict[str, SyncStatus] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
     steps: SentSteps = field(default_factory=SentSteps)
     nonfinite: dict[str, NonFiniteCount] = field(default_factory=dict)

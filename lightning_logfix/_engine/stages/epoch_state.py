@@ -9,7 +9,7 @@ from torchmetrics import Metric
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
 from lightning_logfix._engine.stages.key_frequency import KeyFrequency
 from lightning_logfix._metrics.over_epoch_arguments import Batch
-from lightning_logfix._metrics.over_epoch_metric import EpochScore, SharedCopies
+from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
 from lightning_logfix._metrics.usage import MetricUsage
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
@@ -79,8 +79,8 @@ class EpochState:
     batches: int = 0  # that count
     batch_idx: int = 0  # of the current or last batch
     open: list[BatchValues] = field(default_factory=list)  # what the current batch has logged
-    open_scores: list[tuple[EpochScore, Batch]] = field(default_factory=list)  # and given to `over_epoch`
-    copies: SharedCopies = field(default_factory=SharedCopies)  # of those arguments
+    open_scores: list[tuple[OverEpochMetric, Batch]] = field(default_factory=list)  # and given to `over_epoch`
+    copies: ArgumentCopies = field(default_factory=ArgumentCopies)  # of those arguments
     totals: dict[str, Total] = field(default_factory=dict)  # this rank's, as far as they have been fetched
     changed: dict[str, None] = field(default_factory=dict)  # totals that the other ranks have not seen
     hooks_logged: bool = False  # an epoch-level hook has logged since the values were last worked out

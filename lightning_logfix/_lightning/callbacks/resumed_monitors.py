@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from lightning_logfix._engine.fix_mode.training import Training
+from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patching.apply import replace, wrap
@@ -41,7 +41,7 @@ class ResumedMonitors:
     A second file for one score would push a best one out. Monitors go by their id, as `call_with` wants them.
     """
 
-    def __init__(self, view: TrainerView, training: Training) -> None:
+    def __init__(self, view: TrainerView, training: FixingTraining) -> None:
         self._view, self._training = view, training
         self._restored_value = training.resumer.restored.value_of
         self._step: int | None = None  # of the resume, until the run has left it

@@ -4,7 +4,7 @@ import math
 
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._sync.exchange import Exchange
 
 

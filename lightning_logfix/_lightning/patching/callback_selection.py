@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
-class _Once(list[object]):
+class _ChosenCallbacks(list[object]):
     """Stands in for `trainer.callbacks`, and gives only the chosen ones to Lightning's next call of a hook.
 
     Anyone else sees all the callbacks.
@@ -29,9 +29,9 @@ def call_with(trainer: Any, stand_ins: Mapping[int, object], call: Callable[...,
     This is `Patch.CALLBACK_LIST`. It runs in every step, where the helpers of `_patching` would cost too much.
     """
     real = offered = trainer.callbacks
-    if isinstance(real, _Once):  # an outer choice for the same call, which this one narrows
+    if isinstance(real, _ChosenCallbacks):  # an outer choice for the same call, which this one narrows
         offered, real = real.chosen, real.real
-    once = _Once(real)
+    once = _ChosenCallbacks(real)
     once.chosen = [chosen for cb in offered if (chosen := stand_ins.get(id(cb), cb)) is not None]
     once.trainer, once.real = trainer, real
     try:

@@ -67,7 +67,7 @@ def log(
     metric_attribute: str | None = None,
     rank_zero_only: bool = False,
 ) -> None:
-    """Stand in for `LightningModule.log`: hand the call to the run's capture, or else to `Route.log`."""
+    """Stand in for `LightningModule.log`: hand the call to the run's capture, or else to `LogRouter.log`."""
     trainer, hook = self._trainer, self._current_fx_name
     capture = None if trainer is None else getattr(trainer._logger_connector, "logfix_capture", None)
     # fmt: off
@@ -100,7 +100,7 @@ def log_dict(
     batch_size: object = None,
     rank_zero_only: bool = False,
 ) -> None:
-    """Stand in for `LightningModule.log_dict`: hand the call to `Route.log_dict`."""
+    """Stand in for `LightningModule.log_dict`: hand the call to `LogRouter.log_dict`."""
     from lightning_logfix._lightning.patching.log_routing import ROUTES
 
     options = prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group
@@ -111,7 +111,7 @@ STAND_INS: dict[str, Function] = {"log": log, "log_dict": log_dict}
 _OPTIONS = log_dict.__code__.co_varnames[2:11]  # from `prog_bar` to `add_dataloader_idx`
 
 
-class Route:
+class LogRouter:
     """Sends one Lightning package's `log` and `log_dict` calls to stock's code, to a LogFix run, or to both."""
 
     def __init__(self, module_class: type) -> None:
@@ -204,7 +204,9 @@ def _bars_compiling(outer: object, function: FunctionType) -> bool:
 
 
 # By the name of Lightning's module. Made on import, while the functions are least likely to be hidden.
-ROUTES = {space.root.LightningModule.__module__: Route(space.root.LightningModule) for space in installed().values()}
+ROUTES = {
+    space.root.LightningModule.__module__: LogRouter(space.root.LightningModule) for space in installed().values()
+}
 
 
 @never_compiled

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._lightning.patching import log_routing, logging_callbacks
+from lightning_logfix._lightning.patching import log_routing, lr_and_device_monitors
 from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.patching.log_routing import Function
 from lightning_logfix._lightning.patching.logger_connector import LoopEvents, connector_class
@@ -29,7 +29,7 @@ class PatchedRun(LoopEvents, Protocol):
     capture: Capture
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
     idle: dict[str, dict[int, None]]  # by hook, the ids of the callbacks that are known to do nothing in it
-    take_callback_rows: logging_callbacks.Take | None
+    take_callback_rows: lr_and_device_monitors.Take | None
 
     def around_monitors(self, call: Call) -> None: ...
     def around_teardown(self, call: Call) -> None: ...
@@ -45,7 +45,7 @@ def run_of(trainer: Any) -> PatchedRun | None:
     return getattr(trainer._logger_connector, "logfix_run", None)
 
 
-def _taker(trainer: object) -> logging_callbacks.Take | None:
+def _taker(trainer: object) -> lr_and_device_monitors.Take | None:
     run = run_of(trainer)
     return None if run is None else run.take_callback_rows
 
@@ -164,9 +164,9 @@ class _Patches:
                 self._replace(evaluation, "reset", _evaluation_reset)
                 restorer = find("trainer.connectors.checkpoint_connector")._CheckpointConnector
                 self._replace(restorer, "resume_end", _resume_end)
-                for owner, name in logging_callbacks.methods(self._namespace):
+                for owner, name in lr_and_device_monitors.methods(self._namespace):
                     self._replace(
-                        owner, name, partial(logging_callbacks.redirected, taker=_taker), Patch.LOGGING_CALLBACKS
+                        owner, name, partial(lr_and_device_monitors.redirected, taker=_taker), Patch.LOGGING_CALLBACKS
                     )
 
     def release(self) -> None:

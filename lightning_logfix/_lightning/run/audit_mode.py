@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.rules.padding_totals import WithoutRepeats
 from lightning_logfix._audit.stock_comparison import Notes, StockComparison
-from lightning_logfix._capture.capture import SideCapture
+from lightning_logfix._capture.capture import AuditCapture
 from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._checkpoint.state import Logs, SavedState
 from lightning_logfix._engine.audit_mode import ObservedEvaluation, ObservedTraining
@@ -15,20 +15,20 @@ from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.distributed.padding.detection import find_paddings
 from lightning_logfix._lightning.patching.trainer_hooks import Call
-from lightning_logfix._lightning.run.audit_over_epoch import StockScores
+from lightning_logfix._lightning.run.audit_over_epoch import AuditOverEpoch
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import contained, report_fault
 from lightning_logfix._model.events import PaddingFound
-from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._sync.exchange import Exchange
 
 
 class AuditRun(Run):
     """A run in audit mode: stock Lightning logs, and LogFix compares those values with its own."""
 
-    capture: SideCapture
+    capture: AuditCapture
 
     def __init__(
         self, view: TrainerView, callback: object, options: Options, state: CallbackState, rules: Iterable[type[Rule]]
@@ -43,8 +43,8 @@ class AuditRun(Run):
             self.auditor.add(self._comparison)
         self._unpadded = WithoutRepeats(self.auditor.context)
         self.auditor.add(self._unpadded)
-        self.capture = SideCapture(view, Resolver(view, options, self.keys, warn=lambda _: None), view.device)
-        self._scores = StockScores(view, options)
+        self.capture = AuditCapture(view, Resolver(view, options, self.keys, warn=lambda _: None), view.device)
+        self._scores = AuditOverEpoch(view, options)
         self.capture.log_score = self._scores.log
         inputs = self.inputs()
         training = ObservedTraining(inputs)

@@ -13,12 +13,12 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dynamo import eager
-from lightning_logfix._capture.resolve import Arguments, Resolver, check_function
+from lightning_logfix._capture.resolve import LogArguments, Resolver, check_function
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.over_epoch_metric import EpochScore, SharedCopies
-from lightning_logfix._metrics.shared_batches import MetricCopies
+from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.key_table import KeyTable
@@ -36,11 +36,11 @@ class _Placeholder(Metric):
     """The empty Metric that stock gets for an `over_epoch` value. It computes to None, so stock publishes nothing."""
 
     full_state_update = False
-    score: EpochScore
+    score: OverEpochMetric
     step: object  # the last batch's value
     failure: LogFixError | None = None
 
-    def __init__(self, score: EpochScore) -> None:
+    def __init__(self, score: OverEpochMetric) -> None:
         super().__init__()
         del vars(self)["compute"]  # the wrapper would sync, and warn that nothing was updated
         vars(self)["score"] = score  # not as a submodule, which stock would move to the device in each step
@@ -70,20 +70,20 @@ class _NoFindings:
     def merge(self, by_rank: list[list[Finding]]) -> None: ...
 
 
-class StockScores:
+class AuditOverEpoch:
     """Computes one run's `over_epoch` values, and adds them to what stock logs.
 
     Their keys are apart from the audit's, so that they are logged even if the audit fails.
     """
 
     def __init__(self, view: TrainerView, options: Options) -> None:
-        self._view, self._copies = view, MetricCopies(view.mesh)
+        self._view, self._copies = view, DuplicateRankFilter(view.mesh)
         self._resolver = Resolver(view, options, KeyTable(), warn=lambda _: None)
         self._ranks = Exchange(StrategyCollectives(view), KeyTable(view.rank, view.mesh), _NoFindings())
         self._placeholders: dict[tuple[object, ...], _Placeholder] = {}
         self._collections: set[int] = set()
         self._undo = ExitStack()
-        self._shared = SharedCopies()
+        self._shared = ArgumentCopies()
         self._paddings: dict[int, Padding] = {}
         self._batches: dict[int, int] = {}  # by dataloader, how many have begun
         self._repeat = 0  # the size of the current batch, if it ends with a repeated sample
@@ -97,7 +97,7 @@ class StockScores:
             self._repeat = padding.last_batch_size if self._batches[place] == padding.batches else 0
 
     def end_batch(self) -> None:
-        self._shared, self._repeat = SharedCopies(), 0
+        self._shared, self._repeat = ArgumentCopies(), 0
 
     def close(self) -> None:
         self._undo.close()
@@ -105,13 +105,13 @@ class StockScores:
     @eager
     def log(self, stock: Callable[[RawCall, object], None], raw: RawCall, value: OverEpoch) -> tuple[RawCall, Metric]:
         """Log an `over_epoch` value through stock. Return the call and the Metric as the audit is to see them."""
-        trainer, call = self._view.trainer, Arguments(*raw).for_over_epoch()._replace(metric_attribute=OVER_EPOCH)
+        trainer, call = self._view.trainer, LogArguments(*raw).for_over_epoch()._replace(metric_attribute=OVER_EPOCH)
         results = trainer._results
         loader = getattr(results, "dataloader_idx", None) if call.add_dataloader_idx else None
         if (placeholder := self._placeholders.get(site := (id(results), call.hook, call.name, loader))) is None:
             check_function(self._resolver, call, value)
             key = self._resolver.key(call, OverEpoch, results is not None and results.training, loader)
-            placeholder = self._placeholders[site] = _Placeholder(EpochScore(key, self._view.device.device))
+            placeholder = self._placeholders[site] = _Placeholder(OverEpochMetric(key, self._view.device.device))
         stock(call[: len(raw)], placeholder)
         if id(results) not in self._collections:
             self._collections.add(id(results))
@@ -119,7 +119,7 @@ class StockScores:
             self._undo.callback(_forget_placeholders, results)
         score = placeholder.score
         score.note(value)
-        arguments = (self._shared if score.key.per_batch else SharedCopies()).of(value)
+        arguments = (self._shared if score.key.per_batch else ArgumentCopies()).of(value)
         if call.on_epoch:
             score.update((arguments, self._repeat))
         if call.on_step:

@@ -27,7 +27,7 @@ from lightning_logfix._lightning.callbacks.metric_reads import MetricReads
 from lightning_logfix._lightning.loggers.log_folders import LogFolders
 from lightning_logfix._lightning.loggers.sinks import Loggers
 from lightning_logfix._lightning.patching import trainer_hooks
-from lightning_logfix._lightning.patching.logging_callbacks import Take
+from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
@@ -38,8 +38,8 @@ from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, M
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._output.writer import Row
 from lightning_logfix._sync.exchange import Exchange
 

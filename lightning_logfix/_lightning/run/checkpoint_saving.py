@@ -6,18 +6,18 @@ from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fix_mode.engine import FixingEngine, Others
 from lightning_logfix._lightning.call_stack import is_in_model_checkpoint, moment_of, present_moment
 from lightning_logfix._lightning.callback_state import CallbackState
-from lightning_logfix._lightning.callbacks.hook_order import CallbackOrder
+from lightning_logfix._lightning.callbacks.delayed_hooks import DelayedHooks
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._model.loop import SaveMoment
 
 
-class Saver:
+class CheckpointStateBuilder:
     """Builds LogFix's state for a checkpoint.
 
     `Trainer.save_checkpoint` is the one place where all ranks are known to be, and so may exchange their parts.
     """
 
-    def __init__(self, engine: FixingEngine, state: CallbackState, order: CallbackOrder, has_barrier: bool) -> None:
+    def __init__(self, engine: FixingEngine, state: CallbackState, order: DelayedHooks, has_barrier: bool) -> None:
         self._engine, self._state, self._order = engine, state, order
         self._has_barrier = has_barrier  # without it, one rank may save alone
         self._thread = threading.get_ident()

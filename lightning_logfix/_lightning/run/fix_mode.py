@@ -15,7 +15,7 @@ from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Outputs
 from lightning_logfix._lightning.callback_state import CallbackState
-from lightning_logfix._lightning.callbacks.hook_order import CallbackOrder
+from lightning_logfix._lightning.callbacks.delayed_hooks import DelayedHooks
 from lightning_logfix._lightning.callbacks.timed_bar import TimedBar
 from lightning_logfix._lightning.distributed import join
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
@@ -27,7 +27,7 @@ from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run import tested_weights
 from lightning_logfix._lightning.run.base import Run
-from lightning_logfix._lightning.run.checkpoint_saving import Saver
+from lightning_logfix._lightning.run.checkpoint_saving import CheckpointStateBuilder
 from lightning_logfix._lightning.run.shadowed_keys import withdraw_values
 from lightning_logfix._lightning.trainer import loader_names
 from lightning_logfix._lightning.trainer.loop_control import TrainerControl
@@ -36,8 +36,8 @@ from lightning_logfix._model.axes import Axes
 from lightning_logfix._model.errors import contained, warn
 from lightning_logfix._model.events import KeyShadowed, PaddingFound
 from lightning_logfix._model.keys import Key
-from lightning_logfix._model.messages import Topic
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
@@ -66,7 +66,7 @@ class FixRun(Run):
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
         self.auditor.add(ChangeWatcher(self.auditor.context, self.changes))
         self.keys.on_shadowed = self._note_shadowed
-        self._order = CallbackOrder(view, self.engine.training, self._report_ranked)
+        self._order = DelayedHooks(view, self.engine.training, self._report_ranked)
         self._bar = TimedBar(view, self._order.call_hook)
         self._stock_bar = self._bar.bar  # kept, so that its id stays its own
         if self._stock_bar is not None:
@@ -77,7 +77,9 @@ class FixRun(Run):
         self.around["on_before_backward"] = self._around_backward
         cluster = getattr(view.trainer.strategy, "cluster_environment", None)
         self._signals = HeldSignals(getattr(cluster, "requeue_signal", None), collectives.store.count)
-        self._saver = Saver(self.engine, state, self._order, has_barrier=view.namespace.release >= (2, 1))
+        self._saver = CheckpointStateBuilder(
+            self.engine, state, self._order, has_barrier=view.namespace.release >= (2, 1)
+        )
         state.axes.use(options.x_axis)
         if self._was_loaded:
             self.engine.load(state.progress)

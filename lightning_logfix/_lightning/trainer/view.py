@@ -14,7 +14,7 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._batches.sizes import BatchSizes
-from lightning_logfix._capture.running_state import Holder
+from lightning_logfix._capture.running_state import StateHolder
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.trainer import loader_names, monitors
 from lightning_logfix._lightning.trainer.logger_identity import destinations
@@ -194,11 +194,13 @@ class TrainerView:
                         found[inner + "'" * (inner in found)] = metric
         return found
 
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[StateHolder]:
         """Return what may hold a logged tensor from step to step: the module's buffers, and all Metrics."""
         owners = modules(self.module).values()
-        buffers = [Holder(partial(owner._buffers.get, name)) for owner in owners for name in owner._buffers]
-        return buffers + [Holder(partial(last_result, m), partial(all_updates, m)) for m in self.all_metrics().values()]
+        buffers = [StateHolder(partial(owner._buffers.get, name)) for owner in owners for name in owner._buffers]
+        return buffers + [
+            StateHolder(partial(last_result, m), partial(all_updates, m)) for m in self.all_metrics().values()
+        ]
 
     def group_ranks(self, group: object) -> list[int] | None:
         """Return the ranks of a `sync_dist_group`. None stands for all; empty, for a group without this rank."""

@@ -150,7 +150,7 @@ class BatchCheck:
             return Judgement(key, "unchecked", "it is the size or the number of the batches", logged)
         if self.probes.reads_one_sample(key):
             return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
-        audits = causes.audits_view(key, self._audits, "batches")
+        audits = causes.matching_finding(key, self._audits, "batches")
         if error < NEGLIGIBLE and remedy is None and (audits is None or not audits.certain):
             return self._stable(key)
         if remedy is None and error < _NOISE_RANGE * abs(correct) and error < 5 * self.probes.noise(key):

@@ -20,7 +20,7 @@ class Cause(NamedTuple):
     is_arbitrary: bool = False  # no batching is the right one
 
 
-def audits_view(key: Key, findings: Iterable[Finding], varies_with: str) -> Finding | None:
+def matching_finding(key: Key, findings: Iterable[Finding], varies_with: str) -> Finding | None:
     """Return the audit's finding for the same mistake, a certain one first."""
     same = [f for f in findings if f.key == key.tag and RULES[f.rule].varies_with == varies_with]
     return max(same, key=lambda finding: finding.certain, default=None)

@@ -40,7 +40,7 @@ def first_that_work(
             break
         edits = [edit for fix in tried.values() for edit in fix.edits]
         within = partial(_applied, edits, runner)
-        run = runner.run("your batches with the fixes", plan, keys=overrides(edits), as_given=as_given, within=within)
+        run = runner.run("with the fixes", plan, keys=overrides(edits), as_given=as_given, within=within)
         if run.error is not None and len(tried) > 1:
             most = len(tried) // 2
             continue

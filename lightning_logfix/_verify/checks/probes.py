@@ -72,7 +72,7 @@ class Probes:
         """Tell whether the same batch gives another value when it comes again, as with a warm-up or a step count."""
         values = []
         for times in (1, _AGAIN):
-            if (label := f"the first batch, {times} times") not in self._runs:
+            if (label := f"the first batch x {times}") not in self._runs:
                 plan = {index: batches[:1] * times for index, batches in self._plan.items()}
                 self._runs[label] = self._runner.run(label, plan, as_given=True)
             values.append(self._runs[label].values.get(key.id, math.nan))

@@ -25,7 +25,7 @@ from lightning_logfix._verify.checks.argument_search import reduced, reductions_
 from lightning_logfix._verify.checks.batches import BatchCheck
 from lightning_logfix._verify.checks.causes import Cause
 from lightning_logfix._verify.data.batching import flat
-from lightning_logfix._verify.isolation.processes import Cluster, Failure, run_on_ranks
+from lightning_logfix._verify.isolation.rank_processes import Cluster, Failure, run_on_ranks
 from lightning_logfix._verify.result import Judgement, Outcome, shown
 from lightning_logfix._verify.trials.largest_batch import LargestBatch, describe
 from lightning_logfix._verify.trials.recorder import Measurement
@@ -159,7 +159,7 @@ class RankCheck:
         return next((name for name in merged if not self._batches.rounding.differ(key.id, merged[name], right)), None)
 
     def _report_value(self, key: Key, runs: list[Measurement], arguments: dict[str, object] | None) -> None:
-        fixes, audits = self._batches.fixes, causes.audits_view(key, runs[0].findings, "ranks")
+        fixes, audits = self._batches.fixes, causes.matching_finding(key, runs[0].findings, "ranks")
         audits = None if audits is None or audits.rule == PaddedSamples.name else audits
         own, logged, correct = runs[0].keys[key.id], runs[0].values[key.id], self._right.values[key.id]
         if own.metric is not None:

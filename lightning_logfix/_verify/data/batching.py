@@ -22,7 +22,7 @@ Batches = list[list[object]]  # of indices into the data set
 _MOST_BATCHES = 10**7  # a sampler with more stands for an endless one
 
 
-class Planned(list[list[object]]):
+class PlannedBatchSampler(list[list[object]]):
     """A batch sampler that knows if it was used. A DataLoader's subclass may ignore it."""
 
     was_read = False
@@ -79,7 +79,7 @@ class Samples:
         """Tell whether the loader follows a new batch sampler. A subclass may not, such as one that zips others."""
         if iterates_as(self._loader, DataLoader):
             return True
-        planned = Planned(self._batches[:1])
+        planned = PlannedBatchSampler(self._batches[:1])
         next(iter(self.loader(planned)), None)  # type: ignore[call-overload]
         return planned.was_read
 

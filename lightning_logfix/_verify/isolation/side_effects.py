@@ -37,6 +37,7 @@ _WRITERS = {
     "h5py.File": ("__init__", 1, "name", True),
     "cv2": ("imwrite", 0, "filename", False),
     "pyarrow.parquet.ParquetWriter": ("__init__", 1, "where", False),
+    "pandas.DataFrame": ("to_parquet", 1, "path", False),
     "safetensors.torch": ("serialize_file", 1, "filename", False),
     "soundfile": ("write", 0, "file", False),
 }
@@ -47,7 +48,7 @@ _UPLOADS = {
 }
 
 
-class Outside(BaseException):
+class ExternalCallBlocked(BaseException):
     """Ends a callback's hook that uses the network or starts a program.
 
     It is no `Exception`, so that a client's own `except Exception` does not make it try again.
@@ -55,7 +56,7 @@ class Outside(BaseException):
 
 
 @contextmanager
-def harmless(folder: Path, owners: Iterable[object]) -> Iterator[None]:
+def writes_redirected(folder: Path, owners: Iterable[object]) -> Iterator[None]:
     """Redirect this thread's file writes into `folder`, and skip its deletions and uploads.
 
     The open files that `owners` hold are redirected too. A dataset may still fill its cache.
@@ -188,5 +189,5 @@ class _Guard:
         The module's own hooks may, as a score can come from a server or a program.
         """
         if self._is_hook() and any(frame.f_code.co_name == "_call_callback_hooks" for frame in current_frames()):
-            raise Outside
+            raise ExternalCallBlocked
         return stock(*args, **kwargs)

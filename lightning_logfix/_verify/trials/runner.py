@@ -23,13 +23,13 @@ from lightning_logfix._model.randomness import seed_all
 from lightning_logfix._patching.apply import wrap
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._verify.data.batch_size_candidates import possible_sizes
-from lightning_logfix._verify.data.batching import Batches, Planned, Samples
+from lightning_logfix._verify.data.batching import Batches, PlannedBatchSampler, Samples
 from lightning_logfix._verify.data.dataloaders import samples_of
 from lightning_logfix._verify.isolation import memory
 from lightning_logfix._verify.isolation.earlier_evaluations import Leftovers
 from lightning_logfix._verify.isolation.noise import ConstantNoise, WithoutDropout
 from lightning_logfix._verify.isolation.process_state import FreshNoise, without_other_ranks
-from lightning_logfix._verify.isolation.side_effects import Outside, harmless
+from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked, writes_redirected
 from lightning_logfix._verify.isolation.snapshot import Snapshot, weights_of
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject
@@ -75,7 +75,7 @@ class TrialRunner:
         self.seconds = 0.0  # of CPU time, in the longest run
         self.samples: dict[int, Samples] = {}
         self.obstacles: dict[int, str] = {}
-        self._glimpses: dict[int, _Glimpse] = {}
+        self._glimpses: dict[int, _FirstBatches] = {}
         self._is_first, self._has_old_data, self._holds_noise = True, False, False
         self._skipped: set[str] = set()  # the module's hooks that fail here
 
@@ -96,7 +96,7 @@ class TrialRunner:
                 self.obstacles[index] = str(reason)
         self._state.restore()  # a stream may keep its position
         if subject.accumulates:
-            keys = subject.keys or self.glance().keys.values()
+            keys = subject.keys or self.run_first_batches().keys.values()
             self.step_only = {key.name for key in keys if key.per_batch and not (key.on_epoch or key.metric)}
 
     def run(
@@ -142,7 +142,7 @@ class TrialRunner:
         finally:
             self._options = before
 
-    def glance(self) -> Measurement:
+    def run_first_batches(self) -> Measurement:
         """Run the first batches of each dataloader, which shows the keys."""
         return self._once("the first batches", {})
 
@@ -168,14 +168,14 @@ class TrialRunner:
             earlier = self._evaluate(self._loaders(first, True)[0], 0, {}, 1, self._count_batch)
             try:
                 self._trainers.call(_TRAINING_EPOCH_HOOKS * trains, self._trainers.callbacks, of_module=True)
-            except (Exception, Outside) as error:
+            except (Exception, ExternalCallBlocked) as error:
                 return earlier, Measurement(error=CannotRun(repr(error)))
             later = self._evaluate(self._loaders(second, True)[0], 0, {}, 1, self._count_batch)
         later.was_cut_short |= earlier.was_cut_short
         return earlier, later
 
-    def _loaders(self, plan: Plan, as_given: bool) -> tuple[dict[int, object], dict[int, Planned]]:
-        planned = {index: Planned(batches) for index, batches in plan.items()}
+    def _loaders(self, plan: Plan, as_given: bool) -> tuple[dict[int, object], dict[int, PlannedBatchSampler]]:
+        planned = {index: PlannedBatchSampler(batches) for index, batches in plan.items()}
         sizes = {} if as_given else {index: max(map(len, batches)) for index, batches in plan.items()}
         return {i: self.samples[i].loader(batches, sizes.get(i)) for i, batches in planned.items()}, planned
 
@@ -184,7 +184,7 @@ class TrialRunner:
         with ExitStack() as undo:
             undo.callback(self._state.restore)
             undo.enter_context(without_other_ranks())
-            undo.enter_context(harmless(self.folder, [self.subject.module, *self._trainers.callbacks]))
+            undo.enter_context(writes_redirected(self.folder, [self.subject.module, *self._trainers.callbacks]))
             if seed > 0:
                 self._state.reseed(seed)
             if seed > 1:
@@ -237,7 +237,7 @@ class TrialRunner:
             loaders[index] = samples.loader(BatchSampler(sampler, samples.batch_size, drop_last=False))  # type: ignore[arg-type]
         with torch.inference_mode(self._inference_mode):
             self.leftovers.empty()
-        with harmless(self.folder, [self.subject.module, *self._trainers.callbacks]):
+        with writes_redirected(self.folder, [self.subject.module, *self._trainers.callbacks]):
             return self._evaluate(loaders, 0, keys, ranks, lambda batch: {})
 
     def show(self, label: str) -> None:
@@ -277,13 +277,13 @@ class TrialRunner:
                 result.error = _without_locals(error)
         return result
 
-    def _glimpse(self, index: int) -> "_Glimpse":
+    def _glimpse(self, index: int) -> "_FirstBatches":
         if index not in self._glimpses:
-            self._glimpses[index] = _Glimpse(list(itertools.islice(self._trainers.loaders[index], _GLIMPSE)))
+            self._glimpses[index] = _FirstBatches(list(itertools.islice(self._trainers.loaders[index], _GLIMPSE)))
         return self._glimpses[index]
 
 
-class _Glimpse:
+class _FirstBatches:
     """A few batches that act as a dataloader. Lightning would take a list for several dataloaders."""
 
     def __init__(self, batches: Sequence[object]) -> None:
@@ -299,7 +299,7 @@ class _Glimpse:
 def _breaking_off(result: Measurement, hook: Callable[..., object], *args: object, **kwargs: object) -> None:
     try:
         hook(*args, **kwargs)
-    except Outside:
+    except ExternalCallBlocked:
         result.was_cut_short = True
 
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lightning_logfix._model.options import Options
 from lightning_logfix._verify.isolation import memory
 from lightning_logfix._verify.isolation.process_state import undisturbed, without_other_ranks
-from lightning_logfix._verify.isolation.side_effects import Outside, harmless
+from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked, writes_redirected
 from lightning_logfix._verify.isolation.snapshot import Snapshot, weights_of
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject
@@ -80,7 +80,7 @@ def _that_log(
 
     def glance(*others: Candidate) -> tuple[set[str], set[str], bool]:
         trainers.callbacks = [candidate.callback for candidate in (*chosen, *others)]
-        run = runner.glance()
+        run = runner.run_first_batches()
         return set(run.keys), {key.name for key in run.keys.values()}, run.error is None
 
     ids, names, has_ended = glance()
@@ -93,7 +93,11 @@ def _swaps_weights(callback: object, subject: Subject, trainers: TrialTrainers, 
     """Tell whether a callback's hooks at an evaluation's start give the module other weights."""
     known = list(map(id, weights_of(subject.module)))
     try:
-        with suppress(Exception, Outside), without_other_ranks(), harmless(folder, [subject.module, callback]):
+        with (
+            suppress(Exception, ExternalCallBlocked),
+            without_other_ranks(),
+            writes_redirected(folder, [subject.module, callback]),
+        ):
             trainers.call(callback_choice.start_hooks(subject), [callback], of_module=False)
         weights = weights_of(subject.module)
         return list(map(id, weights)) != known or state.has_changed(weights)

@@ -23,7 +23,7 @@ _MAX_DEPTH, _MAX_WIDTH = 3, 100  # of the dicts and lists in which to look for l
 _Path = tuple[object, ...]
 
 
-class Added(NamedTuple):
+class ListSlice(NamedTuple):
     """The part of a list that one batch has added."""
 
     entries: list[Any]
@@ -31,11 +31,11 @@ class Added(NamedTuple):
     stop: int
 
 
-class Batch(NamedTuple):
+class BatchOutputs(NamedTuple):
     """What one batch has added to each list."""
 
     samples: int
-    added: dict[_Path, Added]
+    added: dict[_Path, ListSlice]
 
     def has_samples(self) -> bool:
         """Tell whether a list has got an entry, or a row, for each sample."""
@@ -57,10 +57,10 @@ class _DoesNotFit(Exception):
     """Raised when an output does not show where its samples are."""
 
 
-def lists_of(owners: Iterable[object]) -> dict[_Path, Added]:
+def lists_of(owners: Iterable[object]) -> dict[_Path, ListSlice]:
     """Return the lists among these objects' attributes, whole, by paths that are the same on all ranks."""
     found = (pair for index, owner in enumerate(owners) for pair in _lists(vars(owner), (index,)))
-    return {path: Added(entries, 0, len(entries)) for path, entries in found}
+    return {path: ListSlice(entries, 0, len(entries)) for path, entries in found}
 
 
 def _lists(value: object, path: _Path) -> Iterator[tuple[_Path, list[Any]]]:
@@ -71,18 +71,18 @@ def _lists(value: object, path: _Path) -> Iterator[tuple[_Path, list[Any]]]:
             yield from _lists(inner, (*path, name))
 
 
-def added_since(before: Mapping[_Path, Added], now: Mapping[_Path, Added]) -> dict[_Path, Added]:
+def added_since(before: Mapping[_Path, ListSlice], now: Mapping[_Path, ListSlice]) -> dict[_Path, ListSlice]:
     """Return what each list has gained, without the lists that are themselves new entries of another."""
     known = {id(entries): stop for entries, _, stop in before.values()}
-    added: dict[_Path, Added] = {}
+    added: dict[_Path, ListSlice] = {}
     for path, (entries, _, stop) in now.items():
         is_entry = id(entries) not in known and any(path[:end] in added for end in range(len(path)))
         if stop > known.get(id(entries), 0) and not is_entry and all(entries is not a.entries for a in added.values()):
-            added[path] = Added(entries, known.get(id(entries), 0), stop)
+            added[path] = ListSlice(entries, known.get(id(entries), 0), stop)
     return added
 
 
-def packed(first: Batch, most_bytes: int) -> bytes:
+def packed(first: BatchOutputs, most_bytes: int) -> bytes:
     """Pickle a first batch's outputs for the other ranks. Empty if they are too large or cannot be pickled."""
     with suppress(Exception):
         outputs = {path: placed(entries[start:stop], None) for path, (entries, start, stop) in first.added.items()}
@@ -91,7 +91,7 @@ def packed(first: Batch, most_bytes: int) -> bytes:
     return b""
 
 
-def refill(last: Sequence[Batch], stock_sizes: Sequence[int], first: bytes, source: bytes) -> bool:
+def refill(last: Sequence[BatchOutputs], stock_sizes: Sequence[int], first: bytes, source: bytes) -> bool:
     """Add the repeat to the last batches' outputs, and tell whether any changed.
 
     All lists get it or none, so that they still match each other.

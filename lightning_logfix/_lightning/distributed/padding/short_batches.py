@@ -20,17 +20,21 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 from torchmetrics import CatMetric
 
-from lightning_logfix._engine.fix_mode.evaluation import Evaluation
+from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._lightning.distributed.padding import collected_outputs
 from lightning_logfix._lightning.distributed.padding.detection import step_hook
 from lightning_logfix._lightning.distributed.padding.user_collectives import GATHERS, Collective
-from lightning_logfix._lightning.distributed.padding.whole_batches import Outputs, restorer, without_last_sample
+from lightning_logfix._lightning.distributed.padding.whole_batches import (
+    AttributeSnapshot,
+    restorer,
+    without_last_sample,
+)
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import contained
 from lightning_logfix._model.events import Changed, Emit, PaddingFound
 from lightning_logfix._model.loop import Padding, Repeats
-from lightning_logfix._model.messages import Topic
+from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._patching.apply import replace, wrap
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._sync.exchange import Exchange
@@ -64,7 +68,7 @@ class ShortBatches(BatchSampler):
 
 
 @dataclass
-class _Habits:
+class _StepNeeds:
     """What this run has learned of one dataloader's step: whether it needs whole batches."""
 
     needs_whole: str | None = None  # why
@@ -77,11 +81,11 @@ class _Pass:
     """The state of one pass over a padded dataloader."""
 
     padding: Padding
-    habits: _Habits
+    habits: _StepNeeds
     sampler: ShortBatches | None = None
     index: int = -1  # of the current batch
     reloads: dict[int, list[int]] = field(default_factory=dict)
-    outputs: dict[int, collected_outputs.Batch] = field(
+    outputs: dict[int, collected_outputs.BatchOutputs] = field(
         default_factory=dict
     )  # of the first batch, and from the short one on
 
@@ -96,14 +100,14 @@ class PaddingDropper:
     It records the outcome in the stage's `repeats`, which the ranks exchange.
     """
 
-    def __init__(self, view: TrainerView, stage: Evaluation, exchange: Exchange) -> None:
+    def __init__(self, view: TrainerView, stage: FixingEvaluation, exchange: Exchange) -> None:
         self._view, self._stage, self._exchange = view, stage, exchange
         self.is_uneven = False  # in this run some rank has had a short batch
         self.lingers = False  # and its outputs may yet be gathered after the run
         self._fills = 0  # before this evaluation
         self._passes: dict[int, _Pass] = {}
-        self._habits: dict[tuple[str, int], _Habits] = {}
-        self._kept: list[Outputs] = []  # from before each short batch of the last evaluation
+        self._habits: dict[tuple[str, int], _StepNeeds] = {}
+        self._kept: list[AttributeSnapshot] = []  # from before each short batch of the last evaluation
         self._has_gathers = self._is_short = self._may_repeat = False
         self._on_open: list[Callable[[], object]] = []  # for when the stage has readied the Metrics for the batch
         self._undo = ExitStack()
@@ -119,7 +123,7 @@ class PaddingDropper:
             if padding.obstacle:
                 self._stage.repeats.counted_twice[index] = padding
                 continue
-            habits, loader = self._habits.setdefault((step_hook(view), index), _Habits()), self._loader(index)
+            habits, loader = self._habits.setdefault((step_hook(view), index), _StepNeeds()), self._loader(index)
             padding = padding._replace(mine=padding.mine and not view.trainer.sanity_checking)
             self._passes[index] = now = _Pass(padding, habits)
             if padding.mine and padding.last_batch_size > 1:
@@ -129,7 +133,7 @@ class PaddingDropper:
         if self._passes:
             self._take_gathers()
             wrap(Patch.BATCH_SAMPLER, view.trainer._evaluation_loop, "_evaluation_step", self._around_batch, self._undo)
-        self._fills = GATHERS.evener.fills
+        self._fills = GATHERS.uneven.fills
 
     def end_loaders(self) -> None:
         """Put the repeats back into the collected outputs, now that the ranks know what became of each other's."""
@@ -192,7 +196,7 @@ class PaddingDropper:
     def found(self) -> PaddingFound:
         """Return the audit's event on the repeats that still count. Call it after the epoch-end hooks."""
         repeats = self._stage.repeats
-        return PaddingFound(repeats.counted_twice, repeats.is_in_outputs or GATHERS.evener.fills != self._fills)
+        return PaddingFound(repeats.counted_twice, repeats.is_in_outputs or GATHERS.uneven.fills != self._fills)
 
     def note_spared_metrics(self, emit: Emit) -> None:
         """Report as changed the keys whose Metrics have left the repeat out, although its batch stayed whole."""
@@ -237,8 +241,8 @@ class PaddingDropper:
     def _owners(self) -> list[object]:
         return [self._view.module, *self._view.trainer.callbacks]
 
-    def _outputs(self) -> Outputs:
-        return Outputs(self._owners())
+    def _outputs(self) -> AttributeSnapshot:
+        return AttributeSnapshot(self._owners())
 
     def _around_batch(self, stock: Callable[..., None], batch: object, idx: int, loader: int, *rest: object) -> None:
         """Run one evaluation batch, from its transfer to its last hook: short if it can be, else whole."""
@@ -262,7 +266,7 @@ class PaddingDropper:
     def _run(self, now: _Pass, loader: int, stock: Callable[[object], None], batch: object) -> None:
         is_even = now.index < now.padding.short_batch or now.padding.last_batch_size == 1
         is_even |= self._view.trainer.sanity_checking
-        before, fills = (GATHERS.listener, GATHERS.in_short_batch), GATHERS.evener.fills
+        before, fills = (GATHERS.listener, GATHERS.in_short_batch), GATHERS.uneven.fills
         GATHERS.listener = partial(self._hear, now, is_even)
         GATHERS.in_short_batch = not (is_even or now.habits.all_know)
         lists = collected_outputs.lists_of(self._owners()) if now.index == 0 or not is_even else None
@@ -272,10 +276,12 @@ class PaddingDropper:
             GATHERS.listener, GATHERS.in_short_batch = before
         if lists is not None:
             added = collected_outputs.added_since(lists, collected_outputs.lists_of(self._owners()))
-            now.outputs[now.index] = collected_outputs.Batch((now.sampler or now.padding).size_of(now.index), added)
+            now.outputs[now.index] = collected_outputs.BatchOutputs(
+                (now.sampler or now.padding).size_of(now.index), added
+            )
             if now.index == 0 and now.outputs[0].has_samples() and self._cat_metrics():
                 self._stage.repeats.may_be_paired = True
-        if GATHERS.evener.fills != fills:  # it was too late to break the short batch off
+        if GATHERS.uneven.fills != fills:  # it was too late to break the short batch off
             now.habits.needs_whole = _GATHERS
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)
 
@@ -300,7 +306,7 @@ class PaddingDropper:
 
         What it has logged and kept by then is taken back.
         """
-        view, left_out, padding = self._view, GATHERS.evener.left_out, now.padding
+        view, left_out, padding = self._view, GATHERS.uneven.left_out, now.padding
         progress = view.trainer._evaluation_loop.batch_progress
         outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
         self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
@@ -343,7 +349,9 @@ class PaddingDropper:
             stage.corrections.take_back_batch()
             stage.epoch.batch_counts[stage.epoch.loader or 0] -= 1
 
-    def _around_strategy(self, outputs: Outputs, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    def _around_strategy(
+        self, outputs: AttributeSnapshot, stock: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
         """Run the strategy's step, and raise the module's error only after that has returned.
 
         DDP must get to the end of its `forward`, or it would broadcast the buffers again on this rank alone.
@@ -387,7 +395,7 @@ class PaddingDropper:
         self._stage.repeats.is_in_outputs |= outputs.has_changed()
 
 
-def _may_trim(habits: _Habits) -> bool:
+def _may_trim(habits: _StepNeeds) -> bool:
     return not habits.needs_whole
 
 

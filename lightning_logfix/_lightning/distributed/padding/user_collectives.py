@@ -48,7 +48,7 @@ class Gathers:
     """
 
     def __init__(self) -> None:
-        self.evener = UnevenGathers()
+        self.uneven = UnevenGathers()
         self.is_uneven = False  # some rank has left a sample out
         self.in_batch = False  # a step's gathers are of its own batch, and must not wait for the host
         self.in_short_batch = False  # unless that batch may be short on some rank
@@ -62,7 +62,7 @@ class Gathers:
         """Put the patches in place, until the matching `release`."""
         if dist.group.WORLD not in self._world:
             self._close()
-        self.evener.mesh = mesh
+        self.uneven.mesh = mesh
         self._users, self._thread = self._users + 1, threading.get_ident()
         self._world.update(filter(None, [dist.group.WORLD]))
         for name in list(vars(dist.ProcessGroup)):
@@ -87,7 +87,7 @@ class Gathers:
 
     def _close(self) -> None:
         self._undo.close()
-        self.evener, self._replaced, self._world = UnevenGathers(), set(), weakref.WeakSet()
+        self.uneven, self._replaced, self._world = UnevenGathers(), set(), weakref.WeakSet()
         self.is_uneven, self._users, self._lingering = False, 0, 0
 
     def _replace(self, owner: Any, name: str, stand_in: Callable[[str, Any], object]) -> None:
@@ -101,11 +101,11 @@ class Gathers:
             work = None
             with self._noticed(group, args, "gather" in name) as evens:
                 if evens and len(args) > 1 and name in _INTO_LISTS and isinstance(args[1], list):
-                    work = self.evener.into_list(group, args[0] and args[0][0], args[1][0])
+                    work = self.uneven.into_list(group, args[0] and args[0][0], args[1][0])
                 elif evens and len(args) > 1 and name in _INTO_ONE:
-                    work = self.evener.into_one(group, *args[:2])
+                    work = self.uneven.into_one(group, *args[:2])
                 elif evens and len(args) > 1 and name == "allgather_coalesced":
-                    work = self.evener.into_lists(group, *args[:2])
+                    work = self.uneven.into_lists(group, *args[:2])
                 return stock(group, *args, **kwargs) if work is None else work
 
         return method
@@ -118,7 +118,7 @@ class Gathers:
             c10d: Any = dist.distributed_c10d
             group = c10d._resolve_process_group(args[2]) if isinstance(args[2], str) else args[2]
             with self._noticed(group, args[:1], True) as evens:
-                parts = self.evener.gather(group, args[0])[1] if evens else []
+                parts = self.uneven.gather(group, args[0])[1] if evens else []
                 return torch.cat(parts) if parts else stock(*args, **kwargs)
 
         return operator
@@ -155,7 +155,7 @@ class Gathers:
         if not isinstance(group, dist.ProcessGroup):  # this rank is not in it
             return data
         with self._noticed(group, data, True, of_entries=True) as evens:
-            return self.evener.lengthened(group, data, is_object) if evens else data
+            return self.uneven.lengthened(group, data, is_object) if evens else data
 
     def _is_due(self, group: object) -> bool:
         is_due = self.in_short_batch or (self.is_uneven and not self.in_batch)
@@ -167,19 +167,19 @@ class Gathers:
         """Tell the listener of a collective, and yield whether to even it out."""
         listener, evens = self.listener, is_gather and self._is_due(group)
         # The ranks of one replica have the same batch, short or not, and all of them would run it again.
-        if threading.get_ident() != self._thread or not (listener or evens) or self.evener.is_one_replica(group):
+        if threading.get_ident() != self._thread or not (listener or evens) or self.uneven.is_one_replica(group):
             yield False
             return
         is_users = _is_users()
         if listener is not None:
             shapes = tuple(_shapes(args, of_entries)) if is_users else ()
             listener(Collective(shapes, is_gather and group.size() == dist.get_world_size()))
-        thread, self._thread, fills = self._thread, 0, self.evener.fills  # what follows is not the user's
+        thread, self._thread, fills = self._thread, 0, self.uneven.fills  # what follows is not the user's
         try:
             yield evens and is_users
         finally:
             self._thread = thread
-        if evens and is_users and self._users == 0 and self.evener.fills == fills:
+        if evens and is_users and self._users == 0 and self.uneven.fills == fills:
             self._lingering -= 1
             if self._lingering <= 0:
                 self._close()

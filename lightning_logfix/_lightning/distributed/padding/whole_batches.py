@@ -19,7 +19,7 @@ _MAX_DEPTH, _MAX_SIZE = 3, 1000  # of the dicts to look into, and of the tensors
 _TORCHS_OWN = frozenset(vars(Module())) - {"_buffers"}
 
 
-class Outputs:
+class AttributeSnapshot:
     """A snapshot of some objects before a batch: their attributes, and the lists, dicts and small tensors there."""
 
     def __init__(self, owners: Iterable[object]) -> None:

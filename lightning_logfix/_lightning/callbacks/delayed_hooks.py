@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from lightning_logfix._engine.fix_mode.training import Training
+from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._lightning.callbacks.resumed_monitors import ResumedMonitors
 from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.trainer import monitors
@@ -19,7 +19,7 @@ Call = Callable[[], None]
 _BATCH_END = "on_train_batch_end"
 
 
-class CallbackOrder:
+class DelayedHooks:
     """Delays the hooks of checkpoints and of the progress bar until the values that they read have been logged.
 
     Each decision rests on what all ranks share, because saving a checkpoint is a collective. `ranked` is called with
@@ -27,7 +27,7 @@ class CallbackOrder:
     """
 
     def __init__(
-        self, view: TrainerView, training: Training, ranked: "Callable[[list[ModelCheckpoint]], None]"
+        self, view: TrainerView, training: FixingTraining, ranked: "Callable[[list[ModelCheckpoint]], None]"
     ) -> None:
         self._view, self._training, self._ranked = view, training, ranked
         self._synced = training.publisher.synced

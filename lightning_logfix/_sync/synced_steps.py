@@ -12,12 +12,12 @@ from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import StepValue
 from lightning_logfix._reduce.device import Device
 from lightning_logfix._reduce.steps import Selection, Steps, newest, rank_scale, to_tensors
+from lightning_logfix._sync.device_merge import MergePlan
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._sync.merge_plan import MergePlan
 
 
 @dataclass
-class Round:
+class GatheredStep:
     """One gather of each rank's newest value of each key: [rank, (value, weight, step + 1, epoch), key]."""
 
     keys: list[Key]
@@ -40,7 +40,7 @@ class SyncedSteps:
         self._agreed_count = 0
         self._planned: tuple[list[Key], int, MergePlan | None] = [], 0, None
         self.keys: list[Key] = []
-        self.rounds: list[Round] = []  # since the last write, or only the newest
+        self.rounds: list[GatheredStep] = []  # since the last write, or only the newest
 
     def adopt_agreed_keys(self) -> bool:
         """Take on the synced training keys that all ranks now know, and tell whether any is new."""
@@ -69,7 +69,7 @@ class SyncedSteps:
             local[:, device.index([columns[key.id] for key in counted])] = rows
         if not self._keep_all:
             self.rounds.clear()
-        self.rounds.append(Round(self.keys, self._exchange.gather(local), steps.serial))
+        self.rounds.append(GatheredStep(self.keys, self._exchange.gather(local), steps.serial))
 
     def written(self) -> None:
         """Drop all rounds but the newest, after a write."""
@@ -100,7 +100,7 @@ class SyncedSteps:
         plan = self._plan(latest.keys)
         return [self._known[key.id] for key in plan.logged_keys], self._merged(latest)[0, plan.logged_columns]
 
-    def points(self, rounds: list[Round]) -> list[StepValue]:
+    def points(self, rounds: list[GatheredStep]) -> list[StepValue]:
         """Return these rounds' merged values on the host, oldest first. The read does not grow with the ranks."""
         found: dict[tuple[str, int], StepValue] = {}
         numbers = iter(self._device.read([self._merged(each)[1:].T for each in rounds]))
@@ -119,7 +119,7 @@ class SyncedSteps:
             self._planned = keys, self._known.agreements, plan
         return plan
 
-    def _merged(self, each: Round) -> Tensor:
+    def _merged(self, each: GatheredStep) -> Tensor:
         plan = self._plan(each.keys)
         if each.merged is None or each.merged[0] is not plan:
             each.merged = plan, plan.merge(each.gathered, self._skip)

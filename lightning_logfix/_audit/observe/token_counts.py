@@ -16,7 +16,7 @@ Place = tuple[bool, int | None]  # whether it is training, and the dataloader
 Tensors = dict[str, Tensor]  # by the code that reaches each in the batch
 
 
-class Sequences(Watcher):
+class TokenCounts(Watcher):
     """Copies the small tensors of each dataloader's first batches, and reads them once, when a rule asks."""
 
     name = "sequences in the batches"

@@ -23,7 +23,7 @@ from lightning_logfix._patching.inventory import Patch
 Gather = Callable[..., list[Tensor]]
 
 
-class MetricCopies:
+class DuplicateRankFilter:
     """Leaves out the states of ranks that only repeat another rank's.
 
     `left_out` has the ids of the Metrics whose sync has met such a copy.

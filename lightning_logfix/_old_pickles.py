@@ -28,7 +28,7 @@ def register() -> None:
     """Enter an empty module under each old name. It imports a class when a pickle asks for it."""
     for name, homes in _HOMES.items():
         module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
-        vars(module).update(__getattr__=partial(_find, homes), __path__=[])
+        vars(module).update(__getattr__=partial(_find, homes), __path__=[], __file__=__file__)
 
 
 def _find(homes: dict[str, str], name: str) -> object:

@@ -160,7 +160,7 @@ def test_unset_factory_imports_next_to_nothing():
         "for group in ('lightning.pytorch', 'pytorch_lightning'):\n"
         "    assert entry_points(group=group + '.callbacks_factory')['logfix'].load()() == []\n"
         "print(sorted(name for name in sys.modules if name.startswith(('torch', 'lightning'))"
-        " and hasattr(sys.modules[name], '__file__')))"
+        " and sys.modules[name].__spec__))"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
     assert output.strip() == "['lightning_logfix', 'lightning_logfix._factory', 'lightning_logfix._old_pickles']"

@@ -12,14 +12,20 @@ class Score(NamedTuple):
 
 
 _CURVE = Score("an area under a curve", ranks_samples=True)
+_CORRELATION = Score("a correlation", ranks_samples=True)
 _SCORES = {
-    **dict.fromkeys(("auroc", "auc", "rocauc", "aucroc", "auprc", "prauc"), _CURVE),
-    **dict.fromkeys(("f1", "f1score", "fbeta", "fscore"), Score("an F-score")),
+    **dict.fromkeys(("auroc", "auc", "rocauc", "aucroc", "auprc", "prauc", "aupr"), _CURVE),
+    **dict.fromkeys(("f1", "f1score", "fbeta", "fscore", "macrof1", "microf1"), Score("an F-score")),
     **dict.fromkeys(("rmse", "nrmse", "rmsle"), Score("an RMSE")),
     **dict.fromkeys(("perplexity", "ppl"), Score("a perplexity")),
     **dict.fromkeys(("r2", "r2score", "rsquared"), Score("an R2")),
-    **dict.fromkeys(("mcc", "pearson", "spearman"), Score("a correlation", ranks_samples=True)),
+    **dict.fromkeys(("mcc", "pearson", "spearman", "pearsonr", "spearmanr"), _CORRELATION),
+    **dict.fromkeys(("corr", "corrcoef"), _CORRELATION),
+    **dict.fromkeys(("kappa", "miou"), Score("a score of a confusion matrix")),
 }
+# These only as the whole name: with more words, as in `recall@5` or `dice_per_image`, they are means over samples.
+_ALONE = dict.fromkeys(("precision", "recall", "iou", "dice", "balanced acc", "balanced accuracy"), _SCORES["kappa"])
+_ALONE |= dict.fromkeys(("ap", "average precision"), _CURVE)
 _MEAN_AVERAGE_PRECISION = Score("a mean average precision", ranks_samples=True)
 _NO_SCORE = {"loss", "best", "threshold", "weight", "lr", "penalty", "reg", "lambda", "coef", "time", "batch"}
 _NO_SCORE |= {"log", "rouge"}  # a log-perplexity is a plain mean
@@ -29,6 +35,7 @@ STAGES = {"train", "training", "fit", "val", "valid", "validate", "validation", 
 LOSSES = {"loss", "nll", "ce", "xent"}
 TARGETS = {"y", "label", "labels", "target", "targets"}
 GRADIENTS = {"grad", "grads", "gradient", "gradients", "gradnorm", "gnorm"}
+BATCH_SIZE = {"bs", "bsz", "batch", "batchsize", "size"}
 BEST = {"best", "min", "max", "lowest", "highest"}
 NEGATED = {"neg", "negative", "minus", "inv", "inverse", "over", "win", "gain", "reduced", "vs"}
 CUMULATIVE = {"best", "total", "seen", "cumulative", "cum", "running", "lifetime", "far"}
@@ -63,9 +70,11 @@ def score_of(name: str) -> Score | None:
     others = [word for word in subject(name) if word not in _BESIDE_MAP and not word.isdigit()]
     if ("mAP" in name and "map" in others) or (len(others) == 1 and others[0].rstrip("0123456789") == "map"):
         return _MEAN_AVERAGE_PRECISION
-    return next((_SCORES[word] for word in others if word in _SCORES), None)
+    alone = _ALONE.get(" ".join(word for word in subject(name) if word not in ("macro", "weighted", "score", "epoch")))
+    return next((_SCORES[word] for word in others if word in _SCORES), alone)
 
 
 def is_about_the_data(name: str) -> bool:
     """Tell whether a name may be that of a score or a loss, and not of a time, a count or a schedule."""
-    return has(name, LOSSES) or not has(name, MACHINE | PROGRESS | GRADIENTS | SMOOTHED)
+    others = set(subject(name)) - {"epoch", "step"} or set(subject(name))  # as in `val_acc_epoch`
+    return has(name, LOSSES) or others.isdisjoint(MACHINE | PROGRESS | GRADIENTS | SMOOTHED)

@@ -182,9 +182,14 @@ class MetricCorrections:
         state = None if key.training else self.run.sharing.without_training(metric)
         needs_reset = state is not None
         if state is None and key.training and is_plain_mean(metric) and id(metric) not in self.run.logged:
-            state = self.means.weighted(metric)
+            before_reset = None if metric_state.updates(metric) else self._calls.computed_means.get(id(metric))
+            state = self.means.weighted(metric, before_reset)
         is_global = self._exchange.size == 1 or (metric.sync_on_compute and metric.process_group is None)
         self._computed[key.id] = _Computed(found._replace(state=state if is_global else None), needs_reset)
+
+    def computed_metrics(self) -> dict[str, Metric]:
+        """Return, by key id, the Metrics whose `compute()` an epoch-level hook has logged."""
+        return {key_id: computed.source.metric for key_id, computed in self._computed_keys().items()}
 
     def _computed_keys(self) -> dict[str, _Computed]:
         return {key_id: computed for key_id, computed in self._computed.items() if computed is not None}

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.mean_weights import is_plain_mean
+from lightning_logfix._model.values import MetricState
 from lightning_logfix._patching.apply import StandIn
 from lightning_logfix._patching.inventory import Patch
 
@@ -27,6 +28,7 @@ class MetricCalls:
     def __init__(self) -> None:
         self.in_batch = self.between_batches = False  # nothing is noted until one is set
         self.computed: list[tuple[Metric, object, object]] = []  # between batches: each result, and a copy of it
+        self.computed_means: dict[int, MetricState] = {}  # what each `MeanMetric` among those held then
         self.results: list[BatchResult] = []
         self.means: list[tuple[Metric, object]] = []  # a `MeanMetric`'s value; None unless it is one without a weight
         self.updates: list[tuple[Metric, Arguments]] = []  # of the Metrics whose states cannot be merged
@@ -91,6 +93,8 @@ class _Compute(_MetricMethod):
                 self.reads += 1
             if self.calls.between_batches and metric._should_unsync and self.is_single:
                 self.calls.computed.append((metric, result, _copied(result)))
+                if is_plain_mean(metric):
+                    self.calls.computed_means[id(metric)] = metric_state.snapshot(metric)
         if not self.caches:
             self.result = result
         return result

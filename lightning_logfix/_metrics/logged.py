@@ -104,7 +104,7 @@ class LoggedMetrics:
     def note_filled(self, loader: int | None, filled: set[int]) -> None:
         """Note which entries a finished dataloader has fed. `filled` has the ids of the Metrics that it updated."""
         for entry in self.entries.values():
-            if entry.stale and entry.key.per_batch and entry.key.loader in (None, loader) and not entry.filled:
+            if entry.key.per_batch and entry.key.loader in (None, loader) and not entry.filled:
                 holders = map(id, metric_state.holders([entry.metric]))
                 entry.filled = entry.was_reset_early() or not filled.isdisjoint(holders)
 

@@ -43,9 +43,9 @@ def _revise(findings: list[Finding], outcome: Outcome, revision: Revision) -> No
             for finding in (f for f in _varying_with("batches", of_key) if not f.certain):
                 revision.withdrawn.append(finding)
                 outcome.notes.append(f"Withdrawn: the {finding.rule} hint for {key.tag!r}, which is stable.")
-        elif judgement.verdict in ("random", "unchecked"):
+        elif judgement.finding is None:
             for hint in (f for f in of_key if BY_VERIFY in f.message):
-                why = f"`verify` could not measure it: {judgement.reason}."
+                why = f"`verify` could not measure it: {judgement.reason or 'it is the same in every batch'}."
                 revision.withdrawn.append(hint)
                 revision.added.append(replace(hint, message=hint.message.replace(BY_VERIFY, why), fix=f"# {why}"))
         for new in (f for f in measured if (f.key, f.location) == (key.tag, key.location) and f not in placed):
@@ -63,4 +63,4 @@ def _put_in_place(new: Finding, same: list[Finding], revision: Revision) -> None
         is_better = new.correct is not None and new.logged is not None
         new = replace(same[0], logged=new.logged, correct=new.correct, epoch=new.epoch) if is_better else same[0]
     revision.withdrawn.extend(same)
-    revision.added.append(replace(new, rule=same[0].rule) if same else new)
+    revision.added.append(replace(new, rule=next((old.rule for old in same if old.certain), new.rule)))

@@ -37,6 +37,11 @@ IN_METRIC = {
     "item": (MEAN, "self.mean.update(\n    (batch.sum() / len(batch)).item()\n)" + LOG),
     "computed": (MEAN, "self.mean.update(batch.mean())", COMPUTE),
     "computed item": (MEAN, "self.mean.update(batch.mean())", COMPUTE.replace("compute()", "compute().item()")),
+    "computed, and logged after its reset": (
+        MEAN,
+        "self.mean.update(batch.mean())",
+        "v = self.mean.compute()\nself.mean.reset()\nself.log('v', v)",
+    ),
     "with a best so far": (
         MEAN + "\nself.best = MinMetric()",
         "self.mean(batch.mean())" + LOG,
@@ -259,3 +264,9 @@ def _on_two_ranks(lab):
 def test_two_ranks(on_ranks):
     fix, audit = ({"v": 4.5, "w": 6}, {"w": False}), ({"v": 6, "w": 6}, {"v": True, "w": False})
     assert on_ranks(_on_two_ranks) == [[fix, audit]] * 2
+
+
+@pytest.mark.parametrize(("name", "samples"), [("val_acc_epoch", SAMPLES), ("val_f1", [2, 2, 2, 14, 3, 4])])
+def test_a_name_with_epoch_and_a_score_over_equal_batches(lab, name, samples):
+    _, findings = run(lab, program(LIST, APPEND, STACK.replace("'v'", repr(name))), data(samples, 3), "fix")
+    assert hints(findings) == [("mean-of-batch-means", name)]

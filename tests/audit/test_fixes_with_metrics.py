@@ -418,3 +418,25 @@ def test_the_key_that_came_out_of_the_metric_is_the_one_reported(lab, kind, path
     methods = UPDATE + "def on_validation_epoch_end(self):\n" + textwrap.indent(MARGIN[kind], "    ")
     found = Script(script(methods, made=f"self.f1 = {F1}"), path=path)(lab).findings
     assert [(f.rule, f.key) for f in found] == [("metric-never-reset", "score")] * (kind != "only printed")
+
+
+@BOTH_MODES
+def test_no_reset_is_printed_ahead_of_another_hooks_read(lab, mode):
+    methods = LIFE["not reset"][1] + "\ndef on_train_epoch_end(self):\n    self.log('again', self.f1.compute())"
+    resets = "    def on_validation_epoch_start(self):\n        self.f1.reset()\n    def validation_step"
+    _, after = follow(lab, script(methods, made=f"self.f1 = {F1}"), "    def validation_step", resets, mode)
+    assert after.values("f1") + after.values("again") == pytest.approx([VAL_F1] * 4)
+
+
+def test_a_running_result_gets_one_whole_fix_from_verify(lab):
+    _, after = mend(lab, script(step(OBJECTS["running"]), made=f"self.f1 = {F1}"), verify=True)
+    assert after.values("f1") == pytest.approx([VAL_F1] * 2)
+
+
+def test_over_epoch_in_a_shared_step_keeps_the_training_curve(lab):
+    methods = (
+        textwrap.dedent(STAGES["shared step"]).replace("SCORE", "score").replace(", on_step=False, on_epoch=True", "")
+    )
+    before, after = mend(lab, script(methods), verify=True)
+    assert (len(after.values("train_f1")), after.values("train_f1")) == (6, before.values("train_f1"))
+    assert after.values("val_f1") == pytest.approx([VAL_F1] * 2)

@@ -97,11 +97,34 @@ def test_a_right_value_has_no_hint_or_verify_withdraws_it(lab, name):
     assert "v" in values and findings == []
 
 
-@pytest.mark.parametrize("label", ["labels", "y", 1])
-def test_a_classifier_of_padded_sequences_gets_no_hint(lab, label):
-    rows = [(row, 1) if label == 1 else {"input_ids": row, "mask": row != 0, label: 1} for row in LABELS]
-    step = f"loss = batch[{label!r}].float().mean() + batch_idx" + LOG
-    assert run(lab, program(step=step), DataLoader(rows, 2), "fix") == ({"v": 1.5}, [])
+CLASSIFIERS = {
+    "labels": lambda row: {"input_ids": row, "mask": row != 0, "labels": 1},
+    "another name": lambda row: {"text": row, "sentiment": 1},
+    "label last": lambda row: (row, 1),
+    "label first": lambda row: (1, row, row.count_nonzero()),
+    "a rating": lambda row: (row, torch.tensor([0.5])),
+    "several labels": lambda row: (row.float() / 7 + 0.1, row != 0),
+    "two ids": lambda row: (row[[0, 2]], torch.tensor([0.5])),
+}
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_classifier_gets_no_hint(lab, name):
+    loader = DataLoader([CLASSIFIERS[name](row) for row in LABELS], 2)
+    assert run(lab, program(step="loss = torch.tensor(1.0 + batch_idx)" + LOG), loader, "fix") == ({"v": 1.5}, [])
+
+
+@pytest.mark.parametrize("more", [lambda i: (), lambda i: (i,), lambda i: (LABELS[i].count_nonzero(),)])
+def test_a_language_model_gets_it_beside_ids_or_lengths(lab, more):
+    loader = DataLoader([(LABELS[i], LABELS[i], *more(i)) for i in range(4)], 2)
+    _, findings = run(lab, program(step="loss = torch.tensor(1.0 + batch_idx)" + LOG), loader, "fix")
+    assert hints(findings) == [("unweighted-tokens", "v")]
+
+
+def test_a_measured_mistake_is_named_by_its_cause_and_not_by_a_hint(lab):
+    step = UNPACK + EACH + "self.log('first', logits.mean())\nself.log('v', each[mask].mean())\n"
+    _, findings = run(lab, program(step=step + "self.log('top_loss', each.max())"), batches(), "fix", verify=True)
+    assert {f.key: f.rule for f in findings} == {"v": "unweighted-tokens", "top_loss": "batch-dependent-value"}
 
 
 @pytest.mark.slow

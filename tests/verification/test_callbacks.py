@@ -10,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,3 +230,32 @@ def test_a_callback_that_the_run_has_shown_not_to_log_is_not_called(lab, logfix)
         module, numbers(11), numbers()
     )
     assert (len(verify(module, numbers()).verdicts), calls) == (2, [1])
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_start", "on_validation_end"])
+def test_a_list_that_a_silent_callback_clears_is_no_finding(lab, hook):
+    def end(self):
+        self.log("mean", torch.cat(self.kept).mean())
+
+    module = evaluating(lab, lambda self, batch: self.kept.append(batch), on_validation_epoch_end=end, kept=[])
+    clears = callback(**{hook: lambda self, trainer, module: module.kept.clear()})
+    lab.trainer(clears, logfix={"strict": True}, max_epochs=2).fit(module, numbers(11), numbers())
+    assert (lab.logfix.findings, lab.values("mean")) == ([], approx([mean(NUMBERS)] * 2))
+
+
+def test_files_that_a_helper_a_dict_or_a_global_holds(lab, monkeypatch):
+    def step(self, batch, i):
+        print("line", file=self.files["val"])
+        print("line", file=globals()["GLOBAL_FILE"])
+        with self.results.database as database:
+            database.execute("insert into runs values (1)")
+        self.log("mean", batch.mean())
+
+    with closing(sqlite3.connect("held.db")) as held, open("a.txt", "w") as first, open("b.txt", "w") as second:
+        held.execute("create table runs (n)")
+        monkeypatch.setitem(globals(), "GLOBAL_FILE", second)
+        module = type("Model", (L.LightningModule,), {"validation_step": step, "__module__": __name__})()
+        module.files, module.results = {"val": first}, SimpleNamespace(database=held)
+        lab.trainer(logfix={"strict": True}).validate(module, numbers(11), verbose=False)
+        assert len(held.execute("select * from runs").fetchall()) == 2
+    assert [Path(name).read_text().count("line") for name in ("a.txt", "b.txt")] == [2, 2]

@@ -113,13 +113,13 @@ class CallEdits:
 
     def _levels(self, call: Call, key: Key) -> dict[str, str]:
         """Return the arguments that keep step values, which training has by default and `over_epoch` has not."""
-        stepping = [other for other in self.siblings(key) if other.on_step]
-        if not stepping or "on_step" in call.arguments:
-            return {}
-        if call.function_name == key.hook:
-            return {"on_step": "True"}
-        training = f"{call.receiver}.trainer.training"
-        return {"on_step": training} | ({} if any(k.on_epoch for k in stepping) else {"on_epoch": f"not {training}"})
+        given, training = call.arguments, f"{call.receiver}.trainer.training"
+        if "on_step" in given or call.function_name == key.hook or not key.per_batch:
+            return {"on_step": "True"} if key.on_step and "on_step" not in given else {}
+        if any(keyword.arg is None for keyword in call.node.keywords):  # `**options` may have either
+            return {"on_step": training} if any(other.on_step for other in self.siblings(key)) else {}
+        # A helper may serve training too, which this run need not have seen.
+        return {"on_step": training} | ({} if "on_epoch" in given else {"on_epoch": f"not {training}"})
 
     def edits(self, key: Key, arguments: Mapping[str, str], for_all_keys: bool = False) -> tuple[Edit, ...]:
         """Return the edits that give only this key these arguments. Empty if editing the call cannot do that."""

@@ -20,7 +20,7 @@ def reset_each_epoch(fixes: CallEdits, key: Key, path: str, is_submodule: bool, 
         code = f"{call.receiver if is_submodule else 'self'}.{path}"
         if is_submodule or call.function_mentions(code):
             return Fix((AppendLine(call.file.path, call.position, f"{code}.reset()"),))
-    return fixes.in_words(key, f"call `self.{path}.reset()` at the end of `{hook}`")
+    return fixes.in_words(key, f"call `self.{path}.reset()` in `{hook.replace('_end', '_start')}`")
 
 
 def with_arguments_swapped(fixes: CallEdits, key: Key, path: str, stack: Sequence[Location]) -> Fix:

@@ -10,6 +10,7 @@ from lightning_logfix._batches.contents import code_for, parts_of
 from lightning_logfix._metrics.state import modules
 from lightning_logfix._model import events
 
+_SHORTEST = 4  # fewer columns are features
 _BATCHES, _MOST_ELEMENTS = 8, 2**18
 
 Place = tuple[bool, int | None]  # whether it is training, and the dataloader
@@ -66,25 +67,51 @@ def _varying(batches: list[Tensors], padding: list[int]) -> str | None:
         # A graph's edges are two rows of integers, whose length varies.
         if names.has(code, {"edge", "edges"}) or not all(code in b and b[code].ndim == 2 for b in batches):
             continue
-        counts = [masks.tokens_in(batch[code], padding, "mask" in names.words(code)) for batch in batches]
-        each = {count / len(batch[code]) for count, batch in zip(counts, batches, strict=True) if count is not None}
-        if None not in counts and len(each) > 1 and _is_as_wide_as_the_targets(code, batches):
+        parts = [batch[code] for batch in batches]
+        counts = [masks.tokens_in(part, padding, "mask" in names.words(code)) for part in parts]
+        each = {count / len(part) for count, part in zip(counts, parts, strict=True) if count is not None}
+        is_long = max(part.shape[1] for part in parts) >= _SHORTEST
+        if (
+            None not in counts
+            and len(each) > 1
+            and is_long
+            and _has_sequences_as_targets(code, batches, sum(filter(None, counts)))
+        ):
             return code
     return None
 
 
-def _is_as_wide_as_the_targets(code: str, batches: list[Tensors]) -> bool:
-    """Tell whether the targets are sequences as long as this part. Those of a classifier of padded inputs are not."""
-    targets = [other for other in batches[0] if names.has(other, names.TARGETS)]
-    if not targets and not code.endswith("']"):  # in a tuple they come last, or ahead of the lengths
-        rows = [other for other, part in batches[0].items() if not _are_lengths(part, batches[0][code])]
-        targets = rows[-1:]
-    widths = (
-        [(batch[code].shape[1], batch[other].shape[1:]) for batch in batches if other in batch] for other in targets
+def _has_sequences_as_targets(code: str, batches: list[Tensors], tokens: int) -> bool:
+    """Tell whether there is a target for each token of this part. A classifier has one for each sequence."""
+    columns = {name: [b[name] for b in batches] for name in batches[0] if all(name in b for b in batches)}
+    alike = {name for name, parts in columns.items() if _is_as_wide(parts, columns[code])}
+    data = [columns[name][0] for name in alike if not all(map(_is_binary, columns[name]))]
+    is_mask = names.has(code, {"mask"}) or len(data) > 1 or not all(part.is_floating_point() for part in data)
+    if not (data and is_mask):
+        return False  # several labels for each sample, and no mask of anything
+    if targets := {name for name in columns if names.has(name, names.TARGETS)}:
+        return not targets.isdisjoint(alike)
+    return not any(_may_be_labels(columns[name], columns[code], tokens) for name in columns.keys() - alike)
+
+
+def _is_as_wide(parts: list[Tensor], sequences: list[Tensor]) -> bool:
+    """Tell whether each has about as many columns, as shifted targets have."""
+    return all(
+        a.ndim == 2 and a.shape[1] > 1 and abs(a.shape[1] - b.shape[1]) <= 1
+        for a, b in zip(parts, sequences, strict=True)
     )
-    return not targets or any(all(rest and abs(rest[0] - own) <= 1 for own, rest in pairs) for pairs in widths)
 
 
-def _are_lengths(part: Tensor, sequences: Tensor) -> bool:
-    are_counts = part.ndim == 1 and not part.is_floating_point()
-    return are_counts and int(part.min()) > 0 and int(part.max()) == sequences.shape[1]
+def _is_binary(part: Tensor) -> bool:
+    return bool(((part == 0) | (part == 1)).all())
+
+
+def _may_be_labels(parts: list[Tensor], sequences: list[Tensor], tokens: int) -> bool:
+    """Tell whether a part is neither the sequences' lengths or ids, nor other sequences, as in a translation."""
+    if parts[0].is_floating_point() or all(map(_is_binary, parts)):
+        return parts[0].ndim == 1 or not any(part.shape[1:] != parts[0].shape[1:] for part in parts)
+    if parts[0].ndim == 2 and parts[0].shape[1] >= _SHORTEST:
+        return False
+    values = [value for part in parts for value in part.flatten().tolist()]
+    fill_their_rows = all(part.max() == rows.shape[1] for part, rows in zip(parts, sequences, strict=True))
+    return not (fill_their_rows or sum(values) == tokens or len(set(values)) == len(values))

@@ -181,7 +181,7 @@ class MeanOfBatchMeans(_OverBatches):
 
     That weighs all batches alike, so each sample of a short last batch counts for more than the others.
     You get a hint if the logged number is the plain mean of a list or a sum on the module that got one number from
-    each batch, and the batches differ in their samples or tokens.
+    each batch, and the batches differ in their samples or tokens, or the key is named like a score such as F1.
     """
 
     name = "mean-of-batch-means"
@@ -217,13 +217,10 @@ class MeanOfBatchMeans(_OverBatches):
             return
         batches.tokens = batches.tokens or self.tokens.varying(training, event.loader)
         counts, self._counted[training] = {batches.count, batches.count - self._counted[training]}, batches.count
-        if len(batches.samples) > 1 or batches.tokens:
-            for path in self._growing[training]:
-                with suppress(
-                    AttributeError, LookupError, RuntimeError, TypeError, ValueError
-                ):  # it holds other things
-                    for code, mean, precision in _plain_means(self.trainer.module, path, counts):
-                        self._means[training][code] = mean, precision, batches
+        for path in self._growing[training]:
+            with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # it holds other things
+                for code, mean, precision in _plain_means(self.trainer.module, path, counts):
+                    self._means[training][code] = mean, precision, batches
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         self.batches.pop(event.at.training, None)
@@ -237,9 +234,15 @@ class MeanOfBatchMeans(_OverBatches):
                 if same and mean:
                     del means[code]
                     key = max(same, key=lambda key: len({*names.words(key.name)} & {*names.words(code)}))
-                    what = f"it is the plain mean of `{code}`"
-                    message = f"{key.tag!r} likely weighs all batches alike, although their sizes differ: {what}."
-                    yield self.hint(key, message if len(batches.samples) > 1 else self.about_tokens(key, what, batches))
+                    yield from self._judge(key, f"it is the plain mean of `{code.strip()}`", batches)
+
+    def _judge(self, key: Key, what: str, batches: _Batches) -> Findings:
+        if len(batches.samples) > 1:
+            yield self.hint(key, f"{key.tag!r} likely weighs all batches alike, although their sizes differ: {what}.")
+        elif batches.tokens:
+            yield self.hint(key, self.about_tokens(key, what, batches))
+        elif score := names.score_of(key.name):
+            yield self.hint(key, f"{key.tag!r} is likely {score.description}, and no mean of the batches' is: {what}.")
 
 
 def _mark(held: Any) -> tuple[object, object]:

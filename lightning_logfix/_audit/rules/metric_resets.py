@@ -31,7 +31,7 @@ class _Postponed(Rule):
         self._waiting: dict[Key, Finding] = {}
 
     def postpone(self, key: Key, message: str, fix: Fix, correct: float | None, is_certain: bool = True) -> None:
-        if key not in self._waiting:
+        if key not in self._waiting and self.is_open(key):
             found = self.finding(key, message, fix, None, self.if_alone(correct)) if is_certain else None
             self._waiting[key] = found or self.hint(key, message)
 
@@ -52,12 +52,14 @@ class MetricNeverReset(_Postponed):
 
     name = "metric-never-reset"
     varies_with = "evaluations"
+    revises = True
     bad = 'def on_validation_epoch_end(self):\n    self.log("acc", self.acc.compute())'
     good = 'def on_validation_epoch_end(self):\n    self.log("acc", self.acc.compute())\n    self.acc.reset()'
 
     def start(self) -> None:
         super().start()
         self._counts: dict[int, int] = {}  # each Metric's updates when its result was last taken
+        self._reset_after: dict[int, Key] = {}  # by Metric, the key in whose hook a fix resets it
         self._sanity_records: list[tuple[str, Tensor]] = []
         self._unchecked: dict[int, ParallelCopy] = {}  # each best-so-far as it would be without the sanity check
         self._undo = ExitStack()
@@ -104,6 +106,15 @@ class MetricNeverReset(_Postponed):
         self._counts.update({id(metric): updates(metric) for metric in computed if updates(metric)})
         self._counts.update({id(use.origin.metric): use.updates for use in uses if use.updates})
         yield from super().on_epoch_end(event)
+        yield from self._with_later_readers(uses)
+
+    def _with_later_readers(self, uses: list[Use]) -> Findings:
+        """Take back a `reset()` that would empty the Metric before another hook reads it."""
+        for use in uses:
+            key = self._reset_after.get(id(use.origin.metric))
+            if key and key.hook != use.key.hook and (found := self.findings.get(self.name, key.tag)) and found.edits:
+                advice = f"# Reset `self.{use.origin.path}` when its epoch starts, since `{use.key.hook}` reads it too."
+                yield replace(found, fix=advice, edits=())
 
     def _judge(self, use: Use) -> None:
         key, metric, span = use.key, use.origin.metric, use.span
@@ -125,6 +136,7 @@ class MetricNeverReset(_Postponed):
             source = "the sanity check" if span.from_sanity_check else "earlier epochs"
             message = f"{includes} data from {source}, because `self.{path}` is not reset."
             fix = metric_edits.reset_each_epoch(self.fixes, key, path, is_submodule, span.user[0])
+            self._reset_after |= {id(metric): key} if fix.edits else {}
             self.postpone(key, message, fix, use.alone, use.certain)
 
     @staticmethod

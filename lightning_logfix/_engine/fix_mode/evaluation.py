@@ -210,8 +210,9 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         self.publisher.stop_if_due()
 
     def _note_unpadded(self) -> None:
+        computed = self.corrections.computed_metrics()
         for key in self.epoch.numbers():
-            moves = key.metric or (key.per_batch and REDUCTIONS[key.reduction].additive)
+            moves = key.metric or key.id in computed or (key.per_batch and REDUCTIONS[key.reduction].additive)
             if moves and (key.loader is None or key.loader in self.unpadded):
                 self.audit.emit(Changed(key.tag, "padding", "padded samples count once"))
 

@@ -11,7 +11,7 @@ from lightning_logfix._audit.auditor import Auditor
 from lightning_logfix._audit.report import ignore_comments
 from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._audit.report.output import Report, Summary
-from lightning_logfix._audit.rule import Rule
+from lightning_logfix._audit.rule import BY_VERIFY, Rule
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._checkpoint.state import SavedState
@@ -353,7 +353,8 @@ class Run(ABC):
                     warn(message, never_raise=True, at=place)
 
     def _announce(self, finding: Finding) -> None:
-        self._report.announce(finding)
+        if not (self.options.verify and BY_VERIFY in finding.message):  # that hint is about to be measured
+            self._report.announce(finding)
 
     def _save_report(self) -> None:
         if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report

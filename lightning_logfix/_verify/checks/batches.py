@@ -5,11 +5,14 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
+from torchmetrics import MeanMetric
+
 from lightning_logfix._audit import names
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
+from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.edits import Fix
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
@@ -202,14 +205,14 @@ class BatchCheck:
 
     def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
         logged, correct = self._users.values[key.id], self._one.values[key.id]
-        rule = BatchDependentValue.name if audits is None else audits.rule
+        rule = causes.rule_for(key, remedy, self._audits)
         cause = causes.of_remedy(key, remedy, self.fixes) if remedy else self._other_cause(key, rule)
+        candidates = [Fix(audits.edits)] if audits and audits.edits else []  # the audit has seen the cause
         if remedy is None and not cause.is_arbitrary:
-            self._candidates[key] = [Fix(audits.edits if audits else ()), *self.fixes.over_epoch_candidates(key)]
+            candidates += self.fixes.over_epoch_candidates(key)
         elif remedy is not None and remedy.batch_size is not None:
-            self._candidates[key] = self.fixes.batch_size_candidates(
-                key, remedy.batch_size, **remedy.new_constants(key)
-            )
+            candidates += self.fixes.batch_size_candidates(key, remedy.batch_size, **remedy.new_constants(key))
+        self._candidates |= {key: candidates} if candidates else {}
         values = [
             f"{shown(logged)} in your batches",
             *(f"{shown(r.values[key.id])} in uneven ones" for r in self._runs[1:]),
@@ -251,6 +254,9 @@ class BatchCheck:
         values = [run.values[key.id] for run in (self._one, *self._runs)]
         batchings = [[plan[index] for plan in plans[: len(values)]] for index in self.probes.loaders(key)]
         sizes = ([max(map(len, batches)) for batches in own] for own in batchings if also_by_size)
+        logged = [call.value for run in self._runs[1:] for call in run.calls.get(key.id, ())]
+        if names.has(key.name, names.BATCH_SIZE) and any(logged == list(map(len, own[-1])) for own in batchings):
+            return True
         return values in (*(list(map(len, own)) for own in batchings), *sizes)
 
     def _moves_by_chance(self, key: Key, was_overridden: bool, error: float) -> bool:
@@ -276,7 +282,10 @@ class BatchCheck:
         is_batch_mean = key.per_batch and key.metric is None and key.reduction == "mean"
         if is_batch_mean and self.probes.changes_with_duplicates(key):
             return causes.of_own_batch(key, rule)
-        return (causes.of_mixing if self.rounding.layers.mixes_samples else causes.of_unknown)(key, self.fixes)
+        if self.rounding.layers.mixes_samples:
+            return causes.of_mixing(key, self.fixes)
+        is_mean = isinstance(modules(self._runner.subject.module).get(key.metric or "?"), MeanMetric)
+        return (causes.of_mean_metric if is_mean else causes.of_unknown)(key, self.fixes)
 
     def _with_fixes(self, judged: dict[str, Judgement]) -> dict[str, Judgement]:
         """Run the fixes that are code. Returns the new judgements of the keys that one of them mends."""
@@ -296,7 +305,8 @@ class BatchCheck:
             assert judgement.finding is not None
             reason = "stable with over_epoch" if "over_epoch(" in text else "stable with the fix below"
             found[key.id] = judgement._replace(
-                reason=judgement.reason if judgement.has_working_fix else reason,
+                reason=judgement.reason if "batch_size=" in judgement.reason and "batch_size" in text else reason,
+                override=None,
                 finding=replace(judgement.finding, fix=text, edits=fix.edits),
                 has_working_fix=True,
                 is_arbitrary=False,

@@ -42,7 +42,7 @@ class CarryOverCheck:
             return
         both = {index: self._part[index] + batches for index, batches in self._plan.items()}
         as_one_evaluation = runner.run("both evaluations as one", both, as_given=True)
-        is_sure = runner.subject.stage == "validate" and not second.was_cut_short
+        is_sure = runner.subject.stage == "validate" and not (second.was_cut_short or runner.lacks_a_callback)
         if is_sure and runner.has_training_epoch_hooks:  # they may do the resetting
             second = runner.run_twice("a training epoch's hooks between two", self._part, self._plan, trains=True)[1]
             is_sure = second.error is None and not second.was_cut_short

@@ -1,14 +1,19 @@
 """Words the reason why a value is unstable, and the fix for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.rules import RULES
+from lightning_logfix._audit.rules.batch_size import BatchSizeGuess
+from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
+from lightning_logfix._audit.rules.token_means import UnweightedTokens
 from lightning_logfix._model.edits import Fix, SetOption
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 from lightning_logfix._verify.checks.argument_search import Remedy
+
+_OF_WEIGHTS = (BatchSizeGuess.name, UnweightedTokens.name)
 
 
 class Cause(NamedTuple):
@@ -24,6 +29,20 @@ def matching_finding(key: Key, findings: Iterable[Finding], varies_with: str) ->
     """Return the audit's finding for the same mistake, a certain one first."""
     same = [f for f in findings if f.key == key.tag and RULES[f.rule].varies_with == varies_with]
     return max(same, key=lambda finding: finding.certain, default=None)
+
+
+def rule_for(key: Key, remedy: Remedy | None, findings: Sequence[Finding]) -> str:
+    """Name an unstable key's mistake as the audit does, but by a hint only if the measurement bears it out."""
+    if (known := matching_finding(key, findings, "batches")) is not None and known.certain:
+        return known.rule
+    hints = [finding.rule for finding in findings if finding.key == key.tag and not finding.certain]
+    if remedy is not None and remedy.batch_size is not None and remedy.reduce_fx == key.reduction:
+        # One key's hint about tokens speaks for the others of its batches.
+        hints += [finding.rule for finding in findings if finding.rule == UnweightedTokens.name]
+        hints = [rule for rule in hints if rule in _OF_WEIGHTS]
+    else:
+        hints = [rule for rule in hints if rule not in _OF_WEIGHTS and RULES[rule].varies_with == "batches"]
+    return next(iter(hints), BatchDependentValue.name)
 
 
 def of_remedy(key: Key, remedy: Remedy, fixes: CallEdits) -> Cause:
@@ -73,6 +92,16 @@ def of_mixing(key: Key, fixes: CallEdits) -> Cause:
     account = "A layer of the model gives a sample another output in another batch."
     fix = fixes.in_words(key, "find what a sample takes from its batch, such as padding or batch statistics")
     return Cause("the model's outputs depend on the batch", account, fix, is_arbitrary=True)
+
+
+def of_mean_metric(key: Key, fixes: CallEdits) -> Cause:
+    """Explain a `MeanMetric` that gets batch values with the wrong weights, or values that are no means."""
+    what = (
+        "give the MeanMetric the count behind each value as `weight`, or log a value that is no mean with `over_epoch`"
+    )
+    return Cause(
+        "its MeanMetric averages batch values", "Its MeanMetric averages batch values.", fixes.in_words(key, what)
+    )
 
 
 def of_unknown(key: Key, fixes: CallEdits) -> Cause:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -56,7 +56,7 @@ class ExternalCallBlocked(BaseException):
 
 
 @contextmanager
-def writes_redirected(folder: Path, owners: Iterable[object]) -> Iterator[None]:
+def writes_redirected(folder: Path, owners: Sequence[object]) -> Iterator[None]:
     """Redirect this thread's file writes into `folder`, and skip its deletions and uploads.
 
     The open files that `owners` hold are redirected too. A dataset may still fill its cache.
@@ -71,8 +71,7 @@ def writes_redirected(folder: Path, owners: Iterable[object]) -> Iterator[None]:
                 Patch.TRIALS, owner, name, wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs)), undo
             )
 
-        for owner in owners:
-            set_aside(owner, undo)
+        set_aside(owners, undo)
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()  # a handler may have a file
         stand_in(tempfile, "gettempdir", guard.temporary_folder)

@@ -38,6 +38,13 @@ def candidates(subject: Subject) -> list[Candidate]:
     return [candidate for candidate in found if any(candidate[1:])]
 
 
+def may_reset(subject: Subject, taking_part: Sequence[object]) -> bool:
+    """Tell whether a callback that stays out has a hook in which it may reset a Metric or clear a list."""
+    absent = (c for c in getattr(subject.trainer, "callbacks", ()) if not any(c is other for other in taking_part))
+    hooks = (hook for c in absent if not _serves_the_loop(subject, c) for hook in _hooks(subject, c))
+    return any(hook.startswith((f"on_{subject.word}_", "on_train_epoch_")) for hook in hooks)
+
+
 def start_hooks(subject: Subject) -> list[str]:
     return [f"on_{subject.word}_start", f"on_{subject.word}_epoch_start"]
 

@@ -33,6 +33,7 @@ from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked,
 from lightning_logfix._verify.isolation.snapshot import Snapshot, weights_of
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject
+from lightning_logfix._verify.trials.callback_choice import may_reset
 from lightning_logfix._verify.trials.layer_outputs import LayerOutputs
 from lightning_logfix._verify.trials.recorder import Measurement, Recorder
 from lightning_logfix._verify.trials.trainers import TrialTrainers
@@ -82,6 +83,11 @@ class TrialRunner:
     @property
     def has_training_epoch_hooks(self) -> bool:
         return any(map(self._trainers.overrides, _TRAINING_EPOCH_HOOKS))
+
+    @property
+    def lacks_a_callback(self) -> bool:
+        """Whether the user's run has hooks between two evaluations that these runs have not."""
+        return may_reset(self.subject, self._trainers.callbacks)
 
     def find_samples(self, most: int) -> None:
         """Fill `samples` and `obstacles` from the dataloaders."""

@@ -18,6 +18,9 @@ from torchmetrics import CatMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_logfix._lightning.distributed.padding.uneven_gathers import placed
+from lightning_logfix._lightning.helper_objects import is_helper
+from lightning_logfix._model.loop import Padding
+from lightning_logfix._model.over_epoch import mapped
 
 _MAX_DEPTH, _MAX_WIDTH = 3, 100  # of the dicts and lists in which to look for lists
 _Path = tuple[object, ...]
@@ -64,6 +67,7 @@ def lists_of(owners: Iterable[object]) -> dict[_Path, ListSlice]:
 
 
 def _lists(value: object, path: _Path) -> Iterator[tuple[_Path, list[Any]]]:
+    value = vars(value) if is_helper(value) else value
     if isinstance(value, list):
         yield path, value
     if isinstance(value, list | dict) and len(path) <= _MAX_DEPTH and (len(value) <= _MAX_WIDTH or len(path) == 1):
@@ -121,8 +125,10 @@ def _refilled(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[
 
     The same list comes back if it has nothing for each sample.
     """
-    if isinstance(first, int | float | str | np.generic | None):
+    if isinstance(first, str | None):
         return parts
+    if isinstance(first, int | float | np.generic) or getattr(first, "ndim", None) == 0:
+        raise _DoesNotFit  # it may be a count or a sum, which would lack the repeat that its neighbours get
     if any(type(part) is not type(first) for part in (*parts, source)):
         raise _DoesNotFit
     if type(first) in (Tensor, np.ndarray):
@@ -143,8 +149,8 @@ def _refilled(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[
 
 
 def _refilled_array(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[Any]:
-    if all(part.shape == first.shape for part in parts):
-        return parts
+    if all(part.shape == first.shape and bool((placed(part, None) == first).all()) for part in parts):
+        return parts  # a constant
     for axis in range(first.ndim):
         rests = {(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in (*parts, first, source)}
         if len(rests) == 1 and (each := _per_sample([part.shape[axis] for part in parts], first.shape[axis], sizes)):
@@ -205,3 +211,17 @@ def refill_metrics(metrics: Mapping[str, CatMetric], samples: int, repeat: Mappi
 
 def _rows(metric: CatMetric) -> int:
     return sum(len(entry) if entry.ndim else 1 for entry in metric.value)
+
+
+def with_repeats(result: object, padding: Padding, ranks: int) -> object:
+    """Put the repeats into the tensors of a Metric's result that have all ranks' samples, where a gather has them."""
+    sizes = [padding.samples - (rank >= ranks - padding.repeats) for rank in range(ranks)]
+
+    def filled(leaf: object) -> object:
+        if not (isinstance(leaf, Tensor) and leaf.shape[:1] == (sum(sizes),) and min(sizes)):
+            return leaf
+        shares = leaf.split(sizes)
+        repeats = [leaf[:0]] * (ranks - padding.repeats) + [share[:1] for share in shares[: padding.repeats]]
+        return torch.cat([part for pair in zip(shares, repeats, strict=True) for part in pair])
+
+    return mapped(result, filled)

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
-from torchmetrics import CatMetric
+from torchmetrics import CatMetric, Metric
 
 from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
@@ -85,9 +85,9 @@ class _Pass:
     sampler: ShortBatches | None = None
     index: int = -1  # of the current batch
     reloads: dict[int, list[int]] = field(default_factory=dict)
-    outputs: dict[int, collected_outputs.BatchOutputs] = field(
-        default_factory=dict
-    )  # of the first batch, and from the short one on
+    # Of the first batch, and from the short one on.
+    outputs: dict[int, collected_outputs.BatchOutputs] = field(default_factory=dict)
+    has_tally: bool = False  # those batches change something else too, which cannot be given the repeat
 
 
 class _NeedsWhole(BaseException):
@@ -154,6 +154,19 @@ class PaddingDropper:
         for loader, padding in paddings.items():
             if padding.mine:
                 collected_outputs.refill_metrics(metrics, padding.samples, firsts.get((loader, padding.source), {}))
+        # Only its result shows whether a Metric of the user's hands the samples out, or scores them.
+        for metric in self._own_metrics():
+            wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._with_repeats, [*paddings.values()]), self._undo)
+
+    def _with_repeats(self, paddings: list[Padding], compute: Callable[[], object]) -> object:
+        result = compute()
+        for padding in paddings:
+            result = collected_outputs.with_repeats(result, padding, self._view.mesh.count)
+        return result
+
+    def _own_metrics(self) -> list[Metric]:
+        own = (m for m in self._view.all_metrics().values() if not type(m).__module__.startswith("torchmetrics."))
+        return [m for m in own if not isinstance(m, CatMetric) and list in map(type, m._defaults.values())]
 
     def _cat_metrics(self) -> dict[str, CatMetric]:
         return {path: metric for path, metric in self._view.all_metrics().items() if isinstance(metric, CatMetric)}
@@ -180,13 +193,8 @@ class PaddingDropper:
         for loader, now in reversed(self._passes.items()):  # dataloaders may share a list
             padding, first, source = now.padding, firsts.get((loader, 0)), firsts.get((loader, now.padding.source))
             last = range(padding.short_batch, padding.batches)
-            if (
-                first
-                and source
-                and now.sampler
-                and now.sampler.replaced
-                and all(index in now.outputs for index in last)
-            ):
+            was_short = now.sampler is not None and now.sampler.replaced and all(index in now.outputs for index in last)
+            if first and source and was_short and not now.has_tally:
                 with contained("put the repeated sample back into the collected outputs"):
                     is_refilled |= collected_outputs.refill(
                         [now.outputs[i] for i in last], [*map(padding.size_of, last)], first, source
@@ -202,8 +210,11 @@ class PaddingDropper:
         """Report as changed the keys whose Metrics have left the repeat out, although its batch stayed whole."""
         scores = {key_id for key_id, score in self._stage.metrics.scores().items() if score.is_spared}
         for loader, padding in self._stage.repeats.counted_twice.items():
+            computed = self._stage.corrections.computed_metrics()
+            paths = {id(metric): path for path, metric in self._view.all_metrics().items()}
             for key in self._stage.epoch.numbers():
-                if key.metric and key.loader in (None, loader) and (key.root in scores or padding.spares(key.metric)):
+                path = key.metric or paths.get(id(computed.get(key.id)))
+                if path and key.loader in (None, loader) and (key.root in scores or padding.spares(path)):
                     emit(Changed(key.tag, "padding", "padded samples count once"))
 
     def end_evaluation(self) -> None:
@@ -241,6 +252,15 @@ class PaddingDropper:
     def _owners(self) -> list[object]:
         return [self._view.module, *self._view.trainer.callbacks]
 
+    def _users_objects(self) -> list[object]:
+        """Return the owners without Lightning's callbacks and LogFix's, whose counters are not about the samples."""
+        ours = self._view.namespace.name.partition(".")[0], "lightning_logfix"
+        module, *callbacks = self._owners()
+        return [
+            module,
+            *(callback for callback in callbacks if type(callback).__module__.partition(".")[0] not in ours),
+        ]
+
     def _outputs(self) -> AttributeSnapshot:
         return AttributeSnapshot(self._owners())
 
@@ -270,17 +290,19 @@ class PaddingDropper:
         GATHERS.listener = partial(self._hear, now, is_even)
         GATHERS.in_short_batch = not (is_even or now.habits.all_know)
         lists = collected_outputs.lists_of(self._owners()) if now.index == 0 or not is_even else None
+        held = None if lists is None else AttributeSnapshot(self._users_objects())
         try:
             stock(batch)
         finally:
             GATHERS.listener, GATHERS.in_short_batch = before
-        if lists is not None:
+        if lists is not None and held is not None:
+            now.has_tally |= not is_even and held.has_changed_tally()
             added = collected_outputs.added_since(lists, collected_outputs.lists_of(self._owners()))
             now.outputs[now.index] = collected_outputs.BatchOutputs(
                 (now.sampler or now.padding).size_of(now.index), added
             )
-            if now.index == 0 and now.outputs[0].has_samples() and self._cat_metrics():
-                self._stage.repeats.may_be_paired = True
+            if now.index == 0 and (now.outputs[0].has_samples() or held.has_longer_tensor()):
+                self._stage.repeats.may_be_paired |= bool(self._cat_metrics() or self._own_metrics())
         if GATHERS.uneven.fills != fills:  # it was too late to break the short batch off
             now.habits.needs_whole = _GATHERS
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)

@@ -6,11 +6,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
+from lightning_logfix._lightning.helper_objects import is_helper
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._patching.apply import wrap
 from lightning_logfix._patching.inventory import Patch
@@ -30,6 +32,7 @@ class AttributeSnapshot:
             self._note(vars(owner), 0)
 
     def _note(self, value: object, depth: int) -> None:
+        value = vars(value) if is_helper(value) else value
         if isinstance(value, list):
             self._lists.append((value, len(value)))
         elif type(value) is Tensor and value.numel() <= _MAX_SIZE and value.layout is torch.strided:
@@ -47,12 +50,21 @@ class AttributeSnapshot:
         return any(len(entries) > before.get(id(entries), 0) for entries in held)
 
     def has_changed(self) -> bool:
-        """Tell whether a list has grown, or a number or tensor has changed."""
-        tallies = ((now.get(n), old) for now, before in self._dicts for n, old in before.items())
-        return (
-            self.has_grown()
-            or any(new is not old for new, old in tallies if isinstance(old, int | float | Tensor))
-            or not all(torch.allclose(now, old, 0, 0, equal_nan=True) for now, old in self._tensors)
+        """Tell whether a list has grown, or anything else that may hold the samples has changed."""
+        return self.has_grown() or self.has_changed_tally()
+
+    def has_changed_tally(self) -> bool:
+        """Tell whether a number, a tensor or an array has changed, or a dict has got one."""
+        pairs = ((new, before.get(name)) for now, before in self._dicts for name, new in now.items())
+        return any(new is not old for new, old in pairs if _is_tally(new)) or not all(
+            torch.allclose(now, old, 0, 0, equal_nan=True) for now, old in self._tensors
+        )
+
+    def has_longer_tensor(self) -> bool:
+        """Tell whether a tensor or an array has been replaced by one with more rows, as by `torch.cat`."""
+        pairs = ((new, before.get(name)) for now, before in self._dicts for name, new in now.items())
+        return any(
+            getattr(new, "shape", ())[:1] > getattr(old, "shape", ())[:1] for new, old in pairs if _is_tally(new)
         )
 
     def has_odd_entry(self) -> bool:
@@ -73,6 +85,10 @@ class AttributeSnapshot:
             now.update(before)
         for tensor, old in self._tensors:
             tensor.data.copy_(old)
+
+
+def _is_tally(value: object) -> bool:
+    return isinstance(value, int | float | Tensor | np.ndarray | np.number) and not isinstance(value, bool)
 
 
 def _tensors(entry: object) -> list[Tensor]:

@@ -1,0 +1,103 @@
+"""What a step keeps in several places still matches when a rank leaves the repeat out."""
+
+import itertools
+
+import torch
+import torch.distributed.nn
+from test_padding import TWO_AND_THREE, evaluate, squares
+from torchmetrics import CatMetric, MeanMetric, Metric
+from torchmetrics.utilities.data import dim_zero_cat
+
+from lightning_logfix._regression.lab import data
+
+
+class Samples(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("kept", [], dist_reduce_fx="cat")
+
+    def update(self, batch):
+        self.kept.append(batch)
+
+    def compute(self):
+        return dim_zero_cat(self.kept)
+
+
+class Helper:
+    def __init__(self):
+        self.kept = []
+
+
+# What a step keeps, and a ratio that is 1 if those outputs match each other.
+BESIDE_A_LIST = {
+    "a sum in the list": (
+        lambda m, batch: m.outputs.append({"sum": batch.sum(), "x": batch}),
+        lambda m: sum(entry["sum"] for entry in m.outputs) / torch.cat([entry["x"] for entry in m.outputs]).sum(),
+    ),
+    "a counter": (
+        lambda m, batch: (m.outputs.append(batch), setattr(m, "count", m.count + len(batch))),
+        lambda m: len(torch.cat(m.outputs)) / m.count,
+    ),
+    "a tensor": (
+        lambda m, batch: (m.outputs.append(batch), setattr(m, "joined", torch.cat([m.joined, batch]))),
+        lambda m: torch.cat(m.outputs).equal(m.joined),
+    ),
+    "a helper's list": (
+        lambda m, batch: (m.outputs.append(batch), m.helper.kept.append(batch)),
+        lambda m: torch.cat(m.outputs).equal(torch.cat(m.helper.kept)),
+    ),
+    "a Metric of the user's": (
+        lambda m, batch: (m.outputs.append(batch), m.own.update(batch)),
+        lambda m: m.all_gather(torch.cat(m.outputs)).flatten().equal(m.own.compute()),
+    ),
+    "a tensor and a CatMetric": (
+        lambda m, batch: (setattr(m, "joined", torch.cat([m.joined, batch])), m.cat.update(batch)),
+        lambda m: m.all_gather(m.joined).flatten().equal(m.cat.compute()),
+    ),
+}
+
+
+def matching_outputs(lab):
+    ratios = {}
+    for (name, (keep, ratio)), count in itertools.product(BESIDE_A_LIST.items(), (19, 22)):
+        held = {
+            "outputs": [],
+            "count": 0,
+            "joined": torch.zeros(0),
+            "helper": Helper(),
+            "own": Samples(),
+            "cat": CatMetric(),
+        }
+        hooks = {
+            "validation_step": lambda m, batch, i, keep=keep: keep(m, batch) and None,
+            "on_validation_epoch_end": lambda m, at=(name, count), ratio=ratio: ratios.update({at: float(ratio(m))}),
+        }
+        evaluate(lab, lab.module(**held, **hooks), data([n + 1 for n in squares(count)], 4))
+    return {at: ratio for at, ratio in ratios.items() if ratio != 1}, len(ratios)
+
+
+@TWO_AND_THREE
+def test_all_that_a_step_keeps_has_the_repeat_or_none_of_it_has(on_ranks, ranks):
+    assert on_ranks(matching_outputs, ranks) == [({}, 12)] * ranks
+
+
+def shared_with_one_sample(lab):
+    def step(self, batch, i, dataloader_idx):
+        self.mean.update(batch)
+        self.log("v", self.mean)
+
+    def end(self):
+        self.log("computed", self.mean.compute())
+
+    by_loader = evaluate(
+        lab, lab.module(validation_step=step, mean=MeanMetric()), [data([1, 2, 3, 6], 2), data([1000])]
+    )
+    hooks = {"validation_step": lambda m, batch, i: m.mean.update(batch), "on_validation_epoch_end": end}
+    computed = evaluate(lab, lab.module(**hooks, mean=MeanMetric()), data([10, 0, 0, 0, 0], 4))
+    return by_loader, computed, [(change.key, change.reason) for change in lab.logfix.changes]
+
+
+def test_a_rank_with_only_the_repeat_adds_nothing_and_a_computed_result_is_listed(on_ranks):
+    by_loader, computed, changes = on_ranks(shared_with_one_sample)[0]
+    assert (by_loader, computed) == ({"v/dataloader_idx_0": 3, "v/dataloader_idx_1": 1000}, {"computed": 2})
+    assert ("computed", "padded samples count once") in changes

@@ -304,10 +304,14 @@ class BatchCheck:
             judgement, text = judged[key.id], fix_text(fix)
             assert judgement.finding is not None
             reason = "stable with over_epoch" if "over_epoch(" in text else "stable with the fix below"
+            reason = judgement.reason if "batch_size=" in judgement.reason and "batch_size" in text else reason
+            message = judgement.finding.message.replace(
+                f" It is {judgement.reason}." * (reason != judgement.reason), ""
+            )
             found[key.id] = judgement._replace(
-                reason=judgement.reason if "batch_size=" in judgement.reason and "batch_size" in text else reason,
+                reason=reason,
                 override=None,
-                finding=replace(judgement.finding, fix=text, edits=fix.edits),
+                finding=replace(judgement.finding, message=message, fix=text, edits=fix.edits),
                 has_working_fix=True,
                 is_arbitrary=False,
             )

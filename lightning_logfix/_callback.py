@@ -15,7 +15,7 @@ from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
 from lightning_logfix._lightning.distributed import spawn
-from lightning_logfix._lightning.loggers import log_folders
+from lightning_logfix._lightning.loggers import upkeep
 from lightning_logfix._lightning.patching.log_routing import trainer_of
 from lightning_logfix._lightning.patching.trainer_hooks import run_of
 from lightning_logfix._lightning.run.audit_mode import AuditRun
@@ -138,16 +138,16 @@ class LogFix(Callback):
 
         `Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file.
         """
-        trainer, loggers = log_folders.trainer_being_built()
+        trainer, loggers = upkeep.trainer_being_built()
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
-            log_folders.guard_new(trainer, loggers)
+            upkeep.guard_new(trainer, loggers)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         # Lightning binds `log` as a run starts. No hook comes before it has had CSVLogger erase its file.
         trainer = trainer_of(value) if name == "log" else None
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
-            log_folders.before_setup(trainer)
+            upkeep.before_setup(trainer)
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         for earlier in [run_of(trainer), *reversed(self._runs)]:

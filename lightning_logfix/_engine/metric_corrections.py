@@ -25,7 +25,7 @@ from lightning_logfix._metrics.batch_results import (
     rank_results_of,
 )
 from lightning_logfix._metrics.calls import MetricCalls
-from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._metrics.mean_weights import MeanWeights, is_plain_mean
 from lightning_logfix._metrics.shared_by_stages import StageSeparator
 from lightning_logfix._model.changes import SHARED_BATCHES, Kind

@@ -17,7 +17,7 @@ from torchmetrics.retrieval.base import RetrievalMetric
 
 from lightning_logfix._metrics import state as metric_state
 from lightning_logfix._metrics.calls import Arguments, BatchResult, MetricCalls
-from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._metrics.mean_weights import is_plain_mean
 from lightning_logfix._metrics.over_epoch_metric import Ranks
 from lightning_logfix._model.errors import warn

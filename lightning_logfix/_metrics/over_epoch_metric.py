@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._metrics.over_epoch_arguments import (
     Batch,
     CannotJoin,

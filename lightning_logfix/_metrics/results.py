@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._metrics.logged import Entry, LoggedMetrics, SyncStatus
 from lightning_logfix._metrics.over_epoch_metric import OverEpochMetric, Ranks
 from lightning_logfix._model.errors import LogFixError, warn

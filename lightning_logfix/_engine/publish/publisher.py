@@ -70,7 +70,7 @@ class Publisher:
         return (lambda key: key.logger and key.shares_steps) if self._exchange.size > 1 else None
 
     def refresh(self, bar: bool = False) -> None:
-        """Bring the Trainer's dicts up to date. Reads the device only for the bar."""
+        """Bring the Trainer's dicts up to date. Reads the device only for the bar, or for a hook's epoch values."""
         stage, steps = self._stage, self._stage.steps
         stage.collect()
         if self.synced.rounds:

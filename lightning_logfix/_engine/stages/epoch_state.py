@@ -10,7 +10,7 @@ from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, MET
 from lightning_logfix._engine.stages.key_frequency import KeyFrequency
 from lightning_logfix._metrics.over_epoch_arguments import Batch
 from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
-from lightning_logfix._metrics.usage import MetricUsage
+from lightning_logfix._metrics.training_updates import MetricUsage
 from lightning_logfix._model.batches import BatchValues
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import EpochValue, MetricState, Number, Total

@@ -17,7 +17,7 @@ from lightning_logfix._capture.resolve import LogArguments, Resolver, check_func
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.duplicate_ranks import DuplicateRankFilter
+from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding

@@ -24,8 +24,8 @@ from lightning_logfix._lightning.call_stack import current_frames, module_of, pr
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.callbacks import profiler_report
 from lightning_logfix._lightning.callbacks.metric_reads import MetricReads
-from lightning_logfix._lightning.loggers.log_folders import LogFolders
 from lightning_logfix._lightning.loggers.sinks import Loggers
+from lightning_logfix._lightning.loggers.upkeep import LoggerUpkeep
 from lightning_logfix._lightning.patching import trainer_hooks
 from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
@@ -64,7 +64,7 @@ class Run(ABC):
         self.keys = KeyTable(view.rank, view.mesh)
         self.keys.on_added = self._note_caller
         self.loggers = Loggers(view)
-        self._folders = LogFolders(view, state, self.keys)
+        self._folders = LoggerUpkeep(view, state, self.keys)
         self._was_loaded = view.fitting and state.loaded_by_hand
         if view.fitting:
             state.has_fitted, state.loaded_by_hand = True, False

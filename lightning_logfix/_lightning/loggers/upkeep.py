@@ -92,7 +92,7 @@ def _loggers(loggers: Iterable[object], name: str) -> list[Any]:
     return list({id(logger): logger for logger in loggers if isinstance(logger, classes)}.values())
 
 
-class LogFolders:
+class LoggerUpkeep:
     """Keeps CSV files whole, and TensorBoard's `hp_metric` true. It does nothing unless it is attached."""
 
     def __init__(self, view: TrainerView, state: CallbackState, keys: KeyTable) -> None:

@@ -167,9 +167,14 @@ class LogFix(Callback):
         run = (FixRun if options.fixes else AuditRun)(view, self, options, self._state, rules)
         run.always_reports = words is not None or isinstance(self, LogFixFromEnvironment)
         if options.verify and not view.predicting:
-            run.verify = partial(_verify, run)
+            run.verify = partial(self._verify, run)
         run.attach(on_end=lambda: self._end_run(run))
         self._runs.append(run)
+
+    def _verify(self, run: Run) -> Revision:
+        from lightning_logfix._verify.after_run import verify_run  # few runs need it
+
+        return verify_run(run)
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state for a checkpoint. No collective runs, so any rank may ask."""
@@ -228,12 +233,6 @@ def _in_charge(trainer: Any) -> LogFix | None:
     """Return the Trainer's LogFix, preferring one from the code to one from the `LOGFIX` variable."""
     present = [callback for callback in trainer.callbacks if isinstance(callback, LogFix)]
     return min(present, key=lambda callback: isinstance(callback, LogFixFromEnvironment), default=None)
-
-
-def _verify(run: Run) -> Revision:
-    from lightning_logfix._verify.after_run import verify_run  # few runs need it
-
-    return verify_run(run)
 
 
 def _deliver(

@@ -12,7 +12,4 @@ def callbacks() -> list[object]:
 
     if (words := _settings.from_variable()) is None:
         return []
-    table = _settings.from_file()
-    ignore = (*table.get("ignore", ()), *words.get("ignore", ()))
-    # No number changes unless someone has asked for fix mode.
-    return [LogFixFromEnvironment(**{"mode": "audit", **table, **words, "ignore": ignore})]
+    return [LogFixFromEnvironment(**_settings.joined(_settings.from_file(), words))]

@@ -92,6 +92,11 @@ def from_file() -> dict[str, Any]:
         raise ValueError(f"{file}: {error}") from None
 
 
+def joined(table: Mapping[str, Any], words: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the file's options under the variable's. No number changes unless one of them asks for fix mode."""
+    return {"mode": "audit", **table, **words, "ignore": (*table.get("ignore", ()), *words.get("ignore", ()))}
+
+
 def _name(word: str) -> str:
     return word.strip().lower().replace("-", "_")
 

@@ -36,6 +36,15 @@ class AppendLine:
 
 
 @dataclass(frozen=True)
+class AddMethod:
+    """Adds a method at the end of the class that starts on this line. A tab in `code` is one level of indentation."""
+
+    file: str
+    line: int
+    code: str
+
+
+@dataclass(frozen=True)
 class AddImport:
     """Adds an import statement to a file."""
 
@@ -63,7 +72,7 @@ class OverrideKey:
     note: str = ""
 
 
-FileEdit = SetArgument | AppendLine | AddImport
+FileEdit = SetArgument | AppendLine | AddMethod | AddImport
 Edit = FileEdit | SetOption | OverrideKey
 _KINDS = {kind.__name__: kind for kind in get_args(Edit)}
 
@@ -78,6 +87,10 @@ class Fix(NamedTuple):
 def add_logfix(note: str) -> SetOption:
     """Return the edit that turns fix mode on."""
     return SetOption("Trainer", "callbacks", "[LogFix()]", note)
+
+
+def adds_logfix(edit: Edit) -> bool:
+    return isinstance(edit, SetOption) and (edit.owner, edit.parameter) == ("Trainer", "callbacks")
 
 
 FIX_MODE = Fix((add_logfix("or LOGFIX=fix"),))

@@ -68,6 +68,11 @@ class Patch(Enum):
         "`verify`'s trial runs",
         "keeps those runs from changing anything, and tries a fix",
     )
+    COMMAND = (
+        "`Trainer.__init__`, `fit`, `validate` and `test`, loggers' classes, imports, and functions that write files",
+        "the process in which `verify` or `rescore` runs your script",
+        "takes the script over, and keeps it from leaving a trace",
+    )
 
     def __init__(self, what: str, duration: str, purpose: str) -> None:
         self.what, self.duration, self.purpose = what, duration, purpose

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lightning_logfix._model.edits import (
     AddImport,
+    AddMethod,
     AppendLine,
     Edit,
     FileEdit,
@@ -81,6 +82,7 @@ def replacements(file: SourceFile, edits: Iterable[Edit]) -> list[Replacement]:
             found.append(_line_after(file, _end_of_imports(file), None, edit.code))
         elif isinstance(edit, AppendLine) and isinstance(function := file.calls[edit.call].function, ast.FunctionDef):
             found.append(_line_after(file, end_of(function)[0], function.body[0].lineno, edit.code))
+    found += [_new_method(file, edit) for edit in own if isinstance(edit, AddMethod)]  # after a last method's new line
     return sorted(dict.fromkeys(found), key=lambda change: change[:2])
 
 
@@ -194,12 +196,24 @@ def _tokens(file: SourceFile, node: ast.expr) -> list[_Token]:
     return [_Token(t.string, position(*t.start), position(*t.end)) for t in found if t.type not in _LAYOUT]
 
 
+def _new_method(file: SourceFile, edit: AddMethod) -> Replacement:
+    owner = next(node for node in file.parents if isinstance(node, ast.ClassDef) and node.lineno == edit.line)
+    like = owner.body[0].lineno
+    level = _indent(file, like).removeprefix(_indent(file, owner.lineno))
+    parts = [_line_after(file, end_of(owner)[0], like, line.replace("\t", level)) for line in edit.code.splitlines()]
+    return parts[0]._replace(text=_line_after(file, 1, None, "").text + "".join(part.text for part in parts))
+
+
+def _indent(file: SourceFile, line: int) -> str:
+    return re.split(r"[^ \t]", file.lines[line - 1])[0]
+
+
 def _line_after(file: SourceFile, line: int, like: int | None, code: str) -> Replacement:
     """Return the change that adds a line after `line`, indented as the line `like`. Line 0 is the file's start."""
     ending = file.lines[0][len(file.lines[0].rstrip("\r\n")) :] or "\n"
     if not line:
         return Replacement((1, 0), (1, 0), code + ending)
-    indent = "" if like is None else re.split(r"[^ \t]", file.lines[like - 1])[0]
+    indent = "" if like is None else _indent(file, like)
     end = line, len(file.lines[line - 1].rstrip("\r\n").encode())
     return Replacement(end, end, ending + indent + code)
 

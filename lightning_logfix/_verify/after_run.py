@@ -7,9 +7,10 @@ from lightning_logfix._audit.rule import BY_VERIFY
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._model.findings import Finding, Revision
+from lightning_logfix._model.options import Options
 from lightning_logfix._verify.procedure import SAMPLES, check, leave_unchecked
 from lightning_logfix._verify.result import Outcome
-from lightning_logfix._verify.subject import from_run
+from lightning_logfix._verify.subject import Subject, from_run
 from lightning_logfix._verify.trials.largest_batch import describe
 
 
@@ -22,19 +23,26 @@ def verify_run(run: Run) -> Revision:
     if not (subjects := from_run(run)):
         show("LogFix verify: nothing was checked, as this run logged no epoch value.")
     for subject in subjects:
-        try:
-            outcome = check(subject, run.options, SAMPLES, ranks=1)
-        except Exception as error:
-            outcome = Outcome(subject.title)
-            leave_unchecked(outcome, subject.keys, f"it fails outside the run: {describe(error)}")
-            outcome.judged = {i: j._replace(logged=subject.logged.get(i)) for i, j in outcome.judged.items()}
-        own = (run.findings.get(finding.rule, finding.key) for finding in run.findings.of_run())
-        _revise(list(filter(None, own)), outcome, revision)
+        outcome = outcome_of(subject, run.options, SAMPLES, ranks=1)
+        revise(run, outcome, revision)
         show(outcome.table())
     return revision
 
 
-def _revise(findings: list[Finding], outcome: Outcome, revision: Revision) -> None:
+def outcome_of(subject: Subject, options: Options, samples: int, ranks: int) -> Outcome:
+    """Measure one stage. If its hooks fail, its keys are unchecked."""
+    try:
+        return check(subject, options, samples, ranks)
+    except Exception as error:
+        outcome = Outcome(subject.title)
+        leave_unchecked(outcome, subject.keys, f"it fails outside the run: {describe(error)}")
+        outcome.judged = {i: j._replace(logged=subject.logged.get(i)) for i, j in outcome.judged.items()}
+        return outcome
+
+
+def revise(run: Run, outcome: Outcome, revision: Revision) -> None:
+    """Add to `revision` what one stage's measurement changes in the run's findings."""
+    findings = list(filter(None, (run.findings.get(f.rule, f.key) for f in run.findings.of_run())))
     measured, placed = outcome.findings(), []
     for judgement in outcome.judged.values():
         key = judgement.key
@@ -51,6 +59,7 @@ def _revise(findings: list[Finding], outcome: Outcome, revision: Revision) -> No
         for new in (f for f in measured if (f.key, f.location) == (key.tag, key.location) and f not in placed):
             placed.append(new)
             _put_in_place(new, _varying_with(RULES[new.rule].varies_with, of_key), revision)
+    revision.added.extend(finding for finding in measured if not finding.key)  # such as a hang
 
 
 def _varying_with(what: str | None, findings: list[Finding]) -> list[Finding]:

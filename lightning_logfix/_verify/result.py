@@ -28,6 +28,7 @@ class Judgement(NamedTuple):
     finding: Finding | None = None
     override: dict[str, object] | None = None  # it was run, and made the value stable
     has_working_fix: bool = False  # the finding's fix was run, or is arithmetic on the recorded values
+    is_constant: bool = False  # the same in every batch, which shows nothing
     is_noisy: bool = False  # it is unstable, and also moves from run to run
     settles: bool = False  # it overrules the audit's hints
     is_whole: bool = False  # no sample of its dataloaders was left out of these runs

@@ -36,6 +36,7 @@ class Subject:
     global_step: int = 0
     # The rest is known only at the end of a run with LogFix.
     is_set_up: bool = False
+    is_real_run: bool = False  # its values count, unlike those of the command's short epochs
     keys: list[Key] = field(default_factory=list)
     logged: dict[str, float] = field(default_factory=dict)  # each key's last epoch value, by id
     limit: float = 1.0  # as `limit_val_batches`, for all ranks together
@@ -163,6 +164,7 @@ def from_run(run: Run) -> list[Subject]:
             *(view.namespace, view.module, loop._combined_loader, trainer.datamodule, stage, view.device.device),
             *(trainer, epoch, step),
             is_set_up=True,
+            is_real_run=True,
             keys=keys,
             logged={k.id: history[k.tag][-1].value for k in keys if k.on_epoch and history.get(k.tag)},
             limit=limit * view.mesh.count if isinstance(limit, int) else limit,

@@ -5,6 +5,7 @@ import math
 import os
 import uuid
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
@@ -42,6 +43,16 @@ def _plain(finding: Finding) -> dict[str, object]:
         if plain[name] is not None and not math.isfinite(plain[name]):
             plain[name] = str(plain[name])  # JSON has no NaN or inf
     return plain
+
+
+def as_json(mode: str, findings: Iterable[Finding], changes: Iterable[Change]) -> dict[str, object]:
+    """Return the content of the JSON report."""
+    return {
+        "version": VERSION,
+        "mode": mode,
+        "findings": list(map(_plain, findings)),
+        "changes": list(map(asdict, changes)),
+    }
 
 
 class Loggers(Protocol):
@@ -130,12 +141,7 @@ class Report:
     def _save_json(self) -> None:
         if self._failed:
             return
-        content = {
-            "version": VERSION,
-            "mode": self._options.mode,
-            "findings": list(map(_plain, self._store.values())),
-            "changes": list(map(asdict, self._changes.values())),
-        }
+        content = as_json(self._options.mode, self._store.values(), self._changes.values())
         path = self._name
         try:
             folder = self._loggers.folder()

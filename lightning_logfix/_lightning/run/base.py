@@ -87,6 +87,7 @@ class Run(ABC):
         self.unchecked: list[str] = []  # the checks that have failed, on any rank
         self.verify: Callable[[], Revision] | None = None  # rank 0 calls it when the run has ended well
         self.always_reports = False
+        self.is_quiet = False  # someone else tells the user of the findings
         self._thread = threading.get_ident()
         self._caller = next(
             (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
@@ -353,16 +354,18 @@ class Run(ABC):
                     warn(message, never_raise=True, at=place)
 
     def _announce(self, finding: Finding) -> None:
-        if not (self.options.verify and BY_VERIFY in finding.message):  # that hint is about to be measured
+        is_about_to_be_measured = self.options.verify and BY_VERIFY in finding.message
+        if not (self.is_quiet or is_about_to_be_measured):
             self._report.announce(finding)
 
     def _save_report(self) -> None:
-        if self.view.rank == 0 and (self.keys.local or self.findings.of_run()):  # an idle run keeps the old report
+        is_idle = not (self.keys.local or self.findings.of_run())  # it keeps the old report
+        if self.view.rank == 0 and not (self.is_quiet or is_idle):
             with contained("save its report"):
                 self._report.save(self._summary())
 
     def _print_report(self) -> None:
-        if self.view.rank == 0:
+        if self.view.rank == 0 and not self.is_quiet:
             with contained("print its report"):
                 self._report.print(self._summary(), self.always_reports)
 

@@ -96,7 +96,11 @@ class BatchCheck:
             return Judgement(key, "unchecked", f"uneven batches fail: {describe(self._uneven.error)}", logged)
         # A score that is the same in every batch, as that of an untrained model may be, shows nothing.
         values = {call.value for run in self._runs for call in run.calls.get(key.id, ())}
-        return Judgement(key, "stable", note, logged, self._one.values[key.id], settles=is_certain and len(values) != 1)
+        is_constant = len(values) == 1 or (not values and key.metric is None and logged in (0, 1))
+        settles = is_certain and not is_constant
+        return Judgement(
+            key, "stable", note, logged, self._one.values[key.id], is_constant=is_constant, settles=settles
+        )
 
     def _random(self, key: Key) -> Judgement:
         return Judgement(key, "random", "it moves from run to run", self._users.values[key.id])

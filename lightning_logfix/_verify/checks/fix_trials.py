@@ -6,7 +6,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FunctionType
 
-from lightning_logfix._model.edits import AddImport, AppendLine, Edit, FileEdit, Fix, SetArgument, SetOption, contradict
+from lightning_logfix._model.edits import (
+    AddImport,
+    AppendLine,
+    Edit,
+    FileEdit,
+    Fix,
+    SetArgument,
+    SetOption,
+    adds_logfix,
+    contradict,
+)
 from lightning_logfix._model.keys import Key
 from lightning_logfix._patching.apply import replace
 from lightning_logfix._patching.inventory import Patch
@@ -52,16 +62,12 @@ def first_that_work(
 
 
 def _can_run(edit: Edit) -> bool:
-    return not isinstance(edit, SetOption) or _turns_fix_mode_on(edit)
-
-
-def _turns_fix_mode_on(edit: Edit) -> bool:
-    return isinstance(edit, SetOption) and (edit.owner, edit.parameter) == ("Trainer", "callbacks")
+    return not isinstance(edit, SetOption) or adds_logfix(edit)
 
 
 def _go_together(fix: Fix, other: Fix, runner: TrialRunner) -> bool:
     """Tell whether one run can judge both. Fix mode must not vouch for a fix that does not ask for it."""
-    modes = {any(map(_turns_fix_mode_on, each.edits)) for each in (fix, other)}
+    modes = {any(map(adds_logfix, each.edits)) for each in (fix, other)}
     clash = any(contradict(edit, rival) for edit in fix.edits for rival in other.edits)
     return not clash and (runner.subject.is_mended or len(modes) == 1)
 
@@ -71,7 +77,7 @@ def _applied(edits: Sequence[Edit], runner: TrialRunner) -> Iterator[None]:
     paths = {edit.file for edit in edits if isinstance(edit, FileEdit)}
     functions = [f for f in gc.get_objects() if type(f) is FunctionType and f.__code__.co_filename in paths]
     with ExitStack() as undo:
-        if any(map(_turns_fix_mode_on, edits)):
+        if any(map(adds_logfix, edits)):
             undo.enter_context(runner.in_fix_mode())
         for file in filter(None, map(read, paths)):
             own = [edit for edit in edits if isinstance(edit, FileEdit) and edit.file == file.path]

@@ -34,7 +34,7 @@ def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
         is_right = (
             judgement.is_whole
             and not judgement.is_arbitrary
-            and (not subject.is_set_up or has_same_weights or is_carried or is_reproduced(judgement))
+            and (not subject.is_real_run or has_same_weights or is_carried or is_reproduced(judgement))
         )
         outcome.judged[key_id] = judgement._replace(logged=subject.logged.get(key_id), is_right=is_right)
     by_tag = outcome.by_tag()
@@ -42,8 +42,8 @@ def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:
     def with_true_numbers(finding: Finding) -> Finding:
         if (judgement := by_tag.get(finding.key)) is None:
             return finding
-        logged = judgement.logged if subject.is_set_up else finding.logged if judgement.is_whole else None
-        is_of_a_fit = subject.is_set_up and subject.trainer.state.fn == "fit" and logged is not None
+        logged = judgement.logged if subject.is_real_run else finding.logged if judgement.is_whole else None
+        is_of_a_fit = subject.is_real_run and subject.trainer.state.fn == "fit" and logged is not None
         correct = finding.correct if judgement.is_right else None
         return replace(finding, logged=logged, correct=correct, epoch=subject.epoch if is_of_a_fit else None)
 

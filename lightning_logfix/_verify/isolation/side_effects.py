@@ -41,11 +41,13 @@ _WRITERS = {
     "safetensors.torch": ("serialize_file", 1, "filename", False),
     "soundfile": ("write", 0, "file", False),
 }
+_WAYS_OUT = (subprocess.Popen, "__init__"), (os, "system"), (socket.socket, "connect"), (socket.socket, "sendall")
 _UPLOADS = {
     "wandb": ("log", "save", "log_artifact", "alert", "finish"),
     "wandb.sdk.wandb_run.Run": ("log", "save", "log_artifact", "alert", "finish"),
     "mlflow": ("log_metric", "log_metrics", "log_artifact", "log_artifacts", "log_figure", "log_image", "log_text"),
 }
+LIBRARIES = {"h5py", "pandas", "pyarrow.parquet", "sqlite3", "cv2", "safetensors.torch", "soundfile", "wandb", "mlflow"}
 
 
 class ExternalCallBlocked(BaseException):
@@ -61,37 +63,12 @@ def writes_redirected(folder: Path, owners: Sequence[object]) -> Iterator[None]:
 
     The open files that `owners` hold are redirected too. A dataset may still fill its cache.
     """
-    guard = _Guard(folder)
-    owner: object
     with ExitStack() as undo:
-
-        def stand_in(owner: object, name: str, around: Callable[..., object]) -> None:
-            stock = getattr(owner, name)
-            replace(
-                Patch.TRIALS, owner, name, wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs)), undo
-            )
-
         set_aside(owners, undo)
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()  # a handler may have a file
-        stand_in(tempfile, "gettempdir", guard.temporary_folder)
-        for owner in (builtins, io, Path):
-            stand_in(owner, "open", guard.open)
-        stand_in(os, "open", guard.open_descriptor)
-        for path, (name, position, parameter, reads_first) in _WRITERS.items():
-            if (owner := _imported(path)) is not None and hasattr(owner, name):
-                stand_in(owner, name, partial(guard.write, position, parameter, reads_first))
-        for table, around in ((_CHANGES, guard.change), (_MOVES, guard.move)):
-            for owner, names in table.items():
-                for name in names:
-                    stand_in(owner, name, around)
-        for path, names in _UPLOADS.items():
-            for name in filter(partial(hasattr, owner := _imported(path)), names):
-                stand_in(owner, name, guard.upload)
-        stand_in(subprocess.Popen, "__init__", guard.reach_out)
-        stand_in(os, "system", guard.reach_out)
-        for name in ("connect", "sendall"):
-            stand_in(socket.socket, name, guard.reach_out)
+        (guard := Guard(folder)).install(undo)
+        guard.install_in_libraries(undo)
         yield
 
 
@@ -101,16 +78,50 @@ def _imported(path: str) -> object:
     return sys.modules.get(path) or getattr(sys.modules.get(module), name, None)
 
 
-class _Guard:
+def full_path(path: object) -> str | None:
+    """Return a path without links, or None for a descriptor or an open file."""
+    return os.path.realpath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
+
+
+class Guard:
     """The stand-ins for functions that change files or reach outside.
 
     Each method gets the function that it stands in for, and then that one's arguments.
     """
 
+    patch = Patch.TRIALS
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._thread = os.path.realpath(folder), threading.get_ident()
         self._own = tempfile.mkdtemp(dir=self._folder)  # a run must not find the files of the one before
         self._copies: dict[str, str] = {}  # by the path that a hook has written
+
+    def install(self, undo: ExitStack) -> None:
+        """Stand in for Python's own functions."""
+        owner: object
+        self._stand_in(tempfile, "gettempdir", self.temporary_folder, undo)
+        for owner in (builtins, io, Path):
+            self._stand_in(owner, "open", self.open, undo)
+        self._stand_in(os, "open", self.open_descriptor, undo)
+        for table, around in ((_CHANGES, self.change), (_MOVES, self.move)):
+            for owner, names in table.items():
+                for name in names:
+                    self._stand_in(owner, name, around, undo)
+        for owner, name in _WAYS_OUT:
+            self._stand_in(owner, name, self.reach_out, undo)
+
+    def install_in_libraries(self, undo: ExitStack, package: str = "") -> None:
+        """Stand in for the functions of the libraries that have been imported, or of one of them."""
+        for path, (name, position, parameter, reads_first) in _WRITERS.items():
+            if path.startswith(package) and (owner := _imported(path)) is not None and hasattr(owner, name):
+                self._stand_in(owner, name, partial(self.write, position, parameter, reads_first), undo)
+        for path, names in _UPLOADS.items():
+            for name in filter(partial(hasattr, owner := _imported(path)), names * path.startswith(package)):
+                self._stand_in(owner, name, self.upload, undo)
+
+    def _stand_in(self, owner: object, name: str, around: Callable[..., object], undo: ExitStack) -> None:
+        stock = getattr(owner, name)
+        replace(self.patch, owner, name, wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs)), undo)
 
     def _is_hook(self) -> bool:
         is_cache = (module_of(frame).startswith(_WITH_CACHES) for frame in current_frames())
@@ -121,10 +132,12 @@ class _Guard:
 
     def _users(self, path: object) -> str | None:
         """Return the full path if it is one of the user's, which a hook must not change. Else None."""
-        if not isinstance(path, str | bytes | os.PathLike):
-            return None
-        full = os.path.realpath(os.fsdecode(path))
-        return None if full.startswith((self._folder, "/dev/")) or not self._is_hook() else full
+        full = full_path(path)
+        return None if full is None or full.startswith((self._folder, "/dev/")) or not self._is_hook() else full
+
+    def _written(self, path: object) -> str | None:
+        """Return the full path if a hook has written it, so that a read must get the copy."""
+        return full if self._copies and (full := full_path(path)) in self._copies and self._is_hook() else None
 
     def _copy_of(self, full: str, with_content: bool = False) -> str:
         """Return the file in the folder that takes the place of this one."""
@@ -137,7 +150,7 @@ class _Guard:
 
     def open(self, stock: Callable[..., object], file: Any, mode: str = "r", *args: object, **kwargs: object) -> object:
         writes = not set(mode).isdisjoint("wax+")
-        if (writes or self._copies) and (full := self._users(file)) and (writes or full in self._copies):
+        if full := (self._users if writes else self._written)(file):
             file, mode = Path(self._copy_of(full, with_content="+" in mode and "w" not in mode)), mode.replace("x", "w")
         return stock(file, mode, *args, **kwargs)
 
@@ -155,7 +168,7 @@ class _Guard:
         if parameter == "database" and str(path).startswith("file:"):
             only_reads, path = "mode=ro" in path, "" if "memory" in path else unquote(urlsplit(path).path)
         is_file = not (isinstance(path, str) and path in ("", ":memory:"))  # sqlite's names for none
-        if is_file and (full := self._users(path)) and (not only_reads or full in self._copies):
+        if is_file and (full := (self._written if only_reads else self._users)(path)):
             copy = self._copy_of(full, reads_first)
             if len(args) > position:
                 return stock(*args[:position], copy, *args[position + 1 :], **kwargs)

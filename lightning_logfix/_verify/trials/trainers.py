@@ -11,6 +11,7 @@ from lightning_logfix._audit.observe.watcher import Context, Watcher
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
+from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.run.fix_mode import FixRun
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
@@ -36,10 +37,7 @@ class _QuietRun(FixRun):
     def _is_silenced(self, finding: Finding) -> bool:
         return False
 
-    def _announce(self, finding: Finding) -> None: ...
-    def _save_report(self) -> None: ...
     def _warn_of_comments(self) -> None: ...
-    def _print_report(self) -> None: ...
 
 
 def _nothing(*_: object, **__: object) -> None: ...
@@ -151,6 +149,7 @@ class TrialTrainers:
             check(trainer, subject.namespace)
             rules = [rule for rule in RULES.values() if "fix" in rule.modes]
             run = _QuietRun(TrainerView(trainer, subject.namespace), callback, options, CallbackState(), rules)
+            run.is_quiet = True
             runs.append(run)
             run.auditor.add(listener(run.auditor.context))
             run.attach(on_end=lambda: None)
@@ -204,7 +203,9 @@ class TrialTrainers:
             plugins=[subject.namespace.module("plugins.environments").LightningEnvironment()],
             precision=subject.precision,
             inference_mode=inference_mode,
-            logger=[self._logger() for _ in getattr(theirs, "loggers", None) or [None]],
+            logger=[
+                discarding_logger(subject.namespace, self._folder) for _ in getattr(theirs, "loggers", None) or [None]
+            ],
             default_root_dir=str(self._folder),
             max_epochs=1,
             log_every_n_steps=2**31,
@@ -227,6 +228,8 @@ class TrialTrainers:
                     vars(trainer).setdefault(name, value)
         return trainer
 
-    def _logger(self) -> object:
-        folders = dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(self._folder))
-        return type("DiscardingLogger", (self._subject.namespace.module("loggers.logger").DummyLogger,), folders)()
+
+def discarding_logger(namespace: Namespace, folder: Path) -> Any:
+    """Make a logger that takes any call and writes nothing. Its folders are this one."""
+    folders = dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(folder))
+    return type("DiscardingLogger", (namespace.module("loggers.logger").DummyLogger,), folders)()

@@ -1,0 +1,198 @@
+"""Fits each Trainer that the script makes to this machine, and takes over at its first `fit`, `validate` or `test`."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_logfix._callback import LogFix
+from lightning_logfix._command.messages import Places
+from lightning_logfix._lightning import namespace
+from lightning_logfix._lightning.call_stack import current_frames, module_of
+from lightning_logfix._lightning.helper_objects import is_users_module
+from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._model.keys import Location
+from lightning_logfix._patching.apply import replace, wrap
+from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked
+from lightning_logfix._verify.trials.largest_batch import describe
+from lightning_logfix._verify.trials.trainers import discarding_logger
+
+_LEFT_OUT = ("ProgressBar", "ModelSummary", "Timer", "LearningRateFinder", "BatchSizeFinder", "SaveConfigCallback")
+_LAST_HOOKS = ("on_train_end", "on_fit_end", "on_test_end", "teardown", "on_exception")  # they save and upload
+_FACTS = "_logfix_facts"
+
+
+@dataclass
+class Job:
+    """The script's first call: its Trainer, its module and its data."""
+
+    lightning: Namespace
+    folder: Path
+    trainer: Any
+    module: Any
+    stage: str  # "fit", "validate" or "test"
+    datamodule: Any
+    loaders: dict[str, object]  # by stage: "train", "validate" or "test"
+    loading: dict[str, Any]  # the call's `weights_only`, if it has one
+    checkpoint: object  # its `ckpt_path`
+    places: Places
+    notes: list[str] = field(default_factory=list)
+    logfix: LogFix | None = None  # the script's own, which is taken out of the Trainer
+
+    def can_run(self, stage: str) -> bool:
+        """Tell whether the module has the stage's step, and there is data for it."""
+        step, hook = {"train": ("training", "train"), "validate": ("validation", "val"), "test": ("test", "test")}[
+            stage
+        ]
+        overrides = self.lightning.module("utilities.model_helpers").is_overridden
+        owners = (owner for owner in (self.datamodule, self.module) if owner is not None)
+        has_data = stage in self.loaders or any(overrides(f"{hook}_dataloader", owner) for owner in owners)
+        return has_data and overrides(f"{step}_step", self.module)
+
+    def run(self, stage: str, **arguments: object) -> Any:
+        """Call Lightning's own method, past any override that has already led here."""
+        methods, loaders = self.lightning.root.Trainer, self.loaders
+        if stage == "train":
+            return methods.fit(
+                self.trainer, self.module, loaders.get("train"), loaders.get("validate"), self.datamodule
+            )
+        data = {"dataloaders": loaders[stage]} if stage in loaders else {"datamodule": self.datamodule}
+        return getattr(methods, stage)(self.trainer, self.module, verbose=False, **data, **arguments)
+
+
+def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) -> None:
+    """Patch the Trainers of both of Lightning's packages, until one is called."""
+    undo = ExitStack()
+
+    def patch(lightning: Namespace, name: str, ours: Callable[..., object]) -> None:
+        stock = getattr(lightning.root.Trainer, name)
+        around = wraps(stock)(lambda *args, **kwargs: ours(lightning, stock, *args, **kwargs))
+        replace(Patch.COMMAND, lightning.root.Trainer, name, around, undo)
+
+    def init(lightning: Namespace, stock: Callable[..., None], trainer: Any, **given: Any) -> None:
+        arguments, notes = _for_this_machine(given, on_cpu)
+        if not given.get("barebones") and (logger := given.get("logger")) not in (False, [], ()):
+            count = len(logger) if isinstance(logger, list | tuple) else 1
+            arguments["logger"] = [discarding_logger(lightning, folder) for _ in range(count)]
+        places = _where_made(given.get("callbacks"))
+        stock(trainer, **arguments)
+        vars(trainer)[_FACTS] = notes, places
+
+    def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> NoReturn:
+        undo.close()
+        take_over(_job(lightning, folder, stock.__name__, inspect.signature(stock).bind(*args, **kwargs).arguments))
+
+    for lightning in namespace.installed().values():
+        patch(lightning, "__init__", init)
+        for name in ("fit", "validate", "test"):
+            patch(lightning, name, call)
+
+
+def _for_this_machine(given: dict[str, Any], on_cpu: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return a Trainer's arguments for one device that is here, and a note if it has asked for more."""
+    asked = {
+        name: given[name] for name in ("accelerator", "devices", "num_nodes", "strategy", "precision") if name in given
+    }
+    wants_cpu = given.get("accelerator") == "cpu"
+    accelerator = "cuda" if torch.cuda.is_available() and not (wants_cpu or on_cpu) else "cpu"
+    ours = {"accelerator": accelerator, "devices": 1, "num_nodes": 1, "strategy": "auto"}
+    if accelerator == "cpu" and not wants_cpu and "16" in str(given.get("precision")):
+        ours["precision"] = "32-true"  # most CPUs are slow in half precision, or cannot do it
+    same = {"accelerator": ("auto", "gpu" * (accelerator == "cuda")), "devices": ("auto", "1", [0])}
+    differing = [
+        f"{name}={value if isinstance(value, str | int | list) else type(value).__name__}"
+        for name, value in asked.items()
+        if value not in (None, ours.get(name, value), *same.get(name, ()))
+    ]
+    where = "the CPU" if accelerator == "cpu" else "one GPU"
+    notes = [f"The script asks for {', '.join(differing)}. It was checked on {where}, in one process."] * bool(
+        differing
+    )
+    dropped = {"plugins": None, "sync_batchnorm": False, "profiler": None, "fast_dev_run": False, "max_time": None}
+    return {**given, **ours, **dropped}, notes
+
+
+def _where_made(callbacks: object) -> Places:
+    frames = (f for f in current_frames() if is_users_module(module_of(f)) and f.f_code.co_name != "__init__")
+    line = next((Location(f"{frame.f_code.co_filename}:{frame.f_lineno}") for frame in frames), None)
+    return Places(line, "none" if callbacks is None else "list" if hasattr(callbacks, "__len__") else "one")
+
+
+def _job(lightning: Namespace, folder: Path, stage: str, given: dict[str, Any]) -> Job:
+    trainer, datamodule = given["self"], given.get("datamodule")
+    module = getattr(given.get("model"), "_orig_mod", given.get("model")) or trainer.lightning_module
+    if not isinstance(module, lightning.root.LightningModule):
+        raise TypeError(f"`{stage}` needs a LightningModule of {lightning.name}, but got a {type(module).__name__}")
+    names = {"train_dataloaders": "train", "val_dataloaders": "validate", "dataloaders": stage}
+    loaders = {names[name]: given[name] for name in names if given.get(name) is not None}
+    for name in [name for name in loaders if isinstance(loaders[name], lightning.root.LightningDataModule)]:
+        datamodule = loaders.pop(name)
+    loading = {"weights_only": given["weights_only"]} if given.get("weights_only") is not None else {}
+    notes, places = vars(trainer).pop(_FACTS, ([], Places()))
+    places = places._replace(module=_own_class(module, lightning))
+    job = Job(
+        lightning, folder, trainer, module, stage, datamodule, loaders, loading, given.get("ckpt_path"), places, notes
+    )
+    _tame_callbacks(job)
+    return job
+
+
+def _own_class(module: Any, lightning: Namespace) -> tuple[str, str] | None:
+    """Return the file and name of the user's class that is nearest to LightningModule, if it can add a callback."""
+    base = lightning.root.LightningModule
+    own = [kind for kind in type(module).__mro__ if issubclass(kind, base) and is_users_module(kind.__module__)]
+    if own and type(module).configure_callbacks is base.configure_callbacks:
+        with suppress(OSError, TypeError):  # it has no file
+            return inspect.getfile(own[-1]), own[-1].__name__
+    return None
+
+
+def _tame_callbacks(job: Job) -> None:
+    """Keep the callbacks that can matter to a logged value, and stop them from saving or ending the run."""
+    trainer, module = job.trainer, job.module
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    trainer._callback_connector._attach_model_callbacks()
+    vars(module)["configure_callbacks"] = list
+    vars(trainer)["save_checkpoint"] = _nothing
+    job.logfix = next((callback for callback in trainer.callbacks if isinstance(callback, LogFix)), None)
+    trainer.callbacks = [
+        callback
+        for callback in trainer.callbacks
+        if not (isinstance(callback, LogFix) or any(base.__name__ in _LEFT_OUT for base in type(callback).__mro__))
+    ]
+    hooks = [name for name in dir(job.lightning.root.Callback) if name.startswith("on_") or name == "setup"]
+    for callback in trainer.callbacks:
+        if isinstance(callback, job.lightning.root.callbacks.ModelCheckpoint):
+            callback.dirpath = str(job.folder)
+        for hook in hooks:
+            if getattr(type(callback), hook) is not getattr(job.lightning.root.Callback, hook):
+                wrap(Patch.COMMAND, callback, hook, _contained(callback, hook, job.notes), None)
+    for owner in filter(None, (module, job.datamodule, *trainer.callbacks)):
+        vars(owner).update({hook: _nothing for hook in _LAST_HOOKS if hasattr(owner, hook)})
+
+
+def _contained(callback: object, hook: str, notes: list[str]) -> Callable[..., None]:
+    """A hook may need a checkpoint file, a logger or a server, which these runs do not have."""
+
+    def around(stock: Callable[..., object], *args: object, **kwargs: object) -> None:
+        try:
+            stock(*args, **kwargs)
+        except ExternalCallBlocked:
+            pass
+        except Exception as error:
+            start = f"{type(callback).__name__}.{hook} was skipped"
+            notes.extend(
+                [f"{start}, as it fails here with {describe(error)}."] * (not any(n.startswith(start) for n in notes))
+            )
+
+    return around
+
+
+def _nothing(*_: object, **__: object) -> None: ...

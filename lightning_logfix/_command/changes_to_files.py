@@ -37,7 +37,7 @@ class Editor:
         edits = [edit for finding in findings for edit in self._checked(finding)]
         in_files = [edit for edit in edits if isinstance(edit, FileEdit)]
         if len(in_files) < len(edits):
-            in_files += self._add_logfix(overrides(edits), {edit.file for edit in in_files})
+            in_files += self._add_logfix(overrides(edits), {self._file(edit.file).source.path for edit in in_files})
         return {self._file(path): self._file(path).with_edits(in_files) for path in {edit.file for edit in in_files}}
 
     def _checked(self, finding: Finding) -> Sequence[Edit]:

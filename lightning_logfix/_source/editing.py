@@ -78,10 +78,9 @@ def replacements(file: SourceFile, edits: Iterable[Edit]) -> list[Replacement]:
         inside, statements = _edit_call(call, arguments)
         found += [*inside, *(_line_after(file, call.position[0], call.node.lineno, code) for code in statements)]
     for edit in own:
-        if isinstance(edit, AddImport):
-            found.append(_line_after(file, _end_of_imports(file), None, edit.code))
-        elif isinstance(edit, AppendLine) and isinstance(function := file.calls[edit.call].function, ast.FunctionDef):
+        if isinstance(edit, AppendLine) and isinstance(function := file.calls[edit.call].function, ast.FunctionDef):
             found.append(_line_after(file, end_of(function)[0], function.body[0].lineno, edit.code))
+    found += [_line_after(file, _end_of_imports(file), None, code) for code in _imports(own)]
     found += [_new_method(file, edit) for edit in own if isinstance(edit, AddMethod)]  # after a last method's new line
     return sorted(dict.fromkeys(found), key=lambda change: change[:2])
 
@@ -216,6 +215,14 @@ def _line_after(file: SourceFile, line: int, like: int | None, code: str) -> Rep
     indent = "" if like is None else _indent(file, like)
     end = line, len(file.lines[line - 1].rstrip("\r\n").encode())
     return Replacement(end, end, ending + indent + code)
+
+
+def _imports(edits: Iterable[Edit]) -> list[str]:
+    """Return the import statements that these edits add, one for each module."""
+    names: dict[str, list[str]] = {}
+    for start, _, name in sorted(edit.code.rpartition(" ") for edit in edits if isinstance(edit, AddImport)):
+        names.setdefault(start, []).append(name)
+    return [f"{start} {', '.join(own)}" for start, own in names.items()]
 
 
 def _end_of_imports(file: SourceFile) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 import time
 import warnings
@@ -15,7 +16,7 @@ from lightning_logfix._command.script.takeover import Job
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._model.errors import LogFixWarning
-from lightning_logfix._model.findings import Revision
+from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._verify.after_run import outcome_of, revise
 from lightning_logfix._verify.procedure import SAMPLES
 from lightning_logfix._verify.result import Outcome
@@ -50,18 +51,35 @@ def measure(job: Job, request: Request, settings: dict[str, Any], result: Result
         if stage == "validate" and has_validated:
             continue
         try:
-            job.run(stage)
+            _run_briefly(job, stage, logfix.limits)
             has_validated |= stage == "train" and job.trainer.enable_validation
         except Exception as error:
             if stage == job.stage.replace("fit", "train"):
                 raise
             job.notes.append(f"The {stage} stage was not checked, as it fails here with {describe(error)}.")
-        result.findings += [
-            f for f in logfix.findings if (f.rule, f.key) not in {(g.rule, g.key) for g in result.findings}
-        ]
+        known = {(finding.rule, finding.key) for finding in result.findings}
+        result.findings += [f for f in logfix.findings if (f.rule, f.key) not in known and _holds(f, result)]
     if not (any(finding.certain for finding in result.findings) or any(key.is_checked for key in result.keys.values())):
         reasons = dict.fromkeys(key.reason for key in result.keys.values())
         result.error = "; ".join(reasons) or "the script logs no epoch value in any stage that could be reached"
+
+
+def _run_briefly(job: Job, stage: str, limits: dict[str, float]) -> None:
+    """Run a stage on a few batches. If it fails, evaluate on all, as a hook may need each class or each sample."""
+    before = job.snapshot()
+    try:
+        job.run(stage)
+    except Exception:
+        before.restore()
+        job.trainer.fit_loop.epoch_loop.batch_progress.reset()
+        job.trainer.limit_val_batches, job.trainer.limit_test_batches = limits["validate"], limits["test"]
+        job.run(stage)
+
+
+def _holds(finding: Finding, result: Result) -> bool:
+    """Tell whether a finding is the script's. The first few batches may lack a class, and so give a NaN."""
+    values = (key.value for (stage, name), key in result.keys.items() if name == finding.key and stage != "train")
+    return finding.rule != "nonfinite-value" or not any(value is not None and math.isfinite(value) for value in values)
 
 
 def quieten() -> None:
@@ -123,7 +141,7 @@ class _MeasuringLogFix(LogFix):
         ignore = (*own.ignore, *self._options.ignore)
         self._options = dataclasses.replace(own, ignore=ignore, strict=False, verify=True, writes="inline")
         self._job, self._request, self._result, self.clock = job, request, result, _Clock()
-        self._limits = {stage: getattr(job.trainer, name) for stage, name in _LIMITS.items()}
+        self.limits = {stage: getattr(job.trainer, name) for stage, name in _LIMITS.items()}
         self._trained = request.checkpoint or (job.checkpoint if os.path.isfile(str(job.checkpoint)) else None)
         result.mode = own.mode
 
@@ -166,7 +184,7 @@ class _MeasuringLogFix(LogFix):
         self._settle_weights()
         for subject in from_run(run):
             stage = subject.stage
-            subject = dataclasses.replace(subject, is_real_run=False, logged={}, limit=self._limits[stage])
+            subject = dataclasses.replace(subject, is_real_run=False, logged={}, limit=self.limits[stage])
             samples = result.samples[stage] = request.samples.get(stage) or self._affordable(subject)
             outcome = outcome_of(subject, run.options, samples, 1 if subject.training else request.ranks)
             _leave_constants_unchecked(outcome)

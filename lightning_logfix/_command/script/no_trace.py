@@ -21,6 +21,7 @@ from lightning_logfix._patching.apply import replace
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._source.calls import is_installed
 from lightning_logfix._verify.isolation.side_effects import LIBRARIES, Guard, full_path
+from lightning_logfix._verify.isolation.silent_loggers import silent_class
 
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
 _DELETES = re.compile(r"(^|[;&|]\s*)(sudo )?(\S*/)?(rm|rmdir|mv|del)\s")
@@ -75,25 +76,11 @@ def _nothing(*_: object, **__: object) -> None: ...
 def _silence_loggers(lightning: namespace.Namespace, folder: Path) -> None:
     """Make each new logger one of a subclass that does nothing. Some start their run in `__init__`."""
     dummy = lightning.module("loggers.logger").DummyLogger
-    experiment = property(lambda _: dummy().experiment)
 
-    def any_public_method(logger: object, name: str) -> object:
-        """Stand in for what `__init__` would have set. Configuration libraries ask for private names."""
-        return object.__getattribute__(logger, name) if name.startswith("_") else _nothing
-
-    def new(kind: Any, *_: object, **__: object) -> object:
-        if not issubclass(kind, dummy):
-            members: dict[str, object] = {name: _nothing for name in dir(kind) if _is_public_method(kind, name)}
-            members |= dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(folder))
-            members |= {"__init__": _nothing, "experiment": experiment, "name": "", "version": 0}
-            kind = type(kind.__name__, (kind,), {**members, "__getattr__": any_public_method})
-        return object.__new__(kind)
+    def new(kind: type, *_: object, **__: object) -> object:
+        return object.__new__(kind if issubclass(kind, dummy) else silent_class(kind, folder))
 
     replace(Patch.COMMAND, lightning.root.loggers.Logger, "__new__", staticmethod(new), None)
-
-
-def _is_public_method(kind: type, name: str) -> bool:
-    return not name.startswith("_") and callable(getattr(kind, name, None))
 
 
 class _ScriptGuard(Guard):

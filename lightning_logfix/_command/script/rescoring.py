@@ -19,7 +19,6 @@ from lightning_logfix._command.script.takeover import Job
 from lightning_logfix._model.randomness import random_state_kept
 from lightning_logfix._patching.apply import replace, wrap
 from lightning_logfix._patching.inventory import Patch
-from lightning_logfix._verify.isolation.snapshot import Snapshot
 from lightning_logfix._verify.trials.largest_batch import describe
 
 
@@ -47,8 +46,7 @@ def rescore(job: Job, request: Request, settings: dict[str, Any], result: Result
     others = [callback for callback in trainer.callbacks if not isinstance(callback, monitors)]
     trainer.limit_val_batches = trainer.limit_test_batches = 1.0
     _set_up_as_the_script_would(job)
-    before = Snapshot([job.module, *others], [], (stock.Trainer, stock.loggers.Logger, stock.LightningDataModule))
-    before.copy_values()
+    before = job.snapshot()
     for number, path in enumerate(request.checkpoints, 1):
         print(f"[{number}/{len(request.checkpoints)}] {path}", file=sys.stderr, flush=True)
         trainer.callbacks = [*others, logfix := _ScoringLogFix(job.logfix, settings)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 
 from lightning_logfix._callback import LogFix
 from lightning_logfix._command.messages import Places
@@ -19,9 +20,11 @@ from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._model.keys import Location
 from lightning_logfix._patching.apply import replace, wrap
 from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._verify.isolation.rank_processes import Cluster, connect
 from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked
+from lightning_logfix._verify.isolation.silent_loggers import discarding_logger
+from lightning_logfix._verify.isolation.snapshot import Snapshot
 from lightning_logfix._verify.trials.largest_batch import describe
-from lightning_logfix._verify.trials.trainers import discarding_logger
 
 _LEFT_OUT = ("ProgressBar", "ModelSummary", "Timer", "LearningRateFinder", "BatchSizeFinder", "SaveConfigCallback")
 _LAST_HOOKS = ("on_train_end", "on_fit_end", "on_test_end", "teardown", "on_exception")  # they save and upload
@@ -55,6 +58,13 @@ class Job:
         has_data = stage in self.loaders or any(overrides(f"{hook}_dataloader", owner) for owner in owners)
         return has_data and overrides(f"{step}_step", self.module)
 
+    def snapshot(self) -> Snapshot:
+        """Save the state of the module and the callbacks."""
+        stock = self.lightning.root
+        foreign = stock.Trainer, stock.loggers.Logger, stock.LightningDataModule, LogFix
+        (saved := Snapshot([self.module, *self.trainer.callbacks], [], foreign)).copy_values()
+        return saved
+
     def run(self, stage: str, **arguments: object) -> Any:
         """Call Lightning's own method, past any override that has already led here."""
         methods, loaders = self.lightning.root.Trainer, self.loaders
@@ -82,7 +92,7 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
             arguments["logger"] = [discarding_logger(lightning, folder) for _ in range(count)]
         places = _where_made(given.get("callbacks"))
         stock(trainer, **arguments)
-        vars(trainer)[_FACTS] = notes, places
+        vars(trainer)[_FACTS] = notes, places, _is_distributed(given)
 
     def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> NoReturn:
         undo.close()
@@ -118,6 +128,12 @@ def _for_this_machine(given: dict[str, Any], on_cpu: bool) -> tuple[dict[str, An
     return {**given, **ours, **dropped}, notes
 
 
+def _is_distributed(given: dict[str, Any]) -> bool:
+    """Tell whether a Trainer with these arguments may have a process group: it does not ask for just one device."""
+    is_one_device = str(given.get("devices") or "auto") in ("auto", "1", "[0]") and given.get("num_nodes", 1) == 1
+    return not (is_one_device and given.get("strategy") in (None, "auto"))
+
+
 def _where_made(callbacks: object) -> Places:
     frames = (f for f in current_frames() if is_users_module(module_of(f)) and f.f_code.co_name != "__init__")
     line = next((Location(f"{frame.f_code.co_filename}:{frame.f_lineno}") for frame in frames), None)
@@ -134,7 +150,9 @@ def _job(lightning: Namespace, folder: Path, stage: str, given: dict[str, Any]) 
     for name in [name for name in loaders if isinstance(loaders[name], lightning.root.LightningDataModule)]:
         datamodule = loaders.pop(name)
     loading = {"weights_only": given["weights_only"]} if given.get("weights_only") is not None else {}
-    notes, places = vars(trainer).pop(_FACTS, ([], Places()))
+    notes, places, is_distributed = vars(trainer).pop(_FACTS, ([], Places(), False))
+    if is_distributed and dist.is_available() and not dist.is_initialized():
+        connect(Cluster(1, folder, patience=60, timeout=0), rank=0)  # for the script's own collectives and samplers
     places = places._replace(module=_own_class(module, lightning))
     job = Job(
         lightning, folder, trainer, module, stage, datamodule, loaders, loading, given.get("ckpt_path"), places, notes
@@ -159,7 +177,7 @@ def _tame_callbacks(job: Job) -> None:
     trainer.strategy.connect(module)
     module.trainer = trainer
     trainer._callback_connector._attach_model_callbacks()
-    vars(module)["configure_callbacks"] = list
+    vars(module)["configure_callbacks"] = _nothing
     vars(trainer)["save_checkpoint"] = _nothing
     job.logfix = next((callback for callback in trainer.callbacks if isinstance(callback, LogFix)), None)
     trainer.callbacks = [

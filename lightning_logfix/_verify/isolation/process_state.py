@@ -43,7 +43,7 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 @contextmanager
 def without_other_ranks() -> Iterator[None]:
     """Hide the process group, so that code runs as in one process. A collective that starts anyway raises."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         yield
         return
 

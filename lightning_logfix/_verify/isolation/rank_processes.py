@@ -94,12 +94,13 @@ def _prepare(cluster: Cluster, rank: int) -> None:
         os.environ.pop(name, None)
     if cluster.ranks > 1:
         try:
-            _connect(cluster, rank)
+            connect(cluster, rank)
         except (RuntimeError, OSError) as error:
             raise CannotConnect(f"gloo cannot connect ranks here: {error}".splitlines()[0]) from error
 
 
-def _connect(cluster: Cluster, rank: int) -> None:
+def connect(cluster: Cluster, rank: int) -> None:
+    """Join this process to a new gloo group, on the loopback interface."""
     # LOCAL_RANK tells Lightning that the processes exist.
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=_loopback())
     store = dist.FileStore(str(cluster.folder / "rendezvous"), cluster.ranks)  # type: ignore[attr-defined]

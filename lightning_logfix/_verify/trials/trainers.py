@@ -11,7 +11,6 @@ from lightning_logfix._audit.observe.watcher import Context, Watcher
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
-from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.run.fix_mode import FixRun
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
@@ -19,6 +18,7 @@ from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.options import Options
 from lightning_logfix._patching.apply import wrap
 from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._verify.isolation.silent_loggers import discarding_logger
 from lightning_logfix._verify.subject import HOOKS, Subject
 from lightning_logfix._verify.trials.strategy import idle_strategy, use_idle_optimizers
 
@@ -227,9 +227,3 @@ class TrialTrainers:
                 if not name.startswith("_"):
                     vars(trainer).setdefault(name, value)
         return trainer
-
-
-def discarding_logger(namespace: Namespace, folder: Path) -> Any:
-    """Make a logger that takes any call and writes nothing. Its folders are this one."""
-    folders = dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(folder))
-    return type("DiscardingLogger", (namespace.module("loggers.logger").DummyLogger,), folders)()

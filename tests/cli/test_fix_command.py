@@ -1,0 +1,98 @@
+"""`verify --fix` and `--diff`: the repaired script logs the right values, and nothing else changes."""
+
+import json
+import subprocess
+
+import pytest
+from command import FIT, MEAN, RIGHT_RMSE, RMSE, copy_of, files, found, logfix, python, script, verify
+from support import NAMESPACE
+
+pytestmark = pytest.mark.slow
+PRINT = f"{FIT}\nprint(float(trainer.callback_metrics['error']))"
+
+
+def last_printed(folder):
+    done = python(folder, "train.py")
+    assert done.returncode == 0, done.stderr
+    return float(done.stdout.split()[-1])
+
+
+@pytest.mark.skipif(NAMESPACE != "lightning.pytorch", reason="the projects import `lightning`")
+@pytest.mark.parametrize(
+    ("project", "needs", "words"),
+    [
+        ("hydra", "hydra", ["-m", "src.train", "data.batch_size=24"]),
+        ("lightning_cli", "jsonargparse", ["main.py", "fit", "--config", "config.yaml"]),
+        ("language_model", "torch", ["train.py"]),
+        ("sklearn_score", "sklearn", ["train.py"]),
+    ],
+)
+def test_repaired_project_logs_what_an_independent_computation_gives(tmp_path, project, needs, words):
+    pytest.importorskip(needs)
+    before = files(folder := copy_of(project, tmp_path))
+    done = logfix(folder, "verify", "--fix", "--json", *words)
+    assert done.returncode == 0 and json.loads(done.stdout)["fixed"], done.stderr
+    assert files(folder).keys() == before.keys()
+    assert python(folder, *words).returncode == 0
+    results = json.loads((folder / "results.json").read_text())
+    assert {key: results["logged"][key] for key in results["right"]} == pytest.approx(results["right"], rel=1e-5)
+
+
+def test_encoding_line_ends_comments_and_mode_stay_and_a_second_run_changes_nothing(tmp_path):
+    source = "# coding: latin-1\n" + script(f"é = 1; {RMSE}  # größe", PRINT)
+    (path := tmp_path / "train.py").write_bytes(source.replace("\n", "\r\n").encode("latin-1"))
+    path.chmod(0o750)
+    assert logfix(tmp_path, "verify", "--fix", "train.py").returncode == 0
+    once = files(tmp_path)
+    assert (logfix(tmp_path, "verify", "--fix", "train.py").returncode, files(tmp_path)) == (0, once)
+    content = path.read_bytes()
+    assert content.count(b"\n") == content.count(b"\r\n") and "reduce_fx='rms')  # größe".encode("latin-1") in content
+    assert (path.stat().st_mode & 0o777, last_printed(tmp_path)) == (0o750, pytest.approx(RIGHT_RMSE))
+
+
+def test_diff_prints_only_a_patch_that_git_applies(tmp_path):
+    (tmp_path / "train.py").write_bytes(script(RMSE, PRINT, "print('noise')").rstrip().encode("utf-8-sig"))
+    before = files(tmp_path)
+    done = logfix(tmp_path, "verify", "--diff", "train.py", text=False)
+    assert (done.returncode, files(tmp_path), done.stdout[:14]) == (1, before, b"--- a/train.py")
+    subprocess.run(["git", "apply"], input=done.stdout, cwd=tmp_path, check=True)
+    assert last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)
+
+
+def test_edit_that_moves_another_key_is_taken_back_and_the_other_edit_stays(tmp_path):
+    top = "from torchmetrics import MeanMetric"
+    methods = """
+    def setup(self, stage):
+        self.seen = MeanMetric()
+
+    def on_validation_epoch_end(self):
+        self.log("average", self.seen.compute())
+    """
+    step = f"{RMSE}\nself.log('source', x.mean() * ('reset' in open(__file__).read().partition('def setup')[2]))"
+    status, report = verify(tmp_path, script(f"self.seen.update(x)\n{step}", PRINT, top, methods), "--fix")
+    assert (status, found(report)) == (1, {("metric-never-reset", "average")})
+    assert "reset()" not in (tmp_path / "train.py").read_text()
+    assert last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)
+
+
+def test_library_is_not_edited_and_gets_a_keys_entry(tmp_path):
+    (packages := tmp_path / "venv" / "lib" / "site-packages").mkdir(parents=True)
+    (packages / "library.py").write_text(script(RMSE, main=""))
+    (tmp_path / "train.py").write_text(f"import sys\nsys.path.append({str(packages)!r})\nfrom library import *\n{FIT}")
+    before = files(tmp_path)
+    done = logfix(tmp_path, "verify", "--fix", "train.py")
+    assert (done.returncode, files(tmp_path)) == (1, before)
+    assert "keys={'error': {'reduce_fx': 'rms'}}" in done.stdout and "a library's" in done.stdout
+
+
+def test_file_that_changes_meanwhile_is_not_edited(tmp_path):
+    edit = "import subprocess\nsubprocess.run('echo \"# mine\" >> train.py', shell=True)"
+    (tmp_path / "train.py").write_text(source := script(RMSE, top=edit))
+    done = logfix(tmp_path, "verify", "--fix", "train.py")
+    assert (done.returncode, (tmp_path / "train.py").read_text()) == (1, source + "# mine\n")
+    assert "has changed since" in done.stdout
+
+
+def test_right_script_is_left_as_it_is(tmp_path):
+    status, report = verify(tmp_path, source := script(MEAN), "--fix")
+    assert (status, report["fixed"], (tmp_path / "train.py").read_text()) == (0, [], source)

@@ -20,9 +20,9 @@ class Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _fit(settings, work, logfix, steps, **arguments):
+def _fit(settings, work, logfix, steps, call="fit", **arguments):
     batches = torch.utils.data.DataLoader([torch.ones(8, device=settings.device)] * steps, batch_size=None)
-    trainer(settings.device, logfix, max_epochs=1, **arguments).fit(Step(work), batches)
+    getattr(trainer(settings.device, logfix, max_epochs=1, **arguments), call)(Step(work), batches)
 
 
 def operations(settings):
@@ -46,15 +46,19 @@ def operations(settings):
 def host_reads(settings):
     """A bar draws by the clock, so its share of a step grows with the step's time."""
 
-    def per_step(logfix, bar):
+    def per_step(logfix, bar, call):
         marks, logging = [], log(values(5, settings.device), prog_bar=True)
         arguments = {"others": [bar()], "enable_progress_bar": True} if bar else {}
         with HostReads() as reads:
-            _fit(settings, lambda *step: (marks.append(reads.count), logging(*step)), logfix, 502, **arguments)
+            _fit(settings, lambda *step: (marks.append(reads.count), logging(*step)), logfix, 502, call, **arguments)
         return (marks[501] - marks[1]) / 500
 
     bars = {"none": None, "tqdm": TQDMProgressBar, "Rich": RichProgressBar}
-    rows = [{"bar": name, "stock": per_step(False, bar), "LogFix": per_step(True, bar)} for name, bar in bars.items()]
+    rows = [
+        {"call": call, "bar": name, "stock": per_step(False, bar, call), "LogFix": per_step(True, bar, call)}
+        for call in ("fit", "validate")
+        for name, bar in bars.items()
+    ]
     return [Table("Host reads per step, with 5 prog_bar keys and a write every 50 steps", rows)]
 
 

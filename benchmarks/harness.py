@@ -30,7 +30,7 @@ def _shown(cell):
 
 
 class Step(L.LightningModule):
-    """A trivial training step that calls `work(self, batch)`."""
+    """A trivial step that calls `work(self, batch)`."""
 
     def __init__(self, work=None):
         super().__init__()
@@ -41,6 +41,10 @@ class Step(L.LightningModule):
         if self.work is not None:
             self.work(self, batch)
         return self.weight * batch[0]
+
+    def validation_step(self, batch, batch_idx):
+        if self.work is not None:
+            self.work(self, batch)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.0)
@@ -54,8 +58,8 @@ def trainer(device, logfix, others=(), **arguments):
     return L.Trainer(callbacks=[*others, *ours], **{**defaults, **quiet, **arguments})
 
 
-def seconds_per_step(module, device, logfix, steps, batch=None, clock=None, **arguments):
-    """The time of a whole second epoch, over its steps. That includes all deferred work and the epoch's write.
+def seconds_per_step(module, device, logfix, steps, batch=None, clock=None, validation=False, **arguments):
+    """The time of a whole second epoch or validation, over its steps. That includes all deferred work and the writes.
 
     On a CPU it is the process's CPU time, with all its threads. Waiting for a device only shows on the wall clock.
     """
@@ -75,13 +79,17 @@ def seconds_per_step(module, device, logfix, steps, batch=None, clock=None, **ar
             return iter([torch.ones(8, device=device) if batch is None else batch] * steps)
 
     inner = getattr(module, "_orig_mod", module)
-    inner.on_train_epoch_start = inner.on_train_end = mark
-    # The first epoch only warms up, and is cut short.
-    inner.on_train_batch_start = lambda batch, index: -1 if index == 3 and len(marks) == 1 else None
     gc.collect()
     gc.freeze()  # or a full collection of torch's own objects lands in someone's time
-    trainer(device, logfix, **arguments).fit(module, Batches())
-    return (marks[2] - marks[1]) / steps
+    if validation:  # the sanity check warms up
+        inner.on_validation_start = inner.on_validation_end = mark
+        inner.training_step = lambda batch, batch_idx: None
+        trainer(device, logfix, max_epochs=1, limit_train_batches=1, **arguments).fit(module, Batches(), Batches())
+    else:  # the first epoch warms up, and is cut short
+        inner.on_train_epoch_start = inner.on_train_end = mark
+        inner.on_train_batch_start = lambda batch, index: -1 if index == 3 and len(marks) == 1 else None
+        trainer(device, logfix, limit_val_batches=0, **arguments).fit(module, Batches())
+    return (marks[-1] - marks[-2]) / steps
 
 
 def in_turn(contenders, rounds):

@@ -12,11 +12,17 @@ def values(count, device):
     return {f"key{n}": leaf[n] * 1 for n in range(count)}
 
 
-def log(entries, prog_bar=False, sync_dist=False, batch_size=None):
+def log(entries, prog_bar=False, sync_dist=False, batch_size=None, on_step=True):
     def work(module, batch):
         for name, value in entries.items():
             module.log(
-                name, value, on_step=True, on_epoch=True, prog_bar=prog_bar, sync_dist=sync_dist, batch_size=batch_size
+                name,
+                value,
+                on_step=on_step,
+                on_epoch=True,
+                prog_bar=prog_bar,
+                sync_dist=sync_dist,
+                batch_size=batch_size,
             )
 
     return work

@@ -23,7 +23,8 @@ from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Step
+
+_STEPS_IN_A_WRITE = 32  # each is still a point, but they share one read of the device
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def _ids(metrics: Iterable[Metric]) -> set[int]:
 
 
 class FixingEvaluation(FixingStage, EvaluationStage):
-    """Writes each batch's step values, and merges the epoch values before the epoch-end hooks read them."""
+    """Writes all batches' step values, and merges the epoch values before the epoch-end hooks read them."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, training: FixingTraining) -> None:
         self._exchange, self._writer, _, self._control = outputs
@@ -56,6 +57,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         self.repeats = Repeats()  # this rank's until the last dataloader has ended, and then all ranks'
         self._noted_layout: Layout | None = None
         self._tracked = TrackerSteps(())
+        self._waiting = 0  # batches with step values since the last write
 
     def locate(self) -> LoopPosition:
         if not super().locate().fitting:
@@ -112,16 +114,19 @@ class FixingEvaluation(FixingStage, EvaluationStage):
 
     def end_step(self) -> None:
         if (step := self.steps.seal()) is not None and step.batches:
-            self._write_step(step)
+            self.unwritten.add(step, self.publisher.wanted_steps())
+            self._waiting += 1
+            if self._waiting >= _STEPS_IN_A_WRITE or self.options.nonfinite == "raise":
+                self._write_waiting_steps()
         self._writer.save_if_due()
 
-    def _write_step(self, step: Step) -> None:
-        wanted, alone = self.publisher.wanted_steps(), self._exchange.size == 1
-        self.unwritten.add(step, wanted)
-        # Synced values wait for the last batch, because the ranks may have different numbers of them.
-        if self._writer.sinks() and any(not k.shares_steps for values in step.batches for k in values.layout.steps):
-            self.fetch_steps(wanted)
-            points = self.unwritten.take(lambda key: not key.shares_steps)
+    def _write_waiting_steps(self) -> None:
+        """Write this rank's own step values. Synced ones wait for the last batch, as the ranks' counts may differ."""
+        waiting, self._waiting = self._waiting, 0
+        own = (key.on_step and not (key.training or key.shares_steps) for key in self.keys)
+        if waiting and self._writer.sinks() and any(own):
+            self.fetch_steps(self.publisher.wanted_steps())
+            points, alone = self.unwritten.take(lambda key: not key.shares_steps), self._exchange.size == 1
             self._write_steps(self.publisher.merge_steps(points) if alone else points)
             if alone:
                 self.nonfinite.stop_if_asked()
@@ -147,6 +152,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
 
     def end_batches(self) -> None:
         self.leave_batch()
+        self._write_waiting_steps()
         self.publisher.show_last_steps()
         self.end_loader()
 

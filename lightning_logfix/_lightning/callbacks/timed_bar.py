@@ -1,14 +1,17 @@
-"""Fix mode: draws Lightning's own progress bar on a timer, since each draw reads the device."""
+"""Fix mode: draws Lightning's own progress bar on a timer, since a draw is slow, and in training reads the device."""
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patching.apply import is_untouched
 
 SECONDS_BETWEEN_DRAWS = 0.1
+Loop = Literal["train", "val", "test"]  # as the bars name their parts
+Place = Sequence[int]  # a batch's index, and its dataloader's if there are several
+_HOOKS = {"train": "on_train_batch_end", "val": "on_validation_batch_end", "test": "on_test_batch_end"}
 
 
 def stock_bar(view: TrainerView) -> Any:
@@ -21,7 +24,7 @@ def stock_bar(view: TrainerView) -> Any:
 
 
 class TimedBar:
-    """Says which of the bar's `on_train_batch_end` calls to leave out, and makes up for the last of them."""
+    """Says which of the bar's batch hooks to leave out, and makes up for the last draw that it has left out."""
 
     def __init__(self, view: TrainerView, call_hook: Callable[..., None]) -> None:
         self._view, self._call_hook = view, call_hook
@@ -29,8 +32,6 @@ class TimedBar:
 
     def start_epoch(self) -> None:
         self.bar = bar = stock_bar(self._view)
-        self._owed: int | None = None  # the last batch at which stock would have drawn, if this has not
-        self._due_at = -math.inf
         self._is_tqdm = hasattr(bar, "init_train_tqdm")
         self._batches, self._seconds = 1, SECONDS_BETWEEN_DRAWS
         if bar is not None and bar.refresh_rate > 0:
@@ -38,36 +39,54 @@ class TimedBar:
                 self._batches = bar.refresh_rate
             else:  # from 2.6 on, the Rich bar's rate is in draws a second
                 self._seconds = max(self._seconds, 1 / bar.refresh_rate)
+        self.start_loop()
 
-    def skips(self, batch_idx: int) -> bool:
-        """Tell whether to leave out the bar's `on_train_batch_end` for this batch."""
-        if self.bar is None:
+    def start_loop(self) -> None:
+        self._owed: tuple[Loop, Place] | None = None  # the last batch at which stock would have drawn, if this has not
+        self._due_at = dict.fromkeys(_HOOKS, -math.inf)
+        self._loader: object = None
+
+    def skips_start(self, loader: object) -> bool:
+        """Tell whether to leave out an evaluation batch's start hook, which acts only on a dataloader's first."""
+        is_same, self._loader = loader == self._loader, loader
+        return is_same and self.bar is not None
+
+    def skips_end(self, loop: Loop, place: Place) -> bool:
+        """Tell whether to leave out the bar's hook for the end of this batch."""
+        if self.bar is None or (loop == "val" and self._view.trainer.sanity_checking):
             return False
-        if (batch_idx + 1) % self._batches and batch_idx + 1 != self._total():
+        done = place[0] + 1
+        if done % self._batches and done != self._total(loop):
             return True  # stock would not draw either
-        if (now := time.monotonic()) < self._due_at:
-            self._owed = batch_idx
-            if self._is_tqdm and self.bar.is_enabled:
-                self.bar.train_progress_bar.n = batch_idx + 1
+        if (now := time.monotonic()) < self._due_at[loop]:
+            self._owed = loop, place
+            if loop == "train" and self._is_tqdm and self.bar.is_enabled:
+                self.bar.train_progress_bar.n = done
             return True
-        self._due_at = now + self._seconds
-        self._count_up_to(batch_idx)
+        self._due_at[loop] = now + self._seconds
+        self._count_up_to(loop, place[0])
         return False
 
     def catch_up(self) -> None:
-        """Make up for the last skipped draw, as training pauses or ends."""
-        if (batch_idx := self._owed) is not None:
-            self._count_up_to(batch_idx)
-            self._call_hook(self.bar, "on_train_batch_end", None, None, batch_idx)
+        """Make up for the last skipped draw, as training pauses or a dataloader ends."""
+        if self._owed is not None:
+            loop, place = self._owed
+            self._count_up_to(loop, place[0])
+            self._call_hook(self.bar, _HOOKS[loop], None, None, *place)
 
-    def _total(self) -> object:
+    def _total(self, loop: Loop) -> object:
         """Return the bar's own total, which `max_steps` may shorten, and which it may lack after a resume."""
-        bar = self.bar
-        is_shown = self._is_tqdm or (bar.progress is not None and bar.train_progress_bar_id is not None)
-        return bar.train_progress_bar.total if is_shown else None
+        if self._is_tqdm:
+            return getattr(self.bar, f"{loop}_progress_bar").total
+        task = self._task(loop)
+        return None if task is None else self.bar.progress.tasks[task].total
 
-    def _count_up_to(self, batch_idx: int) -> None:
+    def _task(self, loop: Loop) -> int | None:
+        return None if self.bar.progress is None else getattr(self.bar, f"{loop}_progress_bar_id")
+
+    def _count_up_to(self, loop: Loop, batch_idx: int) -> None:
         """Move the Rich bar's count past the skipped draws. Before 2.6, a draw only adds the batches of one refresh."""
-        bar, owed, self._owed = self.bar, self._owed, None
-        if owed is not None and not self._is_tqdm and hasattr(bar, "_should_update") and bar.progress is not None:
-            bar.progress.update(bar.train_progress_bar_id, completed=batch_idx - batch_idx % self._batches)
+        owed, self._owed = self._owed, None
+        is_behind = owed is not None and not self._is_tqdm and hasattr(self.bar, "_should_update")
+        if is_behind and (task := self._task(loop)) is not None:
+            self.bar.progress.update(task, completed=batch_idx - batch_idx % self._batches)

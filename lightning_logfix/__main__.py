@@ -30,7 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     explain.set_defaults(action=_explain)
     own, script = _split(list(sys.argv[1:] if argv is None else argv))
     arguments = parser.parse_args(own, argparse.Namespace(script=script))
-    return arguments.action(arguments, commands.choices[arguments.command])
+    try:
+        return arguments.action(arguments, commands.choices[arguments.command])
+    except KeyboardInterrupt:
+        return 130
 
 
 def _add_script_commands(commands: Any) -> None:
@@ -80,7 +83,9 @@ def _request(arguments: argparse.Namespace, parser: argparse.ArgumentParser, **g
         parser.error("name the script, as in `train.py` or `-m package.module`")
     if not (is_module or os.path.exists(words[0])):
         parser.error(f"there is no script {words[0]!r}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an edit on trial is taken back
+    for name in ("SIGTERM", "SIGHUP"):  # as Ctrl-C does, they take an edit on trial back
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     return Request(arguments.command, words[0], words[1:], is_module, **given)
 
 

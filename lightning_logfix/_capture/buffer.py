@@ -30,7 +30,7 @@ class CallBuffer:
         self._staging = device.zeros(2, 0)  # values, and tensor batch sizes
         self._packed = 0
         self._layouts: dict[tuple[CallSignature, ...], Layout] = {}
-        self._spans: dict[tuple[int, int], Tensor] = {}
+        self._spans: dict[tuple[int, int, int], Tensor] = {}
 
     def reserve(self, count: int) -> int:
         """Make room for `count` more calls, and return the first free slot."""
@@ -78,7 +78,7 @@ class CallBuffer:
                 self._layouts.clear()
             layout = self._layouts[signatures] = Layout(signatures)
         if "tensor" in layout.sizings:
-            row: Tensor | None = torch.cat(self._staging[:, start:end].unbind())
+            row: Tensor | None = torch.cat((self._span(start, end), self._span(start, end, row=1)))
         else:
             row = self._span(start, end).clone() if layout.has_row else None
         numbers = self.numbers[start:end] if layout.has_numbers else ()
@@ -91,10 +91,10 @@ class CallBuffer:
         if self._packed == len(self.calls):
             self._packed, self.calls = 0, []
 
-    def _span(self, start: int, end: int) -> Tensor:
-        if (span := self._spans.get((start, end))) is None:
+    def _span(self, start: int, end: int, row: int = 0) -> Tensor:
+        if (span := self._spans.get((row, start, end))) is None:
             if len(self._spans) > MAX_CACHED:
                 self._spans.clear()
             with torch.inference_mode(False):
-                span = self._spans[start, end] = self._staging[0, start:end]
+                span = self._spans[row, start, end] = self._staging[row, start:end]
         return span

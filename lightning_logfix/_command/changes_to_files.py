@@ -2,13 +2,12 @@
 
 import ast
 from collections.abc import Sequence
-from contextlib import suppress
 
 from lightning_logfix._command.messages import Result
 from lightning_logfix._command.user_files import CannotEdit, UserFile
 from lightning_logfix._model.edits import AddImport, AddMethod, Edit, FileEdit, OverrideKey, SetArgument, adds_logfix
 from lightning_logfix._model.findings import Finding
-from lightning_logfix._source.calls import Call, end_of, is_installed, start_of
+from lightning_logfix._source.calls import Call, end_of, is_installed, read, start_of
 from lightning_logfix._source.editing import overrides
 
 _IMPORT = "from lightning_logfix import LogFix"
@@ -37,7 +36,7 @@ class Editor:
         edits = [edit for finding in findings for edit in self._checked(finding)]
         in_files = [edit for edit in edits if isinstance(edit, FileEdit)]
         if len(in_files) < len(edits):
-            in_files += self._add_logfix(overrides(edits), {self._file(edit.file).source.path for edit in in_files})
+            in_files += self._add_logfix(overrides(edits))
         return {self._file(path): self._file(path).with_edits(in_files) for path in {edit.file for edit in in_files}}
 
     def _checked(self, finding: Finding) -> Sequence[Edit]:
@@ -55,17 +54,14 @@ class Editor:
             self.files[path] = UserFile(path, self._result.digests)
         return self.files[path]
 
-    def _add_logfix(self, keys: dict[str, dict[str, object]], edited: set[str]) -> list[FileEdit]:
-        """Give the callback to the script's Trainers, or to the module, which other scripts may use too."""
+    def _add_logfix(self, keys: dict[str, dict[str, object]]) -> list[FileEdit]:
+        """Give the callback to the module, so that each Trainer that runs it has it, or else to the one Trainer."""
         if self._result.has_logfix or self._result.mode == "fix":
             raise CannotEdit("it changes the options of your LogFix. Set them there")
-        code, places = f"LogFix(keys={keys!r})" if keys else "LogFix()", self._result.places
-        is_one_file = places.trainer is not None and edited <= {places.trainer.file}
-        for way in (self._to_trainers, self._to_module)[:: 1 if is_one_file else -1]:
-            with suppress(CannotEdit):
-                if edits := way(code):
-                    return [*edits, AddImport(edits[0].file, _IMPORT)]
-        raise CannotEdit("it needs `LogFix()`, and no place for that was found. Add it to the Trainer's callbacks")
+        code = f"LogFix(keys={keys!r})" if keys else "LogFix()"
+        if edits := self._to_module(code) or self._to_trainer(code):
+            return [*edits, AddImport(edits[0].file, _IMPORT)]
+        raise CannotEdit("it needs `LogFix()`, and there is no sure place for that. Add it to each Trainer's callbacks")
 
     def _to_module(self, code: str) -> list[FileEdit]:
         if self._result.places.module is None:
@@ -75,27 +71,22 @@ class Editor:
         method = f"def configure_callbacks(self):\n\treturn [{code}]"
         return [AddMethod(path, node.lineno, method) for node in found if node.body[0].lineno > node.lineno]
 
-    def _to_trainers(self, code: str) -> list[FileEdit]:
-        """Edit the call that has made the Trainer, and the file's other calls of that class."""
+    def _to_trainer(self, code: str) -> list[FileEdit]:
+        """Edit the call that has made the Trainer, unless the user's code makes another one, which has not run."""
         line, given = self._result.places.trainer, self._result.places.callbacks
         if line is None:
             return []
-        source = self._file(line.file).source
-        seen = next(filter(_makes_a_trainer, source.calls_at(line.line)), None)
+        seen = next(filter(_makes_a_trainer, self._file(line.file).source.calls_at(line.line)), None)
         if seen is None or ("callbacks" not in seen.arguments and given != "none"):
             return []  # they come from a configuration
-        others = [call for call in source.calls.values() if _callee(call).endswith("Trainer") and call is not seen]
-        if any(keyword.arg is None for call in others for keyword in call.node.keywords):
+        calls = (call for file in filter(None, map(read, self._result.digests)) for call in file.calls.values())
+        if sum(_callee(call) in ("Trainer", _callee(seen)) for call in filter(_makes_a_trainer, calls)) > 1:
             return []
-        lists = {
-            seen: _with_callback(seen, given, code),
-            **{call: _with_callback(call, "none", code) for call in others},
-        }
-        return [SetArgument(line.file, call.position, "callbacks", new) for call, new in lists.items()]
+        return [SetArgument(line.file, seen.position, "callbacks", _with_callback(seen, given, code))]
 
 
 def _callee(call: Call) -> str:
-    return ast.unparse(call.node.func)
+    return ast.unparse(call.node.func).rpartition(".")[2]
 
 
 def _makes_a_trainer(call: Call) -> bool:

@@ -148,9 +148,12 @@ class RowWriter:
         """Make the next `save_if_due` flush the loggers."""
         self._save_at = -math.inf
 
+    def save_is_due(self) -> bool:
+        return time.monotonic() >= self._save_at
+
     def save_if_due(self) -> None:
         # CSVLogger saves when `step + 1` is a multiple of its interval, which another x than the step may never be.
-        if self._unsaved and time.monotonic() >= self._save_at:
+        if self._unsaved and self.save_is_due():
             self.save()
 
     def drain(self) -> None:

@@ -85,6 +85,22 @@ class TQDMBar(ResumingBar, _TQDMBase):
         if done == bar.total or (done % self.refresh_rate == 0 and self._throttle.passes()):
             bar.set_postfix(self.get_metrics(trainer, pl_module))
 
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._advance(self.val_progress_bar, batch_idx + 1)
+
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._advance(self.test_progress_bar, batch_idx + 1)
+
+    def _advance(self, bar: Any, done: int) -> None:
+        if self.is_enabled:
+            bar.n = done
+            if done == bar.total or (done % self.refresh_rate == 0 and self._throttle.passes()):
+                bar.refresh()
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         if self._keeps_epochs:

@@ -4,13 +4,18 @@ import contextlib
 import functools
 import re
 import time
+from importlib import import_module
+from unittest import mock
 
 import pytest
-from support import RELEASE, callback, fit, logs
+from rich.progress import Progress
+from support import NAMESPACE, RELEASE, callback, fit, logs
+from tqdm import tqdm as Tqdm
 
 from lightning_logfix._regression.cases.one_process import HostReads
 from lightning_logfix._regression.lab import data
 
+OURS = import_module("lightning_logfix" + ".pytorch_lightning" * (NAMESPACE == "pytorch_lightning"))
 KINDS = pytest.mark.parametrize("kind", ["TQDMProgressBar", "RichProgressBar"])
 
 
@@ -148,3 +153,27 @@ def test_its_last_count_is_stocks_when_a_step_takes_two_batches(lab, clock, caps
         return re.findall(r"Epoch 0.*? (\d+/\d+)", capsys.readouterr().out)[-1]
 
     assert count(True) == count(False)
+
+
+@pytest.mark.parametrize("kind", ["TQDMProgressBar", "RichProgressBar", "LogFixProgressBar"])
+@pytest.mark.parametrize("stage", ["validate", "test"])
+def test_an_evaluation_draws_on_the_timer_and_ends_at_each_total(lab, clock, kind, stage):
+    bar = make(lab, kind, getattr(OURS, kind, None))
+    name, counts = {"validate": "val", "test": "test"}[stage], []
+
+    def count():
+        if kind != "RichProgressBar":
+            return getattr(bar, f"{name}_progress_bar").n
+        return bar.progress.tasks[getattr(bar, f"{name}_progress_bar_id")].completed
+
+    def step(self, batch, i, dataloader_idx):
+        clock[0] += 0.021
+        draws.append(0)
+
+    draws, hooks = [], {"validation_step": step, "test_step": step}
+    hooks |= dict.fromkeys(("on_validation_epoch_end", "on_test_epoch_end"), lambda self: counts.append(count()))
+    owner, method = (Progress, "update") if kind == "RichProgressBar" else (Tqdm, "display")
+    stock = getattr(owner, method)
+    with mock.patch.object(owner, method, lambda *args, **given: (draws.append(1), stock(*args, **given))[1]):
+        getattr(lab.trainer(bar), stage)(lab.module(**hooks), [data(52), data(53)], verbose=False)
+    assert counts == [53] and 105 / 6 < sum(draws) < 105 * 0.6

@@ -1,6 +1,7 @@
 """`verify --fix` and `--diff`: the repaired script logs the right values, and nothing else changes."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -96,3 +97,38 @@ def test_file_that_changes_meanwhile_is_not_edited(tmp_path):
 def test_right_script_is_left_as_it_is(tmp_path):
     status, report = verify(tmp_path, source := script(MEAN), "--fix")
     assert (status, report["fixed"], (tmp_path / "train.py").read_text()) == (0, [], source)
+
+
+def test_another_trainer_of_the_script_runs_the_repaired_module(tmp_path):
+    other = f"import {NAMESPACE} as L\n\ndef evaluate(*given):\n    return L.Trainer().validate(*given, verbose=False)"
+    (tmp_path / "other.py").write_text(other)
+    source = script(RMSE, f"{FIT}\nprint(other.evaluate(Model(), data)[0]['error'])", "import other")
+    assert verify(tmp_path, source, "--fix")[0] == 0
+    assert last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)
+
+
+@pytest.mark.parametrize(("later", "status"), [("", 0), ("L.Trainer().validate(Model(), data)", 1)])
+def test_module_with_callbacks_of_its_own_is_repaired_through_its_only_trainer(tmp_path, later, status):
+    methods = "def configure_callbacks(self):\n    return L.callbacks.EarlyStopping('error')\n"
+    top = "class ModelTrainer: ...\nModelTrainer()"
+    main = PRINT.replace("max_epochs=1", "max_epochs=1, callbacks=L.callbacks.Timer()")
+    assert verify(tmp_path, source := script(RMSE, f"{main}\n{later}", top, methods), "--fix")[0] == status
+    assert (
+        (tmp_path / "train.py").read_text() == source if status else last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)
+    )
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")
+def test_closed_terminal_takes_the_edit_on_trial_back(tmp_path):
+    top = """
+    import os, signal, time
+    if "reduce" + "_fx" in open(__file__).read():
+        open("scratch", "w").close()
+        os.kill(os.getppid(), signal.SIGHUP)
+        time.sleep(60)
+    """
+    (tmp_path / "train.py").write_text(script(RMSE, top=top))
+    before, handler = files(tmp_path), signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `nohup` would pass its own on
+    done = logfix(tmp_path, "verify", "--fix", "train.py")
+    signal.signal(signal.SIGHUP, handler)
+    assert (done.returncode, files(tmp_path)) == (130, before)

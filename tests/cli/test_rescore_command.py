@@ -49,7 +49,8 @@ def test_stored_score_stands_beside_the_true_one_and_another_file_is_best(traine
     assert list(map(float, rows[FIRST])) == pytest.approx([3.5, (4 * 49 / 10) ** 0.5], rel=1e-4)
     assert list(map(float, rows[SECOND])) == [4, 4]
     assert f"{SECOND} is now the best, and not {FIRST}" in done.stdout
-    assert "cut.ckpt was skipped" in done.stdout and f"[2/3] {FIRST}" in done.stderr
+    assert "sets no seed" in done.stdout
+    assert "cut.ckpt was skipped, as it cannot be loaded" in done.stdout and f"[2/3] {FIRST}" in done.stderr
 
 
 def test_json_of_the_test_stage(trained):

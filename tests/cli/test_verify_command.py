@@ -174,3 +174,30 @@ def test_bad_command_line_is_status_2(capsys, words, message):
     with pytest.raises(SystemExit, match="2"):
         main(words)
     assert message in capsys.readouterr().err
+
+
+def test_tuner_runs_first_and_a_short_schedule_is_not_overrun(tmp_path):
+    main = f"""
+    class Scheduled(Model):
+        lr, batch_size = 0.1, 4
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=len(data))
+            return [optimizer], [{{"scheduler": scheduler, "interval": "step"}}]
+
+    model, trainer = Scheduled(), L.Trainer(max_epochs=1)
+    from {NAMESPACE}.tuner import Tuner
+    Tuner(trainer).lr_find(model, data, num_training=3, update_attr=False)
+    assert Tuner(trainer).scale_batch_size(model) == 4
+    trainer.fit(model, data, data)
+    """
+    status, report = verify(tmp_path, script(main=main, samples=28))
+    assert (status, report["verdicts"]) == (0, {"mean": "stable"})
+
+
+def test_stage_without_data_is_named(tmp_path):
+    methods = "def test_step(self, batch, batch_idx):\n    self.log('test_mean', batch.mean())\n"
+    status, report = verify(tmp_path, script(RMSE, "L.Trainer().test(Model(), data)", methods=methods))
+    assert (status, report["verdicts"]) == (0, {"test_mean": "stable"})
+    assert "The validate stage was not checked" in report["notes"][0]

@@ -14,6 +14,7 @@ LIST = PACKAGE / "_lightning" / "compat" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
 PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group", "_fields", "_get_default_store"}
+OF_THE_CALLBACK = {"_options"}  # the command's subclasses take them from the script's LogFix
 OPTIONAL = {"_define_metric", "_init_pid", "_telemetry_obj"}  # W&B's, used only where they exist
 OPTIONAL |= {
     "_enable_compute_groups",
@@ -36,7 +37,7 @@ def test_the_list_has_every_name_that_the_source_uses():
     strings = [n.value for n in ast.walk(ast.parse(LIST.read_text())) if isinstance(n, ast.Constant)]
     listed = {part for text in strings if isinstance(text, str) for part in text.split(".")}
     assert {"_batches_that_stepped", "_update_count"} <= foreign and "_state" in own
-    assert foreign - listed - PYTHON_AND_TORCH - OPTIONAL == set()
+    assert foreign - listed - PYTHON_AND_TORCH - OPTIONAL - OF_THE_CALLBACK == set()
 
 
 def test_a_checkpoint_callback_without_a_private_name_is_refused_at_setup(lab):

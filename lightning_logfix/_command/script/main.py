@@ -18,7 +18,7 @@ from lightning_logfix._command.launch import end_with_children
 from lightning_logfix._command.messages import REQUEST, RESULT, Request, Result
 from lightning_logfix._command.script import no_trace, takeover
 from lightning_logfix._command.script.measuring import measure
-from lightning_logfix._command.script.rescoring import keep_last_batches, rescore
+from lightning_logfix._command.script.rescoring import SEED, keep_last_batches, rescore
 from lightning_logfix._model.randomness import seed_all
 from lightning_logfix._verify.trials.largest_batch import describe
 
@@ -44,7 +44,7 @@ def main() -> None:
         keep_last_batches()
     no_trace.install(folder, request.weights, result.digests, [] if request.is_module else [request.script])
     takeover.install(folder, request.ranks > 1, take_over)
-    seed_all(0, torch.device("cpu"))  # a script that sets no seed still gives the same data in each run
+    seed_all(SEED, torch.device("cpu"))  # a script that sets no seed still gives the same data in each run
     finish(_run(request))
 
 

@@ -43,9 +43,7 @@ def measure(job: Job, request: Request, settings: dict[str, Any], result: Result
     logfix = _MeasuringLogFix(job, request, settings, result)
     job.trainer.callbacks += [logfix, logfix.clock]
     _shorten(job.trainer)
-    if "validate" in job.loaders and not job.can_run("test") and job.datamodule is None:
-        job.loaders["test"] = job.loaders["validate"]
-        job.notes += ["The test keys were measured on the validation data."] * job.can_run("test")
+    _note_missing_data(job)
     has_validated = False
     for stage in filter(job.can_run, ("train", "validate", "test")):
         if stage == "validate" and has_validated:
@@ -62,6 +60,19 @@ def measure(job: Job, request: Request, settings: dict[str, Any], result: Result
     if not (any(finding.certain for finding in result.findings) or any(key.is_checked for key in result.keys.values())):
         reasons = dict.fromkeys(key.reason for key in result.keys.values())
         result.error = "; ".join(reasons) or "the script logs no epoch value in any stage that could be reached"
+
+
+def _note_missing_data(job: Job) -> None:
+    """Say which stages have a step, and no data in the script's first call. A test can borrow the validation's."""
+    validation = job.loaders.get("validate")
+    if job.has_step("test") and not job.can_run("test") and validation is not None and job.datamodule is None:
+        loaders = job.lightning.module("utilities.combined_loader").CombinedLoader(validation).flattened
+        if not any(getattr(loader, "drop_last", False) for loader in loaders):  # or the test would get the blame
+            job.loaders["test"] = validation
+            job.notes.append("The test keys were measured on the validation data.")
+    for stage in ("validate", "test"):
+        if job.has_step(stage) and not job.can_run(stage):
+            job.notes.append(f"The {stage} stage was not checked, as the script's `{job.stage}` has no data for it.")
 
 
 def _run_briefly(job: Job, stage: str, limits: dict[str, float]) -> None:
@@ -109,7 +120,8 @@ def _shorten(trainer: Any) -> None:
 class _Clock(Callback):
     """Times each stage's batches, and ends the fit after a few epochs."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._epochs, self._accumulation = trainer.max_epochs, trainer.accumulate_grad_batches  # the script's own
         self.fastest: dict[str, float] = {}
         self._started = self._batch_started = 0.0
 
@@ -129,7 +141,17 @@ class _Clock(Callback):
 
     def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
         epochs, is_slow = trainer.current_epoch + 1, time.monotonic() - self._started > _SECONDS / 2
-        trainer.should_stop |= epochs >= _EPOCHS - is_slow
+        trainer.should_stop |= epochs >= _EPOCHS - is_slow or self._outruns_the_schedule(trainer, epochs)
+
+    def _outruns_the_schedule(self, trainer: Any, epochs: int) -> bool:
+        """Tell whether one more epoch would take more steps than the script's fit, as `OneCycleLR` refuses."""
+        if not trainer.lr_scheduler_configs or not 0 < (self._epochs or 0) <= epochs:
+            return False
+        try:
+            steps = self._epochs * (len(trainer.fit_loop._combined_loader) // self._accumulation)
+        except (TypeError, NotImplementedError):  # it has no length
+            return False
+        return trainer.global_step * (epochs + 1) > steps * epochs
 
 
 class _MeasuringLogFix(LogFix):
@@ -140,7 +162,7 @@ class _MeasuringLogFix(LogFix):
         own = self._options if job.logfix is None else job.logfix._options
         ignore = (*own.ignore, *self._options.ignore)
         self._options = dataclasses.replace(own, ignore=ignore, strict=False, verify=True, writes="inline")
-        self._job, self._request, self._result, self.clock = job, request, result, _Clock()
+        self._job, self._request, self._result, self.clock = job, request, result, _Clock(job.trainer)
         self.limits = {stage: getattr(job.trainer, name) for stage, name in _LIMITS.items()}
         self._trained = request.checkpoint or (job.checkpoint if os.path.isfile(str(job.checkpoint)) else None)
         result.mode = own.mode

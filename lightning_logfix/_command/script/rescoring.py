@@ -21,6 +21,9 @@ from lightning_logfix._patching.apply import replace, wrap
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._verify.trials.largest_batch import describe
 
+SEED = 48_271  # for a script that sets none
+_NO_SEED = "The script sets no seed. If it splits its data at random, the stored scores are of other samples."
+
 
 def keep_last_batches() -> None:
     """Turn `drop_last` off in all dataloaders that the script makes, so that each sample counts."""
@@ -39,7 +42,10 @@ def rescore(job: Job, request: Request, settings: dict[str, Any], result: Result
     quieten()
     stage, trainer, stock = request.stage, job.trainer, job.lightning.root
     if not job.can_run(stage):
-        result.error = f"the script's first call, `{job.stage}`, leads to no step or no data for the {stage} stage"
+        result.error = (
+            f"the script's first call, `{job.stage}`, has no step or no data for the {stage} stage. Give the module or"
+            f" the datamodule that stage's dataloader hook, or run a script whose first call is `{stage}`"
+        )
         return
     result.notes = job.notes
     monitors = stock.callbacks.Checkpoint, stock.callbacks.EarlyStopping
@@ -60,8 +66,10 @@ def rescore(job: Job, request: Request, settings: dict[str, Any], result: Result
             result.scored.append(Scored(path, scores, *_stored_score(logfix.saved, path)))
             result.notes += [note for note in map(brief, logfix.findings) if note not in result.notes]
         except Exception as error:
-            result.notes.append(f"{path} was skipped: {describe(error)}")
+            why = "its evaluation fails" if logfix.has_started else "it cannot be loaded"
+            result.notes.append(f"{path} was skipped, as {why}: {describe(error)}")
         before.restore()
+    result.notes += [_NO_SEED] * (torch.initial_seed() == SEED)
     result.error = None if result.scored else "no checkpoint could be scored"
 
 
@@ -91,10 +99,17 @@ class _ScoringLogFix(LogFix):
         options = (own or self)._options
         self._options = dataclasses.replace(options, mode="fix", drop_padding=True, strict=False, verify=False)
         self.saved: Mapping[Any, Any] = {}
+        self.has_started = False
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._runs[-1].is_quiet = True
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.has_started = True
+
+    def on_test_start(self, *_: Any) -> None:
+        self.has_started = True
 
     def on_load_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
         self.saved = checkpoint.get("callbacks") or {}

@@ -28,6 +28,7 @@ from lightning_logfix._verify.trials.largest_batch import describe
 
 _LEFT_OUT = ("ProgressBar", "ModelSummary", "Timer", "LearningRateFinder", "BatchSizeFinder", "SaveConfigCallback")
 _LAST_HOOKS = ("on_train_end", "on_fit_end", "on_test_end", "teardown", "on_exception")  # they save and upload
+_PREFIXES = {"train": ("training", "train"), "validate": ("validation", "val"), "test": ("test", "test")}
 _FACTS = "_logfix_facts"
 
 
@@ -48,15 +49,17 @@ class Job:
     notes: list[str] = field(default_factory=list)
     logfix: LogFix | None = None  # the script's own, which is taken out of the Trainer
 
+    def has_step(self, stage: str) -> bool:
+        return self._is_overridden(f"{_PREFIXES[stage][0]}_step", self.module)
+
     def can_run(self, stage: str) -> bool:
         """Tell whether the module has the stage's step, and there is data for it."""
-        step, hook = {"train": ("training", "train"), "validate": ("validation", "val"), "test": ("test", "test")}[
-            stage
-        ]
-        overrides = self.lightning.module("utilities.model_helpers").is_overridden
-        owners = (owner for owner in (self.datamodule, self.module) if owner is not None)
-        has_data = stage in self.loaders or any(overrides(f"{hook}_dataloader", owner) for owner in owners)
-        return has_data and overrides(f"{step}_step", self.module)
+        hook, owners = f"{_PREFIXES[stage][1]}_dataloader", (self.datamodule, self.module)
+        has_data = stage in self.loaders or any(self._is_overridden(hook, o) for o in owners if o is not None)
+        return has_data and self.has_step(stage)
+
+    def _is_overridden(self, hook: str, owner: object) -> bool:
+        return self.lightning.module("utilities.model_helpers").is_overridden(hook, owner)
 
     def snapshot(self) -> Snapshot:
         """Save the state of the module and the callbacks."""
@@ -94,7 +97,9 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
         stock(trainer, **arguments)
         vars(trainer)[_FACTS] = notes, places, _is_distributed(given)
 
-    def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> NoReturn:
+    def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if any(module_of(frame).startswith(f"{lightning.name}.tuner.") for frame in current_frames()):
+            return stock(*args, **kwargs)  # `lr_find` is a part of the script's set-up
         undo.close()
         take_over(_job(lightning, folder, stock.__name__, inspect.signature(stock).bind(*args, **kwargs).arguments))
 
@@ -102,6 +107,16 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
         patch(lightning, "__init__", init)
         for name in ("fit", "validate", "test"):
             patch(lightning, name, call)
+        replace(Patch.COMMAND, lightning.module("tuner.tuning").Tuner, "scale_batch_size", _own_batch_size, undo)
+
+
+def _own_batch_size(
+    tuner: object, model: object, *args: object, batch_arg_name: str = "batch_size", **given: object
+) -> object:
+    """Stand in for `Tuner.scale_batch_size`, which would fill this machine's memory. The size stays as it is."""
+    owners = [model, *args, *given.values()]
+    sizes = (getattr(o, batch_arg_name, None) or getattr(o, "hparams", {}).get(batch_arg_name) for o in owners)
+    return next(filter(None, sizes), None)
 
 
 def _for_this_machine(given: dict[str, Any], on_cpu: bool) -> tuple[dict[str, Any], list[str]]:

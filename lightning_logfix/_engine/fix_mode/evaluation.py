@@ -24,7 +24,7 @@ from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 
-_STEPS_IN_A_WRITE = 32  # each is still a point, but they share one read of the device
+_STEPS_IN_A_WRITE = 32  # or those of a second. Each is still a point, but they share one read of the device.
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         if (step := self.steps.seal()) is not None and step.batches:
             self.unwritten.add(step, self.publisher.wanted_steps())
             self._waiting += 1
-            if self._waiting >= _STEPS_IN_A_WRITE or self.options.nonfinite == "raise":
+            if self._waiting >= _STEPS_IN_A_WRITE or self._writer.save_is_due() or self.options.nonfinite == "raise":
                 self._write_waiting_steps()
         self._writer.save_if_due()
 

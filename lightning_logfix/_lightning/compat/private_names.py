@@ -15,7 +15,8 @@ from lightning_logfix._lightning.patching.logger_connector import REPLACED
 _EPOCH_LOOP = "fit_loop.epoch_loop"
 _EVALUATION_LOOPS = (f"{_EPOCH_LOOP}.val_loop", "validate_loop", "test_loop")
 _IN_TRAINER = {
-    "": ("_evaluation_loop", "_results", "_run", "_callback_connector._attach_model_logging_functions"),
+    "": ("_evaluation_loop", "_results", "_run"),
+    "_callback_connector": ("_attach_model_logging_functions", "_attach_model_callbacks"),
     "fit_loop": ("_can_stop_early", "_combined_loader", "_data_fetcher"),
     _EPOCH_LOOP: (
         "_batches_that_stepped",

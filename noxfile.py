@@ -110,12 +110,12 @@ def engines(session):
 
 @nox.session
 def table(session):
-    """Record stock's answers on each release, and write docs/versions.md from them."""
+    """Record stock's answers on each release, and write docs/reference/versions.md from them."""
     from lightning_logfix._regression.versions import page, record
 
     recorded = record({release: check(session, release, "pytorch_lightning") for release in RELEASES})
     RECORD.write_text(json.dumps(recorded, indent=1) + "\n")
-    (ROOT / "docs" / "versions.md").write_text(page(recorded))
+    (ROOT / "docs/reference/versions.md").write_text(page(recorded))
 
 
 def create(session, folder, version, torch):

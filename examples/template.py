@@ -114,14 +114,15 @@ def compare(ranks):
         print(f"\n{f'ranks: {ranks}':14}{'stock':>10}{'LogFix':>10}{'sklearn':>10}")
         for key, value in independent.items():
             print(f"{key:14}{stock[key]:10.5f}{fixed[key]:10.5f}{value:10.5f}")
-        print()
+        print(flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3])
-    first, *others = parser.parse_args().ranks
-    if not others:
-        compare(first)
-    for ranks in [first, *others] if others else ():  # DDP starts its processes only once in a script
-        subprocess.run([sys.executable, __file__, "--ranks", str(ranks)], check=True)
+    counts = parser.parse_args().ranks
+    for ranks in counts:
+        if ranks == 1 or len(counts) == 1:
+            compare(ranks)
+        else:  # DDP starts its processes only once in a script
+            subprocess.run([sys.executable, __file__, "--ranks", str(ranks)], check=True)

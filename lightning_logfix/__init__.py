@@ -1,4 +1,4 @@
-"""Makes every `self.log` number right: `Trainer(callbacks=[LogFix()])`.
+"""Reduces `self.log` values rightly, and reports logging mistakes: `Trainer(callbacks=[LogFix()])`.
 
 A value travels `_lightning` -> `_capture` -> `_reduce` -> `_sync` -> `_output`, driven by `_engine`.
 """

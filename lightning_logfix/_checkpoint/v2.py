@@ -1,4 +1,4 @@
-"""Encodes and decodes the stored state since version 2, as docs/formats.md describes it.
+"""Encodes and decodes the stored state since version 2, as docs/reference/formats.md describes it.
 
 The fields that version 3 added have defaults.
 """

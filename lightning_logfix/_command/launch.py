@@ -12,10 +12,12 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from lightning_logfix._command.messages import CREATED, REQUEST, RESULT, Request, Result
+from lightning_logfix._factory import IN_COMMAND
 
 _HOME = str(Path(__file__).parents[2])
 _OF_LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "RANK", "WORLD_SIZE")
 _SETTINGS = {
+    IN_COMMAND: "1",
     "PYTHONDONTWRITEBYTECODE": "1",
     "TORCHDYNAMO_DISABLE": "1",  # compiling would take longer than all the rest
     "WANDB_MODE": "disabled",

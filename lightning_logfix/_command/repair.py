@@ -38,6 +38,8 @@ def repair(first: Result, run_again: Callable[[], Result]) -> Repair:
             groups.setdefault(finding.edits, []).append(finding)
         if not (groups and _Round(editor, done, failed, run_again).keep_what_works(list(groups.values()))):
             break
+    named = {(finding.rule, finding.key) for finding in (*done.fixed, *done.result.findings)}
+    done.fixed += [f for f in first.findings if f.certain and (f.rule, f.key) not in named]  # by another one's fix
     impossible = Editor(done.result).sort(done.result.findings)[1]
     done.left_out = {**{(f.rule, f.key): reason for f, reason in impossible.items()}, **failed}
     return done

@@ -1,4 +1,4 @@
-"""Lists every change that LogFix makes to other libraries' classes and objects. docs/patches.md is made from it."""
+"""Lists every change that LogFix makes to other libraries' classes and objects, also for the docs."""
 
 from enum import Enum
 
@@ -79,7 +79,7 @@ class Patch(Enum):
 
 
 def page() -> str:
-    """Return the text of docs/patches.md."""
+    """Return the text of docs/reference/patches.md."""
     head = [
         "# What LogFix patches",
         "",

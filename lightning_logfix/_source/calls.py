@@ -38,6 +38,11 @@ class SourceFile:
             for line in call.lines:
                 self._by_line.setdefault(line, []).append(call)
 
+    def imports(self, name: str) -> bool:
+        """Tell whether the file imports this name from a module, at its top level."""
+        imports = (node for node in self.tree.body if isinstance(node, ast.ImportFrom))
+        return any(alias.name == name and not alias.asname for node in imports for alias in node.names)
+
     def calls_at(self, line: int) -> list["Call"]:
         """Return the calls that have a part on this line, the outer ones first."""
         return self._by_line.get(line, [])

@@ -80,7 +80,7 @@ def replacements(file: SourceFile, edits: Iterable[Edit]) -> list[Replacement]:
     for edit in own:
         if isinstance(edit, AppendLine) and isinstance(function := file.calls[edit.call].function, ast.FunctionDef):
             found.append(_line_after(file, end_of(function)[0], function.body[0].lineno, edit.code))
-    found += [_line_after(file, _end_of_imports(file), None, code) for code in _imports(own)]
+    found += [_line_after(file, _end_of_imports(file), None, code) for code in _imports(file, own)]
     found += [_new_method(file, edit) for edit in own if isinstance(edit, AddMethod)]  # after a last method's new line
     return sorted(dict.fromkeys(found), key=lambda change: change[:2])
 
@@ -217,11 +217,12 @@ def _line_after(file: SourceFile, line: int, like: int | None, code: str) -> Rep
     return Replacement(end, end, ending + indent + code)
 
 
-def _imports(edits: Iterable[Edit]) -> list[str]:
-    """Return the import statements that these edits add, one for each module."""
+def _imports(file: SourceFile, edits: Iterable[Edit]) -> list[str]:
+    """Return the import statements that these edits add, one for each module, without what the file has."""
     names: dict[str, list[str]] = {}
     for start, _, name in sorted(edit.code.rpartition(" ") for edit in edits if isinstance(edit, AddImport)):
-        names.setdefault(start, []).append(name)
+        if not file.imports(name):
+            names.setdefault(start, []).append(name)
     return [f"{start} {', '.join(own)}" for start, own in names.items()]
 
 

@@ -11,12 +11,6 @@ _CONVERSIONS = {"item", "detach", "cpu", "float", "double", "clone", "to", "tens
 _MAX_STEPS = 8
 
 
-def has_import(call: Call) -> bool:
-    """Tell whether the call's file imports `over_epoch` already."""
-    imports = (node for node in call.file.tree.body if isinstance(node, ast.ImportFrom))
-    return any(alias.name == "over_epoch" and not alias.asname for node in imports for alias in node.names)
-
-
 def over_epoch_values(call: Call, entry: int) -> Iterator[str]:
     """Return `over_epoch(f, ...)` as code for each call `f(...)` that the value comes from, the innermost first."""
     around: ast.expr = ast.Name("_")

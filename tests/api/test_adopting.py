@@ -1,15 +1,14 @@
-"""Runs each command of docs/adopting.md, with the package from a built wheel."""
+"""Follows docs/adopting.md on the template example, with the package from a built wheel."""
 
 import os
 import re
-import shlex
+import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import NAMESPACE, RELEASE, ROOT
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,37 +16,8 @@ pytestmark = [
 ]
 
 PAGE = (ROOT / "docs" / "adopting.md").read_text()
-TRAIN = """
-import os, sys
-import lightning as L, lightning_logfix, torch
-from torch.utils.data import DataLoader
-
-assert lightning_logfix.__file__.startswith(os.environ["WHEEL"])
-
-class Model(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-
-    def training_step(self, batch, batch_idx):
-        self.log("grad_norm", float("nan"))
-        return self.weight * 1
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_rmse", batch.square().mean().sqrt())
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1.0)
-
-def test_fit(devices=1):
-    trainer = L.Trainer(accelerator="cpu", devices=devices, max_epochs=2, log_every_n_steps=1)
-    trainer.fit(Model(), DataLoader(torch.zeros(4)), DataLoader(torch.tensor([1.0, 7.0, 1.0, 7.0])))
-
-if __name__ == "__main__":
-    test_fit(*map(int, sys.argv[1:]))
-"""
-ON_TWO_RANKS = "LOGFIX=audit,strict python train.py 2"
-MENDED = "LOGFIX=audit,strict python train.py"
+SECTIONS = ["".join(re.findall(r"```console\n(.*?)```", part, re.DOTALL)).splitlines() for part in PAGE.split("\n## ")]
+(CHECK,), (FIX, TRAIN), GATES, (AUDIT, FIX_MODE) = SECTIONS[1:]
 
 
 @pytest.fixture(scope="module")
@@ -58,40 +28,43 @@ def wheel(tmp_path_factory):
     return folder / "site"
 
 
-def run(command, folder, wheel):
-    folder.mkdir()
-    table = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
-    (folder / "pyproject.toml").write_text(table if "=fix" in command or command == MENDED else table.split("keys")[0])
-    for name in ("train.py", "test_train.py"):
-        (folder / name).write_text(TRAIN)
-    python = shlex.quote(sys.executable)
-    command = command.replace("python ", f"{python} ").replace(" pytest", f" {python} -m pytest")
+@pytest.fixture
+def run(wheel, tmp_path):
+    shutil.copy(ROOT / "examples" / "template.py", tmp_path / "train.py")
+    (tmp_path / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     environment |= {
-        "WHEEL": str(wheel),
-        "PYTHONPATH": str(wheel),
+        "PATH": os.pathsep.join([str(wheel / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(wheel), str(ROOT / "tests" / "startup")]),
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    done = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
-    return done.returncode, done.stdout + done.stderr, folder
+
+    def run(command):
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 200}
+        done = subprocess.run(command, shell=True, **options)
+        return done.returncode, done.stdout + done.stderr
+
+    assert str(wheel) in run("python -c 'import lightning_logfix as p; print(p.__file__)'")[1]
+    return run
 
 
-def curve(folder):
-    events = EventAccumulator(str(folder / "lightning_logs" / "version_0")).Reload().Scalars("val_rmse")
-    return [(event.step, event.value) for event in events]
+def errors(output):
+    """For each row of the example's tables, how far its first run is from scikit-learn."""
+    rows = re.findall(r"^(?:val|test)/\w+ +([\d.]+) +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
+    return [abs(float(logged) - float(right)) for logged, right in rows]
 
 
-def test_every_command_does_what_the_page_says(wheel, tmp_path):
-    commands = [*"".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)).splitlines(), ON_TWO_RANKS, MENDED]
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda pair: run(pair[1], tmp_path / str(pair[0]), wheel), enumerate(commands)))
-    assert [code != 0 for code, *_ in results] == ["strict" in c and c != MENDED for c in commands], results
-    audit, explain, verified, gate, fixed, old_axis, two_ranks, _ = results
-    assert "LogFix (audit mode): 2 keys checked, 0 changes, 0 findings, 1 hint." in audit[1]
-    assert curve(audit[2]) == [(3, 4), (7, 4)]
-    assert "averaged over batches" in explain[1]
-    assert "logged 4, correct 5" in verified[1]
-    assert all("LogFixError" in output and "batch-averaged-metric" in output for _, output, _ in (gate, two_ranks))
-    assert "2 changes, 0 findings" in fixed[1] and "'val_rmse': plotted by epoch" in fixed[1]
-    assert (curve(fixed[2]), curve(old_axis[2])) == ([(0, 5), (1, 5)], [(3, 5), (7, 5)])
+def test_the_steps_end_with_right_numbers_and_gates_that_pass(run):
+    status, output = run(CHECK)
+    assert status == 1 and "4 findings" in output
+    assert run(FIX)[0] == 0
+    status, output = run(TRAIN)
+    assert (status, errors(output)) == (0, [pytest.approx(0, abs=2e-5)] * 15)
+    assert [run(gate)[0] for gate in GATES] == [0, 0]
+
+
+def test_the_unedited_script_fails_the_gate_and_is_right_only_in_fix_mode(run):
+    status, output = run(GATES[1].replace("--ranks 1", "--ranks 2"))
+    assert status != 0 and "LogFixError" in output
+    assert max(errors(run(AUDIT)[1])) > 1e-3 > 2e-5 > max(errors(run(FIX_MODE)[1]))

@@ -1,4 +1,4 @@
-"""The examples run, and the README shows what they print."""
+"""The examples run, and the docs show what they print."""
 
 import re
 import subprocess
@@ -44,10 +44,10 @@ def test_digits_agrees_with_scikit_learn(tmp_path):
 
 
 @pytest.mark.slow
-def test_readme_shows_the_real_report(tmp_path):
+def test_the_docs_show_a_real_finding(tmp_path):
     report = run("mistakes.py", tmp_path).strip()
     assert report.count("warning[") == 2
-    assert without_figures(report) in without_figures((ROOT / "README.md").read_text())
+    assert without_figures(report.split("\n\n")[1]) in without_figures((ROOT / "docs/reference/audit.md").read_text())
 
 
 @pytest.mark.slow

@@ -156,9 +156,9 @@ def test_explain_and_the_rules_page_come_from_the_rules(capsys):
         main(["explain", "shared-metrik"])
     assert "Did you mean 'shared-metric'" in capsys.readouterr().err
     main(["explain", "--markdown"])
-    assert capsys.readouterr().out == (ROOT / "docs" / "rules.md").read_text()
+    assert capsys.readouterr().out == (ROOT / "docs/reference/rules.md").read_text()
     main(["explain", "--patches"])
-    assert capsys.readouterr().out == (ROOT / "docs" / "patches.md").read_text()
+    assert capsys.readouterr().out == (ROOT / "docs/reference/patches.md").read_text()
 
 
 @pytest.mark.parametrize("mode", ["fix", "audit"])

@@ -1,6 +1,6 @@
-"""The programs that wrote the files in tests/fixtures/v1 and v2, which are never written again.
+"""The programs that wrote the files in tests/fixtures/v1, v2 and v3, which are never written again.
 
-For a new format version, run `python tests/checkpoint/released.py tests/fixtures/v3` at the commit that releases it.
+For a new format version, run `python tests/checkpoint/released.py tests/fixtures/v4` at the commit that releases it.
 File names after the folder choose among the files.
 """
 

@@ -1,4 +1,4 @@
-"""What a resume does with the saved progress, by the table in docs/resuming.md.
+"""What a resume does with the saved progress, by docs/reference/checkpoints.md.
 
 The table's last two rows leave no progress to plan with, and a changed `reduce_fx` or Metric shows only once the
 run is under way. `test_resume.py` has those.

@@ -20,8 +20,9 @@ from support import csv_rows, fit, logs, needs_torchmetrics_1
 from lightning_logfix import LogFix
 
 V1 = Path(__file__).parent.parent / "fixtures" / "v1"
-V2 = V1.with_name("v2")
-in_each_version = pytest.mark.parametrize("folder", [V1, V2], ids=["v1", "v2"])
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
+in_each_version = pytest.mark.parametrize("folder", [V1, V2, V3], ids=["v1", "v2", "v3"])
+from_version_2 = pytest.mark.parametrize("folder", [V2, V3], ids=["v2", "v3"])
 TRAINING_KEYS = "loss_epoch", "total", "least", "spiky", "mean", "by_hand"
 
 
@@ -95,8 +96,9 @@ def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step, folder):
     assert_whole(name, first_step, *resume(name, folder, lab))
 
 
-def test_a_csv_folder_on_a_token_axis_is_rewound_and_goes_on(lab):
-    shutil.copytree(V2 / "by_tokens", "by_tokens")
+@from_version_2
+def test_a_csv_folder_on_a_token_axis_is_rewound_and_goes_on(lab, folder):
+    shutil.copytree(folder / "by_tokens", "by_tokens")
     logger = released.fit_by_tokens(lab, ckpt_path="by_tokens/10.ckpt")
     totals = [(21 * epoch + (i + 1) * (i + 2) // 2, value(epoch, i)) for epoch in range(EPOCHS) for i in range(BATCHES)]
     assert [(row["step"], row["tokens"], row["loss"]) for row in csv_rows(logger)] == [(n, n, v) for n, v in totals]
@@ -171,13 +173,14 @@ def test_pickles_from_the_first_release_load(lab):
 
 
 @needs_torchmetrics_1
-def test_pickles_from_the_second_release_load_and_resume(lab):
-    stored = pickle.loads((V2 / "objects.pickle").read_bytes())
+@from_version_2
+def test_pickles_from_later_releases_load_and_resume(lab, folder):
+    stored = pickle.loads((folder / "objects.pickle").read_bytes())
     for points in (stored["history"]["total"], stored["callback"].history["total"]):
         assert [point.value for point in points] == [whole("total", 0), 11 + 12 + 13 + 14]
     assert [(finding.rule, finding.key) for finding in stored["findings"]] == [("nonfinite-value", "spiky")]
     assert ("total", "plotted by epoch") in [(change.key, change.reason) for change in stored["changes"]]
-    checkpoint = torch.load(V2 / "mid_epoch.ckpt", weights_only=True)  # from the same batch
+    checkpoint = torch.load(folder / "mid_epoch.ckpt", weights_only=True)  # from the same batch
     checkpoint["callbacks"]["LogFix"] = stored["callback"].state_dict()
     torch.save(checkpoint, "again.ckpt")
     released.fit(lab, "mid_epoch", ckpt_path="again.ckpt")

@@ -201,3 +201,10 @@ def test_stage_without_data_is_named(tmp_path):
     status, report = verify(tmp_path, script(RMSE, "L.Trainer().test(Model(), data)", methods=methods))
     assert (status, report["verdicts"]) == (0, {"test_mean": "stable"})
     assert "The validate stage was not checked" in report["notes"][0]
+
+
+def test_trainer_in_a_process_that_the_script_starts_does_not_run(tmp_path):
+    (tmp_path / "worker.py").write_text(script())
+    status, report = verify(tmp_path, "import subprocess, sys\nsubprocess.run([sys.executable, 'worker.py'])")
+    assert (status, sorted(path.name for path in tmp_path.iterdir())) == (2, ["train.py", "worker.py"])
+    assert "in its own process" in report["error"]

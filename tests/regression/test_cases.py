@@ -65,5 +65,5 @@ def test_hangs_and_crashes_are_results(tmp_path):
 
 def test_table_and_readme_summary_match_the_record():
     recorded = json.loads((ROOT / "tests" / "fixtures" / "stock_faults.json").read_text())
-    assert (ROOT / "docs" / "versions.md").read_text() == versions.page(recorded)
+    assert (ROOT / "docs/reference/versions.md").read_text() == versions.page(recorded)
     assert f"| stock | {' | '.join(map(str, versions.faults(recorded)))} |" in (ROOT / "README.md").read_text()

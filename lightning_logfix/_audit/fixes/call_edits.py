@@ -102,9 +102,7 @@ class CallEdits:
         call = None if key.metric else self.call(key)
         if call is None or (entry := call.entry_of(key.name)) is None:
             return []
-        imports = (
-            () if over_epoch_candidates.has_import(call) else (AddImport(call.file.path, over_epoch_candidates.IMPORT),)
-        )
+        imports = () if call.file.imports("over_epoch") else (AddImport(call.file.path, over_epoch_candidates.IMPORT),)
         levels = self._levels(call, key)
         found = (
             self.edits(key, {"value": code, **levels}) for code in over_epoch_candidates.over_epoch_values(call, entry)

@@ -84,8 +84,17 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
     undo = ExitStack()
 
     def patch(lightning: Namespace, name: str, ours: Callable[..., object]) -> None:
-        stock = getattr(lightning.root.Trainer, name)
-        around = wraps(stock)(lambda *args, **kwargs: ours(lightning, stock, *args, **kwargs))
+        stock, helpers = (
+            getattr(lightning.root.Trainer, name),
+            (f"{lightning.name}.tuner.", "lightning_logfix._verify."),
+        )
+
+        @wraps(stock)
+        def around(*args: object, **kwargs: object) -> object:
+            if any(module_of(frame).startswith(helpers) for frame in current_frames()):
+                return stock(*args, **kwargs)  # `lr_find` and `verify` are parts of the script's set-up
+            return ours(lightning, stock, *args, **kwargs)
+
         replace(Patch.COMMAND, lightning.root.Trainer, name, around, undo)
 
     def init(lightning: Namespace, stock: Callable[..., None], trainer: Any, **given: Any) -> None:
@@ -97,9 +106,7 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
         stock(trainer, **arguments)
         vars(trainer)[_FACTS] = notes, places, _is_distributed(given)
 
-    def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if any(module_of(frame).startswith(f"{lightning.name}.tuner.") for frame in current_frames()):
-            return stock(*args, **kwargs)  # `lr_find` is a part of the script's set-up
+    def call(lightning: Namespace, stock: Callable[..., object], *args: Any, **kwargs: Any) -> NoReturn:
         undo.close()
         take_over(_job(lightning, folder, stock.__name__, inspect.signature(stock).bind(*args, **kwargs).arguments))
 

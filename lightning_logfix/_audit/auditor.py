@@ -33,6 +33,7 @@ class Auditor:
         self.watches_batches = False
         self._watchers: list[Watcher] = []
         self._handlers: dict[type, list[tuple[Watcher, Callable[[Event], Answer]]]] = {}
+        self._of_batches: list[tuple[Watcher, Callable[[Event], Answer]]] = []  # of those that watch batches now
         self.failed: list[str] = []  # the names of those that have raised
         self._told: set[str] = set()
         self._at = LoopPosition()  # of the latest event that has one
@@ -62,12 +63,14 @@ class Auditor:
     def emit(self, event: Event) -> None:
         """Send an event to the watchers that listen for its type."""
         kind, self._at = type(event), getattr(event, "at", self._at)
-        for watcher, handle in self._handlers.get(kind, ()):
-            if kind is not BatchEnded or watcher.watches_batches:
-                answered = self.ask(watcher, partial(handle, event))
-                if answered and kind is Difference and isinstance(watcher, Rule) and watcher.order:  # one is enough
-                    break
-        self.watches_batches = any(watcher.watches_batches for watcher, _ in self._handlers.get(BatchEnded, ()))
+        for watcher, handle in self._of_batches if kind is BatchEnded else self._handlers.get(kind, ()):
+            answered = self.ask(watcher, partial(handle, event))
+            if answered and kind is Difference and isinstance(watcher, Rule) and watcher.order:  # one is enough
+                break
+        # A batch can only end a watch, so its event need not ask all watchers.
+        handlers = self._of_batches if kind is BatchEnded else self._handlers.get(BatchEnded, ())
+        self._of_batches = [handler for handler in handlers if handler[0].watches_batches]
+        self.watches_batches = bool(self._of_batches)
 
     def ask(self, watcher: Watcher, question: Callable[[], Answer]) -> bool:
         """Call a watcher, record its findings and pass on its events. Return True if it yielded any."""
@@ -81,6 +84,7 @@ class Auditor:
                     self.emit(answer)
         except Exception as error:
             self._handlers = {kind: [h for h in found if h[0] is not watcher] for kind, found in self._handlers.items()}
+            watcher.watches_batches = False
             self._note_failure(watcher.name, error)
         return answered
 

@@ -23,9 +23,9 @@ class MetricUsage:
         self._counts, self._counts_at_batch = self._count(), {}
 
     def start_batch(self) -> None:
-        if self._counts_at_batch:
-            self._last_batch = self._in_batch()
-        self._counts_at_batch = self._count()
+        before, self._counts_at_batch = self._counts_at_batch, self._count()
+        if before:
+            self._last_batch = {path: count - before.get(path, 0) for path, count in self._counts_at_batch.items()}
 
     def pause_for_validation(self) -> None:
         self.trained, self._counts = self.all_trained(), {}

@@ -87,10 +87,12 @@ class RowWriter:
 
     def write_evaluation_steps(self, points: Sequence[StepValue], starts: Mapping[int, int]) -> None:
         """Write one row per evaluation batch. `starts` has the x of each dataloader's first batch."""
-        for first, row in self._rows(points):
+        rows = self._rows(points)
+        sinks = self._written_sinks() if rows else ()
+        for first, row in rows:
             for x, tags in self.axes.on_steps(row, starts[first.loader] + first.step, gap=1).items():
-                for sink in self._written_sinks():
-                    sink.write({tag: row[tag] for tag in tags}, x, "evaluation_step")
+                for sink in sinks:
+                    sink.write(row if len(tags) == len(row) else {tag: row[tag] for tag in tags}, x, "evaluation_step")
 
     def write_callback_rows(self, rows: CallbackRows, x: int, gap: int = 0, epoch: int | None = None) -> None:
         """Write the rows that callbacks have sent to the loggers.
@@ -180,7 +182,9 @@ class RowWriter:
         if points and self.sinks():
             for point in points:
                 if (key := self._keys[point.key]).logger:
-                    rows.setdefault((point.loader, point.step), (point, {}))[1][key.step_tag] = plain(point.value)
+                    if (place := (point.loader, point.step)) not in rows:
+                        rows[place] = point, {}
+                    rows[place][1][key.step_tag] = plain(point.value)
         return [rows[place] for place in sorted(rows)]
 
     def _user_x(self, row: Row, fallback: int | None) -> int | None:

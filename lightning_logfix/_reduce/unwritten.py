@@ -61,7 +61,7 @@ class UnwrittenSteps:
             return []
         if self._mode == "latest":
             return [newest([step for step in finished if step.ran], wanted, since)]
-        return [newest([step], wanted) for step in sealed]
+        return [{key: (step, calls) for key, calls in step.samples().items() if wanted(key)} for step in sealed]
 
     def take(self, wanted: Callable[[Key], bool] | None = None) -> list[StepValue]:
         """Remove and return the points of the `wanted` keys, or all points."""
@@ -69,8 +69,9 @@ class UnwrittenSteps:
         if wanted is None:
             self.points = []
             return points
-        self.points = [point for point in points if not wanted(self._lookup(point.key))]
-        return [point for point in points if wanted(self._lookup(point.key))]
+        ids = {key_id for key_id in {point.key for point in points} if wanted(self._lookup(key_id))}
+        self.points = [point for point in points if point.key not in ids]
+        return [point for point in points if point.key in ids]
 
     def drop(self) -> None:
         """Forget all step values, the open step's too."""

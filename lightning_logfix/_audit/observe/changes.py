@@ -63,7 +63,8 @@ class ChangeWatcher(Watcher):
     def on_evaluation_write(self, event: events.EvaluationStepsWritten) -> None:
         for point in sorted(event.values, key=lambda point: point.step):
             place = point.key, point.loader
-            self._note_repeat(point.key, point.step - self._evaluated_at.get(place, point.step))
+            if (gap := point.step - self._evaluated_at.get(place, point.step)) > 1:
+                self._note_repeat(point.key, gap)
             self._evaluated_at[place] = point.step
         if event.batches is not None:
             for (key_id, loader), step in self._evaluated_at.items():

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from lightning_logfix._lightning.trainer.view import TrainerView
@@ -11,7 +12,7 @@ from lightning_logfix._patching.apply import is_untouched
 SECONDS_BETWEEN_DRAWS = 0.1
 Loop = Literal["train", "val", "test"]  # as the bars name their parts
 Place = Sequence[int]  # a batch's index, and its dataloader's if there are several
-_HOOKS = {"train": "on_train_batch_end", "val": "on_validation_batch_end", "test": "on_test_batch_end"}
+_HOOKS: dict[Loop, str] = {"train": "on_train_batch_end", "val": "on_validation_batch_end", "test": "on_test_batch_end"}
 
 
 def stock_bar(view: TrainerView) -> Any:
@@ -28,6 +29,11 @@ class TimedBar:
 
     def __init__(self, view: TrainerView, call_hook: Callable[..., None]) -> None:
         self._view, self._call_hook = view, call_hook
+        # By hook: each gets the hook's arguments, and tells whether to leave the bar out of that call.
+        self.skips: dict[str, Callable[..., bool]] = {
+            hook: partial(self._skips_end, loop) for loop, hook in _HOOKS.items()
+        }
+        self.skips |= dict.fromkeys(("on_validation_batch_start", "on_test_batch_start"), self._skips_start)
         self.start_epoch()
 
     def start_epoch(self) -> None:
@@ -46,12 +52,12 @@ class TimedBar:
         self._due_at = dict.fromkeys(_HOOKS, -math.inf)
         self._loader: object = None
 
-    def skips_start(self, loader: object) -> bool:
+    def _skips_start(self, batch: object, index: int, loader: int = 0) -> bool:
         """Tell whether to leave out an evaluation batch's start hook, which acts only on a dataloader's first."""
         is_same, self._loader = loader == self._loader, loader
         return is_same and self.bar is not None
 
-    def skips_end(self, loop: Loop, place: Place) -> bool:
+    def _skips_end(self, loop: Loop, outputs: object, batch: object, *place: int) -> bool:
         """Tell whether to leave out the bar's hook for the end of this batch."""
         if self.bar is None or (loop == "val" and self._view.trainer.sanity_checking):
             return False

@@ -1,6 +1,7 @@
 """Hands TensorBoard a whole row as one event. `TensorBoardLogger.log_metrics` makes one for each scalar."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
@@ -23,10 +24,15 @@ def write_row(logger: Any, row: Mapping[str, Number], x: int) -> bool:
         or not writer.file_writer
     ):
         return False  # also tensorboardX, and a writer that has been closed
-    from tensorboard.compat.proto.summary_pb2 import Summary
-
-    summary, prefix = Summary(), f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+    summary, prefix = _summary_class()(), f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
     for tag, value in row.items():
         summary.value.add(tag=prefix + tag, simple_value=value)
     writer.file_writer.add_summary(summary, x)
     return True
+
+
+@cache
+def _summary_class() -> Any:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    return Summary

@@ -29,6 +29,7 @@ class PatchedRun(LoopEvents, Protocol):
     capture: Capture
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
     idle: dict[str, dict[int, None]]  # by hook, the ids of the callbacks that are known to do nothing in it
+    idle_now: dict[str, Callable[..., dict[int, None]]]  # by hook: gives `idle`'s entry for a call's arguments
     take_callback_rows: lr_and_device_monitors.Take | None
 
     def around_monitors(self, call: Call) -> None: ...
@@ -73,7 +74,7 @@ def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
         around = run.around.get(hook_name)
         if (idle := run.idle.get(hook_name)) is not None and not kwargs:
             # Calling the empty batch hooks would cost as much as all of LogFix's other work in a step.
-            go = _nothing
+            go, idle = _nothing, run.idle_now[hook_name](*args) if hook_name in run.idle_now else idle
             for callback in trainer.callbacks:
                 if id(callback) not in idle:
                     go = partial(call_with, trainer, idle, stock, trainer, hook_name, *args)

@@ -95,6 +95,7 @@ class Run(ABC):
         self.idle: dict[str, dict[int, None]] = {
             hook: {id(callback): None} for hook in view.empty_batch_hooks(callback)
         }
+        self.idle_now: dict[str, Callable[..., dict[int, None]]] = {}
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self._around_train_start,
             "on_train_epoch_start": self._around_epoch_start,

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import cast
 
 from torch import Tensor
 
@@ -16,14 +15,13 @@ from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Outputs
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.callbacks.delayed_hooks import DelayedHooks
-from lightning_logfix._lightning.callbacks.timed_bar import Loop, Place, TimedBar
+from lightning_logfix._lightning.callbacks.timed_bar import TimedBar
 from lightning_logfix._lightning.distributed import join
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.distributed.padding.detection import find_paddings
 from lightning_logfix._lightning.distributed.padding.short_batches import PaddingDropper
 from lightning_logfix._lightning.distributed.signals import HeldSignals
 from lightning_logfix._lightning.loggers.queued_writes import as_of_now
-from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run import tested_weights
 from lightning_logfix._lightning.run.base import Run
@@ -72,12 +70,8 @@ class FixRun(Run):
         if self._stock_bar is not None:
             for hook in view.empty_batch_hooks(self._stock_bar):
                 self.idle.setdefault(hook, {})[id(self._stock_bar)] = None
-            self.around |= {
-                "on_validation_batch_start": self._around_evaluation_batch_start,
-                "on_test_batch_start": self._around_evaluation_batch_start,
-                "on_validation_batch_end": partial(self._around_evaluation_batch_end, "val"),
-                "on_test_batch_end": partial(self._around_evaluation_batch_end, "test"),
-            }
+            for hook, skips in self._bar.skips.items():
+                self.idle_now[hook] = partial(self._idle_with_bar, self.idle.setdefault(hook, {}), skips)
         self._padding = PaddingDropper(view, self.engine.evaluation, self._exchange)
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
@@ -246,18 +240,10 @@ class FixRun(Run):
             join.refuse_if_uneven(self.view, self._exchange)
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
             self._signals.release()
-        if self._bar.skips_end("train", cast(Place, arguments[2:])):  # with `dataloader_iter`, the step's last batch
-            call = partial(self._without_bar, call)
         self._order.around_batch_end(call, self.by_step, arguments)
 
-    def _around_evaluation_batch_start(self, call: Call, batch: object, index: int, loader: int = 0) -> None:
-        self._without_bar(call) if self._bar.skips_start(loader) else call()
-
-    def _around_evaluation_batch_end(self, loop: Loop, call: Call, outputs: object, batch: object, *place: int) -> None:
-        self._without_bar(call) if self._bar.skips_end(loop, place) else call()
-
-    def _without_bar(self, call: Call) -> None:
-        call_with(self.view.trainer, {id(self._bar.bar): None}, call)
+    def _idle_with_bar(self, idle: dict[int, None], skips: Callable[..., bool], *arguments: object) -> dict[int, None]:
+        return {**idle, id(self._bar.bar): None} if skips(*arguments) else idle
 
     def _around_epoch_end(self, call: Call) -> None:
         self.engine.training.start_end_hooks()

@@ -68,7 +68,9 @@ class Editor:
             return []
         path, name = self._result.places.module
         found = [n for n in self._file(path).source.parents if isinstance(n, ast.ClassDef) and n.name == name]
-        method = f"def configure_callbacks(self):\n\treturn [{code}]"
+        # Lightning would drop a LogFix that the user gives the Trainer later, and its options with it.
+        body = f"return [] if LogFix in map(type, self.trainer.callbacks) else [{code}]"
+        method = f"def configure_callbacks(self):\n\t{body}"
         return [AddMethod(path, node.lineno, method) for node in found if node.body[0].lineno > node.lineno]
 
     def _to_trainer(self, code: str) -> list[FileEdit]:

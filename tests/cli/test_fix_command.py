@@ -132,3 +132,16 @@ def test_closed_terminal_takes_the_edit_on_trial_back(tmp_path):
     done = logfix(tmp_path, "verify", "--fix", "train.py")
     signal.signal(signal.SIGHUP, handler)
     assert (done.returncode, files(tmp_path)) == (130, before)
+
+
+def test_repaired_module_leaves_a_logfix_of_the_user_in_charge_and_can_be_verified(tmp_path):
+    assert verify(tmp_path, script(RMSE), "--fix")[0] == 0
+    later = """
+from lightning_logfix import verify
+assert verify(Model(), data).verdicts == {"error": "stable"}
+L.Trainer(callbacks=[own := LogFix()], max_epochs=1).fit(Model(), data, data)
+print(own.best("error", "min").value)
+"""
+    with (tmp_path / "train.py").open("a") as file:
+        file.write(later)
+    assert last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)

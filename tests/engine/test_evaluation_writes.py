@@ -1,5 +1,6 @@
 """An evaluation writes each batch's step values, and reads the device for many batches at once."""
 
+import signal
 import time
 
 import pytest
@@ -31,3 +32,22 @@ def test_an_exception_loses_no_waiting_point(lab):
     with pytest.raises(KeyError, match="mine"):
         lab.trainer().validate(lab.module(validation_step=step), data(50), verbose=False)
     assert lab.points("v_step") == [(n, n) for n in range(40)]
+
+
+@pytest.mark.parametrize("from_handler", [False, True])
+def test_a_resume_from_within_a_validation_goes_on_after_the_finished_batches(lab, monkeypatch, from_handler):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+
+    def step(self, batch, i):
+        if i == 20:
+            before = signal.signal(signal.SIGTERM, lambda *_: self.trainer.save_checkpoint("cut.ckpt"))
+            signal.raise_signal(signal.SIGTERM) if from_handler else self.trainer.save_checkpoint("cut.ckpt")
+            signal.signal(signal.SIGTERM, before)
+            assert len(lab.points("v_step")) == (0 if from_handler else 20)
+            raise KeyError("mine")
+        logs_each_batch(self, batch, i)
+
+    with pytest.raises(KeyError, match="mine"):
+        lab.trainer(max_epochs=2).fit(lab.module(validation_step=step), data(2), data(30))
+    lab.trainer(max_epochs=2).fit(lab.module(validation_step=logs_each_batch), data(2), data(30), ckpt_path="cut.ckpt")
+    assert lab.points("v_step")[0][0] == 20

@@ -84,10 +84,8 @@ def install(folder: Path, on_cpu: bool, take_over: Callable[[Job], NoReturn]) ->
     undo = ExitStack()
 
     def patch(lightning: Namespace, name: str, ours: Callable[..., object]) -> None:
-        stock, helpers = (
-            getattr(lightning.root.Trainer, name),
-            (f"{lightning.name}.tuner.", "lightning_logfix._verify."),
-        )
+        stock = getattr(lightning.root.Trainer, name)
+        helpers = f"{lightning.name}.tuner.", "lightning_logfix._verify."
 
         @wraps(stock)
         def around(*args: object, **kwargs: object) -> object:
@@ -143,11 +141,9 @@ def _for_this_machine(given: dict[str, Any], on_cpu: bool) -> tuple[dict[str, An
         if value not in (None, ours.get(name, value), *same.get(name, ()))
     ]
     where = "the CPU" if accelerator == "cpu" else "one GPU"
-    notes = [f"The script asks for {', '.join(differing)}. It was checked on {where}, in one process."] * bool(
-        differing
-    )
+    note = f"The script asks for {', '.join(differing)}. It was checked on {where}, in one process."
     dropped = {"plugins": None, "sync_batchnorm": False, "profiler": None, "fast_dev_run": False, "max_time": None}
-    return {**given, **ours, **dropped}, notes
+    return {**given, **ours, **dropped}, [note] if differing else []
 
 
 def _is_distributed(given: dict[str, Any]) -> bool:

@@ -58,4 +58,5 @@ class CheckpointStateBuilder:
 
     def _state_at(self, moment: SaveMoment, others: Others) -> SavedState:
         engine = self._engine
+        engine.evaluation.before_checkpoint(moment.abrupt)
         return self._state.saved(engine.progress(moment, others) if engine.fitting else self._state.progress)

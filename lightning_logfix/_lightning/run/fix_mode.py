@@ -194,6 +194,10 @@ class FixRun(Run):
     def _run_evaluation(self, go: Callable[[], object]) -> object:
         try:
             results = go()
+        except Exception:
+            with contained("write the last step values"):  # a process of `ddp_spawn` gets no `on_exception`
+                self.engine.evaluation.write_waiting_steps()
+            raise
         finally:
             self._padding.end_evaluation()
         if (

@@ -19,13 +19,11 @@ class Candidate(NamedTuple):
     may_swap: bool
 
 
-def candidates(subject: Subject) -> list[Candidate]:
+def candidates(subject: Subject, own: Sequence[object]) -> list[Candidate]:
     """Return the callbacks that may log or swap weights in the subject's stage, in the Trainer's order.
 
-    Those that only serve the loop, such as checkpoints and progress bars, are left out.
+    `own` are the module's. Those that only serve the loop, such as checkpoints and progress bars, are left out.
     """
-    own = subject.module.configure_callbacks() or []
-    own = list(own) if isinstance(own, Sequence) else [own]
     theirs = list(getattr(subject.trainer, "callbacks", ()))
     of_the_module, known, loggers = set(map(type, own)), set(map(type, theirs)), subject.logging_callbacks
     found = []

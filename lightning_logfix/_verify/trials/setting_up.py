@@ -35,7 +35,7 @@ def runner_for(subject: Subject, options: Options, most_samples: int) -> Iterato
         trainers = TrialTrainers(subject, folder)
         roots = [subject.module, *trainers.training_state()]
         undo.callback((before := _snapshot(roots, [subject.datamodule], trainers)).restore)
-        if candidates := callback_choice.candidates(subject):
+        if candidates := callback_choice.candidates(subject, trainers.configured_callbacks()):
             roots += [candidate.callback for candidate in candidates]
             undo.callback((before := _snapshot(roots, [], trainers, before)).restore)
         for candidate in candidates:

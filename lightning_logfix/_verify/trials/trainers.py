@@ -95,6 +95,14 @@ class TrialTrainers:
             for teardown in teardowns:
                 teardown("fit" if subject.training else subject.stage)
 
+    def configured_callbacks(self) -> Sequence[object]:
+        """Return what the module's `configure_callbacks` gives, which may ask for its Trainer."""
+        module = self._subject.module
+        if module._trainer is None:
+            module.trainer = self._trainer()
+        own = module.configure_callbacks() or []
+        return own if isinstance(own, Sequence) else [own]
+
     def prepare(self, callback: object) -> None:
         """Turn off a callback's hooks that end a run, and also those that set it up if a Trainer has called them."""
         is_set_up = any(callback is known for known in getattr(self._subject.trainer, "callbacks", ()))

@@ -7,8 +7,9 @@ from lightning_logfix._command.messages import Result
 from lightning_logfix._command.user_files import CannotEdit, UserFile
 from lightning_logfix._model.edits import AddImport, AddMethod, Edit, FileEdit, OverrideKey, SetArgument, adds_logfix
 from lightning_logfix._model.findings import Finding
-from lightning_logfix._source.calls import Call, end_of, is_installed, read, start_of
+from lightning_logfix._source.calls import Call, end_of, read, start_of
 from lightning_logfix._source.editing import overrides
+from lightning_logfix._source.libraries import is_installed
 
 _IMPORT = "from lightning_logfix import LogFix"
 

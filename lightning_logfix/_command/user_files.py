@@ -11,8 +11,9 @@ from pathlib import Path
 
 from lightning_logfix._command.messages import digest, real
 from lightning_logfix._model.edits import Edit
-from lightning_logfix._source.calls import SourceFile, is_installed
+from lightning_logfix._source.calls import SourceFile
 from lightning_logfix._source.editing import edited, replacements
+from lightning_logfix._source.libraries import is_installed
 
 
 class CannotEdit(Exception):

@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from lightning_logfix._model.keys import Location
 
-_NOT_USERS = {"lightning_logfix", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-_NOT_USERS |= {"torch", "torchmetrics", "contextlib", "functools"}
+FRAMEWORKS = {"lightning_logfix", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+FRAMEWORKS |= {"torch", "torchmetrics"}
+_NOT_USERS = {*FRAMEWORKS, "contextlib", "functools"}
 
 
 class LogFixError(RuntimeError):

@@ -5,7 +5,6 @@ import linecache
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from lightning_logfix._model.edits import Position
 from lightning_logfix._model.keys import Location
@@ -206,11 +205,6 @@ def read(path: str) -> SourceFile | None:
         except (SyntaxError, ValueError):
             _files[path] = lines, None
     return _files[path][1]
-
-
-def is_installed(path: str) -> bool:
-    """Tell whether a file is a library's, which the user should not edit."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
 
 
 def logging_call(location: Location, name: str) -> Call | None:

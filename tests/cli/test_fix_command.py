@@ -12,6 +12,13 @@ pytestmark = pytest.mark.slow
 PRINT = f"{FIT}\nprint(float(trainer.callback_metrics['error']))"
 
 
+def record_install(folder, file):
+    """Leave what `pip install --target` does beside a library."""
+    (info := folder / "library-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: library\nVersion: 1.0\n")
+    (info / "RECORD").write_text(f"{file},,\n")
+
+
 def last_printed(folder):
     done = python(folder, "train.py")
     assert done.returncode == 0, done.stderr
@@ -76,14 +83,23 @@ def test_edit_that_moves_another_key_is_taken_back_and_the_other_edit_stays(tmp_
     assert last_printed(tmp_path) == pytest.approx(RIGHT_RMSE)
 
 
-def test_library_is_not_edited_and_gets_a_keys_entry(tmp_path):
-    (packages := tmp_path / "venv" / "lib" / "site-packages").mkdir(parents=True)
+@pytest.mark.parametrize("folder", ["venv/lib/site-packages", "pip-target"])
+def test_library_is_not_edited_and_gets_a_keys_entry(tmp_path, folder):
+    (packages := tmp_path / folder).mkdir(parents=True)
+    if folder == "pip-target":
+        record_install(packages, "library.py")
     (packages / "library.py").write_text(script(RMSE, main=""))
     (tmp_path / "train.py").write_text(f"import sys\nsys.path.append({str(packages)!r})\nfrom library import *\n{FIT}")
     before = files(tmp_path)
     done = logfix(tmp_path, "verify", "--fix", "train.py")
     assert (done.returncode, files(tmp_path)) == (1, before)
     assert "keys={'error': {'reduce_fx': 'rms'}}" in done.stdout and "a library's" in done.stdout
+
+
+def test_script_is_edited_beside_libraries_that_pip_has_put_in_its_folder(tmp_path):
+    record_install(tmp_path, "library.py")
+    assert verify(tmp_path, script(RMSE), "--fix")[0] == 0
+    assert "reduce_fx='rms'" in (tmp_path / "train.py").read_text()
 
 
 def test_file_that_changes_meanwhile_is_not_edited(tmp_path):

@@ -11,6 +11,7 @@ from lightning_logfix._model.keys import STEP_HOOKS, Key, Location
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK
 from lightning_logfix._source import calls, over_epoch_candidates
 from lightning_logfix._source.calls import Call
+from lightning_logfix._source.libraries import is_installed
 
 _NEEDS_FIX_MODE = add_logfix("this needs fix mode")
 
@@ -32,7 +33,7 @@ class CallEdits:
 
     def call(self, key: Key) -> Call | None:
         """Return the call that logs the key, if the user can edit it and its source is there."""
-        if key.location is None or calls.is_installed(key.location.file):
+        if key.location is None or is_installed(key.location.file):
             return None
         return calls.logging_call(key.location, self._as_logged(key).name)
 
@@ -43,7 +44,7 @@ class CallEdits:
 
     def in_words(self, key: Key, what: str) -> Fix:
         """Return a fix that is only a sentence of advice. `what` goes on from "You need to": "reset the Metric"."""
-        if key.location is not None and calls.is_installed(key.location.file):
+        if key.location is not None and is_installed(key.location.file):
             return Fix(advice=f"No `keys=` override can mend it. The installed library's authors need to {what}.")
         return Fix(advice=f"{what[0].upper()}{what[1:]}.")
 

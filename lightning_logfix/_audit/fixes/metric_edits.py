@@ -6,6 +6,7 @@ from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._model.edits import AppendLine, Fix, SetArgument
 from lightning_logfix._model.keys import Key, Location
 from lightning_logfix._source import calls
+from lightning_logfix._source.libraries import is_installed
 
 _END_HOOKS = {"training": "on_train_epoch_end", "validation": "on_validation_epoch_end", "test": "on_test_epoch_end"}
 
@@ -27,7 +28,7 @@ def with_arguments_swapped(fixes: CallEdits, key: Key, path: str, stack: Sequenc
     """Return a fix that swaps the two arguments of the Metric's call. `stack` is the call stack of its `update`."""
     for place in stack:
         file = calls.read(place.file) if key.location and place.file == key.location.file else None
-        for call in file.calls_at(place.line) if file and not calls.is_installed(file.path) else ():
+        for call in file.calls_at(place.line) if file and not is_installed(file.path) else ():
             is_metrics = call.file.code(call.node.func).removesuffix(".update").partition(".")[2] == path
             if is_metrics and call.statement and call.arguments.keys() == {"0", "1"}:
                 swapped = zip("01", map(call.file.code, reversed(call.node.args)), strict=True)

@@ -19,7 +19,7 @@ from lightning_logfix._command.messages import CREATED, digest, real
 from lightning_logfix._lightning import namespace
 from lightning_logfix._patching.apply import replace
 from lightning_logfix._patching.inventory import Patch
-from lightning_logfix._source.calls import is_installed
+from lightning_logfix._source.libraries import is_installed
 from lightning_logfix._verify.isolation.side_effects import LIBRARIES, Guard, full_path
 from lightning_logfix._verify.isolation.silent_loggers import silent_class
 

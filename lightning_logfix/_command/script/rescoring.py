@@ -104,6 +104,8 @@ class _ScoringLogFix(LogFix):
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._runs[-1].is_quiet = True
+        # Older releases call a callback's `on_load_checkpoint` only in a fit.
+        wrap(Patch.COMMAND, self._runs[-1], "note_checkpoint", self._note_checkpoint, None)
 
     def on_validation_start(self, *_: Any) -> None:
         self.has_started = True
@@ -111,7 +113,8 @@ class _ScoringLogFix(LogFix):
     def on_test_start(self, *_: Any) -> None:
         self.has_started = True
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]) -> None:
+    def _note_checkpoint(self, stock: Callable[..., object], checkpoint: Mapping[str, Any]) -> None:
+        stock(checkpoint)
         self.saved = checkpoint.get("callbacks") or {}
 
 

@@ -15,11 +15,11 @@ from lightning_logfix._callback import LogFix
 from lightning_logfix._command.messages import Places
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.call_stack import current_frames, module_of
-from lightning_logfix._lightning.helper_objects import is_users_module
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._model.keys import Location
 from lightning_logfix._patching.apply import replace, wrap
 from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._source.libraries import is_users_module
 from lightning_logfix._verify.isolation.rank_processes import Cluster, connect
 from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked
 from lightning_logfix._verify.isolation.silent_loggers import discarding_logger

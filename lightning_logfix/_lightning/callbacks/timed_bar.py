@@ -49,6 +49,7 @@ class TimedBar:
 
     def start_loop(self) -> None:
         self._owed: tuple[Loop, Place] | None = None  # the last batch at which stock would have drawn, if this has not
+        self._skipped = 0  # how many such draws in a row
         self._due_at = dict.fromkeys(_HOOKS, -math.inf)
         self._loader: object = None
 
@@ -65,19 +66,19 @@ class TimedBar:
         if done % self._batches and done != self._total(loop):
             return True  # stock would not draw either
         if (now := time.monotonic()) < self._due_at[loop]:
-            self._owed = loop, place
+            self._owed, self._skipped = (loop, place), self._skipped + 1
             if loop == "train" and self._is_tqdm and self.bar.is_enabled:
                 self.bar.train_progress_bar.n = done
             return True
         self._due_at[loop] = now + self._seconds
-        self._count_up_to(loop, place[0])
+        self._count(loop, self._skipped)
         return False
 
     def catch_up(self) -> None:
         """Make up for the last skipped draw, as training pauses or a dataloader ends."""
         if self._owed is not None:
             loop, place = self._owed
-            self._count_up_to(loop, place[0])
+            self._count(loop, self._skipped - 1)
             self._call_hook(self.bar, _HOOKS[loop], None, None, *place)
 
     def _total(self, loop: Loop) -> object:
@@ -90,9 +91,9 @@ class TimedBar:
     def _task(self, loop: Loop) -> int | None:
         return None if self.bar.progress is None else getattr(self.bar, f"{loop}_progress_bar_id")
 
-    def _count_up_to(self, loop: Loop, batch_idx: int) -> None:
-        """Move the Rich bar's count past the skipped draws. Before 2.6, a draw only adds the batches of one refresh."""
-        owed, self._owed = self._owed, None
-        is_behind = owed is not None and not self._is_tqdm and hasattr(self.bar, "_should_update")
+    def _count(self, loop: Loop, draws: int) -> None:
+        """Add skipped draws to the Rich bar's count. Before 2.6, a draw only adds the batches of one refresh."""
+        self._owed, self._skipped = None, 0
+        is_behind = draws and not self._is_tqdm and hasattr(self.bar, "_should_update")
         if is_behind and (task := self._task(loop)) is not None:
-            self.bar.progress.update(task, completed=batch_idx - batch_idx % self._batches)
+            self.bar.progress.update(task, advance=draws * self._batches)

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
 from lightning_logfix._metrics.state import modules
+from lightning_logfix._source.libraries import is_installed_module
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
@@ -230,7 +231,7 @@ def _has_own_state(thing: object) -> bool:
 
 
 def _is_installed(thing: object) -> bool:
-    return "-packages" in str(getattr(sys.modules.get(type(thing).__module__), "__file__", ""))
+    return is_installed_module(type(thing).__module__)
 
 
 def _reseed_bits(bits: Any, seed: int) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
-from support import EPOCH_ONLY, StatefulBatches, found
+from support import EPOCH_ONLY, StatefulBatches, found, needs_exact_loader_state
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MaxMetric, MeanMetric, Metric, MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecision, BinaryRecall, MulticlassF1Score
@@ -188,7 +188,7 @@ def scored(lab):
 RIGHT = [roc_auc_score(Y, X), float(torch.corrcoef(torch.stack((X, Y)))[0, 1]), f1_score(Y, X > 0.5)]
 
 
-@pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.parametrize("step", [1, 2, pytest.param(3, marks=needs_exact_loader_state)])
 def test_through_a_resume(lab, step):
     lab.trainer(lab.checkpoint(every_n_train_steps=1), max_epochs=1).fit(scored(lab), StatefulBatches(12, 4))
     torch.load(f"{step}.ckpt", weights_only=True)

@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import NAMESPACE, callback, fit, logs
+from support import NAMESPACE, RELEASE, callback, fit, logs
 from wandb_files import wandb_records
 
 from lightning_logfix._lightning.loggers import wandb_axes
@@ -137,6 +137,7 @@ def test_in_a_new_process_the_users_definition_stays_heard_or_not(lab, service, 
     assert (found["v"], found.get("plain")) == ("tokens", plain)
 
 
+@pytest.mark.skipif(RELEASE < (2, 1), reason="the logger itself refuses a stand-in for its run")
 def test_a_disabled_run_and_a_stand_in_take_the_rows(lab, make_logger):
     rows = []
     stand_in = SimpleNamespace(log=rows.append, summary={}, id="0", name="0")

@@ -1,5 +1,6 @@
 """Breaks into a fit at a chosen line, as a signal handler or a Ctrl-C does."""
 
+import gc
 import re
 import sys
 from collections import Counter
@@ -40,11 +41,15 @@ class Injector:
     @contextmanager
     def watching(self):
         before = sys.gettrace()
+        # Interrupted fits leave finalizers. One that runs inside `ContextVar.set`, which W&B calls for each draw of
+        # the bar, can corrupt the thread's context before Python 3.12 (CPython gh-148891).
+        gc.disable()
         try:
             yield self
         finally:
             self._stretch = None
             sys.settrace(before)
+            gc.enable()
 
     def enter(self, stretch):
         """With None, nothing is traced."""

@@ -4,6 +4,7 @@ A seeded sample of lines runs by default. LOGFIX_TEST_LINES=all takes each line 
 each test. LOGFIX_TEST_SEED picks other lines, and other passages through them. With `-s` each test prints its counts.
 """
 
+import gc
 import math
 import os
 import random
@@ -38,6 +39,12 @@ def bar_draws_every_other_batch(monkeypatch):
     """By the real clock, the slow fit that lists the lines would run some that the others skip."""
     ticks = count(step=0.6 * timed_bar.SECONDS_BETWEEN_DRAWS)
     monkeypatch.setattr(timed_bar, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+
+
+@pytest.fixture(autouse=True)
+def finalizers_run_before_the_next_test():
+    yield
+    gc.collect()
 
 
 def value(epoch, batch):

@@ -7,7 +7,7 @@ from lightning_logfix._engine.publish.x_axis import XAxis
 from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._model.events import Event, StepsWritten
 from lightning_logfix._output.writer import CallbackRows, RowWriter
-from lightning_logfix._reduce.transfer import Transfer
+from lightning_logfix._reduce.background_transfer import Transfer
 
 
 class BackgroundWrite:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from lightning_logfix._engine.fix_mode.training import FixingTraining
-from lightning_logfix._lightning.callbacks.resumed_monitors import ResumedMonitors
+from lightning_logfix._lightning.callbacks.monitor_skips_after_resume import ResumedMonitors
 from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView

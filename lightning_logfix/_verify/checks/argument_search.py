@@ -6,8 +6,8 @@ from typing import NamedTuple
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._verify.checks.rounding import Rounding, gap, is_half
 from lightning_logfix._verify.trials.recorder import Measurement
+from lightning_logfix._verify.trials.rounding_tolerance import Rounding, gap, is_half
 
 
 class Remedy(NamedTuple):

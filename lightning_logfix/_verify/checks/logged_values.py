@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from lightning_logfix._model.findings import Finding
-from lightning_logfix._verify.checks.rounding import Rounding
 from lightning_logfix._verify.result import Judgement, Outcome
 from lightning_logfix._verify.subject import Subject
+from lightning_logfix._verify.trials.rounding_tolerance import Rounding
 
 
 def reconcile(outcome: Outcome, subject: Subject, rounding: Rounding) -> None:

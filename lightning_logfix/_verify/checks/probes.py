@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from lightning_logfix._model.keys import Key
-from lightning_logfix._verify.checks.rounding import Rounding, gap
 from lightning_logfix._verify.data.batching import as_one, flat, shuffled
 from lightning_logfix._verify.isolation.process_state import TrueBatchSize
 from lightning_logfix._verify.trials.recorder import Measurement
+from lightning_logfix._verify.trials.rounding_tolerance import Rounding, gap
 from lightning_logfix._verify.trials.runner import Plan, TrialRunner
 
 _TWICE = 32  # samples for the test with each one twice

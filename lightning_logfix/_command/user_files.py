@@ -25,7 +25,7 @@ class UserFile:
 
     def __init__(self, path: str, digests: Mapping[str, str]) -> None:
         self.path, self.name = Path(real(path)), os.path.relpath(real(path))
-        if is_installed(str(self.path)) or is_installed(path):
+        if is_installed(path):
             raise CannotEdit(f"{self.name} is an installed library's")
         try:
             self._stat, self.original = self.path.stat(), self.path.read_bytes()

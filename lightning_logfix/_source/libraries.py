@@ -1,9 +1,10 @@
 """Tells the files and modules of installed libraries from the user's own."""
 
+import os
 import sys
+from contextlib import suppress
 from functools import lru_cache
-from importlib.metadata import distributions
-from pathlib import PurePath
+from pathlib import Path
 
 from lightning_logfix._model.errors import FRAMEWORKS
 
@@ -21,15 +22,21 @@ def is_installed_module(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_installed(path: str) -> bool:
-    """Tell whether a file is a library's, which the user should not edit."""
-    file = PurePath(path)
+    """Tell whether a file is a library's, or a link to one, which the user should not edit."""
+    return bool(path) and any(map(_is_in_a_library, {Path(path), Path(os.path.realpath(path))}))
+
+
+def _is_in_a_library(file: Path) -> bool:
     if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
         return True
     return any(file.relative_to(folder).as_posix() in _installed_in(folder) for folder in file.parents)
 
 
 @lru_cache(maxsize=256)
-def _installed_in(folder: PurePath) -> frozenset[str]:
+def _installed_in(folder: Path) -> frozenset[str]:
     """Return the files that `pip install --target` has put in a folder, which may hold the user's own as well."""
-    records = (found.read_text("RECORD") or "" for found in distributions(path=[str(folder)]))
-    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
+    lines: list[str] = []
+    with suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            lines += record.read_text("utf-8", "replace").splitlines()
+    return frozenset(line.partition(",")[0] for line in lines)

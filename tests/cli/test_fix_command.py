@@ -16,7 +16,7 @@ def record_install(folder, file):
     """Leave what `pip install --target` does beside a library."""
     (info := folder / "library-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: library\nVersion: 1.0\n")
-    (info / "RECORD").write_text(f"{file},,\n")
+    (info / "RECORD").write_text(f"{file},,\ncafé.txt,,\n", encoding="latin-1")
 
 
 def last_printed(folder):
@@ -88,6 +88,7 @@ def test_library_is_not_edited_and_gets_a_keys_entry(tmp_path, folder):
     (packages := tmp_path / folder).mkdir(parents=True)
     if folder == "pip-target":
         record_install(packages, "library.py")
+        (tmp_path / "library.py").symlink_to(packages / "library.py")
     (packages / "library.py").write_text(script(RMSE, main=""))
     (tmp_path / "train.py").write_text(f"import sys\nsys.path.append({str(packages)!r})\nfrom library import *\n{FIT}")
     before = files(tmp_path)

@@ -30,7 +30,6 @@ class Auditor:
         self, rules: Iterable[type[Rule]], trainer: TrainerFacts, keys: KeyTable, options: Options, findings: FindingLog
     ) -> None:
         self.context = Context(trainer, keys, options, findings)
-        self.watches_batches = False
         self._watchers: list[Watcher] = []
         self._handlers: dict[type, list[tuple[Watcher, Callable[[Event], Answer]]]] = {}
         self._of_batches: list[tuple[Watcher, Callable[[Event], Answer]]] = []  # of those that watch batches now
@@ -44,6 +43,11 @@ class Auditor:
             for rule in rules:
                 with self.checking(rule.name):
                     self.add(rule(self.context, metrics, tokens, fixes))
+
+    @property
+    def watches_batches(self) -> bool:
+        """Whether any watcher wants `BatchEnded` now."""
+        return bool(self._of_batches)
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
@@ -70,7 +74,6 @@ class Auditor:
         # A batch can only end a watch, so its event need not ask all watchers.
         handlers = self._of_batches if kind is BatchEnded else self._handlers.get(BatchEnded, ())
         self._of_batches = [handler for handler in handlers if handler[0].watches_batches]
-        self.watches_batches = bool(self._of_batches)
 
     def ask(self, watcher: Watcher, question: Callable[[], Answer]) -> bool:
         """Call a watcher, record its findings and pass on its events. Return True if it yielded any."""

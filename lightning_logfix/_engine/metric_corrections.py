@@ -293,7 +293,7 @@ class MetricCorrections:
         for key_id, (metric, entry, state) in sources.items():
             try:
                 if id(state) not in states:
-                    states[id(state)] = to_plain(metric_state.on_cpu(state or {}))
+                    states[id(state)] = to_plain(metric_state.copied(state or {}, "cpu"))
                 saved[key_id] = paths[id(metric)], list(entry), states[id(state)]
             except (KeyError, TypeError):
                 unsaved.append(key_id)

@@ -80,12 +80,12 @@ def entry_in(result: object, value: object) -> Entry | None:
 def _number_at(result: Any, entry: Entry) -> Tensor:
     for label in entry[:-1]:
         result = result[label]
-    return result.reshape(-1)[entry[-1]]
+    return result.reshape(-1)[entry[-1]] if result.ndim else result
 
 
 def _is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
     """Tell whether the user has changed a result in place, as with `f1 *= 100`."""
-    logged, returned = value.detach().reshape(()), _number_at(copy, entry)
+    logged, returned = value.reshape(()) if value.ndim else value, _number_at(copy, entry)
     return (logged < returned) | (logged > returned)
 
 
@@ -214,7 +214,9 @@ def _with_batch(source: Source, states: dict[str, Any], arguments: Arguments | N
     if earlier is not None and arguments is not None and not is_plain_mean(metric):
         return metric_state.after_updates(metric, earlier, [arguments])
     batch = metric_state.of_one_update(metric, states)
-    if (state := batch if earlier is None else metric_state.merged(metric, [earlier, batch])) is None:
+    if earlier is None:
+        return metric_state.copied(batch)
+    if (state := metric_state.merged(metric, [earlier, batch])) is None:
         raise TypeError(f"the states of {type(metric).__name__} cannot be merged")
     return state
 
@@ -257,7 +259,7 @@ def own_numbers(
     sent = [{i: source.state for i, source in sources.items()}]
     if joint and ranks.size > 1:
         mine = {label for labels in joint.values() if (label := labels[ranks.rank]) is not None}
-        sent = ranks.send(Topic.METRIC, {i: metric_state.on_cpu(sources[i].state or {}) for i in mine})
+        sent = ranks.send(Topic.METRIC, {i: metric_state.copied(sources[i].state or {}, "cpu") for i in mine})
     numbers: dict[str, float] = {}
     results: dict[object, object] = {}
     for key_id, offer in offers[ranks.rank].items():

@@ -43,6 +43,8 @@ def modules(root: Module, prefix: str = "") -> dict[str, Module]:
 
 def parts(root: Module, prefix: str = "") -> dict[str, Metric]:
     """Return the Metrics in a module, itself included, by path."""
+    if not root._modules:  # most Metrics, and some are asked in each batch
+        return {prefix: root} if isinstance(root, Metric) else {}
     return {path: module for path, module in modules(root, prefix).items() if isinstance(module, Metric)}
 
 
@@ -159,21 +161,26 @@ def empty(metric: Metric) -> MetricState:
     return state
 
 
-def on_cpu(state: MetricState) -> MetricState:
+def copied(state: MetricState, device: str | None = None) -> MetricState:
+    """Copy a state, to this device if one is given."""
     return {
         path: {
             "count": part["count"],
-            "states": {name: _copied(value, "cpu") for name, value in part["states"].items()},
-            "extras": {name: _copied(value, "cpu") for name, value in part["extras"].items()},
+            "states": {name: _copied(value, device) for name, value in part["states"].items()},
+            "extras": {name: _copied(value, device) for name, value in part["extras"].items()},
         }
         for path, part in state.items()
     }
 
 
 def of_one_update(metric: Metric, states: dict[str, Any]) -> MetricState:
-    """Build a state from what a single Metric holds inside `forward`, which may have gradients."""
-    place = "cpu" if metric.compute_on_cpu else metric.device
-    kept = {name: _copied(value, place if isinstance(value, list) else None) for name, value in states.items()}
+    """Build a state from what a single Metric holds inside `forward`, without its gradients. It shares the tensors."""
+    kept = dict(states)
+    for name, value in states.items():
+        if isinstance(value, list):
+            kept[name] = _copied(value, "cpu" if metric.compute_on_cpu else metric.device)
+        elif isinstance(value, Tensor) and value.requires_grad:
+            kept[name] = value.detach()
     return {"": {"count": 1, "states": kept, "extras": {}}}
 
 

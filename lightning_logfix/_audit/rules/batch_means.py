@@ -35,6 +35,7 @@ class _Batches:
     count: int = 0
     samples: set[int] = field(default_factory=set)
     tokens: str | None = None  # a part of the batch whose tokens vary
+    is_settled: bool = False  # later batches can show nothing new
 
     def add(self, batch: object) -> int | None:
         """Count a batch. Returns its number of samples, if that is known."""
@@ -70,13 +71,16 @@ class _OverBatches(Rule):
                 self.batches[training] = _Batches(self.trainer.batch_sizes(training, event.loader, 0), event.loader)
         elif batches := self.batches.get(training):
             batches.sizes, batches.loader = self.trainer.batch_sizes(training, event.loader, 0), event.loader
-        self.watches_batches = bool(self.batches)
+        self.update_watch()
 
     def on_batch(self, event: events.BatchEnded) -> None:
         batches = self.batches.get(event.training)
-        if batches and not self.follow(event.training, batches.add(event.batch)):
+        if batches and not (batches.is_settled or self.follow(event.training, batches.add(event.batch))):
             del self.batches[event.training]
-            self.watches_batches = bool(self.batches)
+        self.update_watch()
+
+    def update_watch(self) -> None:
+        self.watches_batches = not all(batches.is_settled for batches in self.batches.values())
 
     def on_loader_end(self, event: events.BatchesEnded) -> None:
         if batches := self.batches.get(event.at.training):
@@ -133,7 +137,8 @@ class UnweightedMeanMetric(_OverBatches):
 
     def follow(self, training: bool, samples: int | None) -> bool:
         if self.batches[training].count > 2 and self._is_weighed(training):
-            return True  # the first batches have shown which Metrics get one value and no weight
+            self.batches[training].is_settled = True  # the first ones have shown which Metrics get no weight
+            return True
         self._sums[training] = [sums for sums in self._sums[training] if sums.add(samples) or not sums.updates]
         return any(sums.updates for sums in self._sums[training]) or bool(self.trainer.dataloaders(training)[1:])
 
@@ -149,7 +154,7 @@ class UnweightedMeanMetric(_OverBatches):
         training = event.at.training
         if (batches := self.batches.pop(training, None)) is None:
             return
-        self.watches_batches = bool(self.batches)
+        self.update_watch()
         keys: dict[int, list[tuple[Key, bool]]] = {}  # by Metric, each with whether it is the result itself
         for key, metric, _ in event.metrics:
             keys.setdefault(id(metric), []).append((key, True))
@@ -224,7 +229,7 @@ class MeanOfBatchMeans(_OverBatches):
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         self.batches.pop(event.at.training, None)
-        self.watches_batches = bool(self.batches)
+        self.update_watch()
         keys = [key for key in event.totals if key.hook.endswith("epoch_end") and names.is_about_the_data(key.name)]
         logged = {key: REDUCTIONS[key.reduction].result(event.totals[key]) for key in keys}
         for means in (self._means[event.at.training], self._means[False]):  # a training hook may log the validation's

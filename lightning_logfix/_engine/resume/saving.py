@@ -53,7 +53,7 @@ def own_sums(stage: TrainingStage, corrections: MetricCorrections, moment: SaveM
             with suppress(TypeError):  # it holds objects that a checkpoint must not
                 metric = usage.metrics[path]
                 aside = corrections.run.sharing.trainings_state(metric)
-                state = metric_state.on_cpu(aside) if aside else metric_state.snapshot(metric, "cpu")
+                state = metric_state.copied(aside, "cpu") if aside else metric_state.snapshot(metric, "cpu")
                 metrics[path] = to_plain(state)
                 if weighted := corrections.means.weighted(metric, state):
                     means[path] = list(map(float, weighted[""]["states"].values()))

@@ -55,7 +55,8 @@ class LoopControl(Protocol):
 class Audit(Protocol):
     """Receives the run's events, and checks them for logging mistakes."""
 
-    watches_batches: bool
+    @property
+    def watches_batches(self) -> bool: ...
 
     def emit(self, event: Event) -> None: ...
 

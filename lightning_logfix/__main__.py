@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_logfix._command.messages import Request, real
+from lightning_logfix._command.messages import Request
 from lightning_logfix._lightning import namespace
 from lightning_logfix._patching import inventory
 
@@ -100,7 +100,11 @@ def _verify(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> i
         parser.error(f"there is no checkpoint {checkpoint!r}")
     samples = dict.fromkeys(("train", "validate", "test") if arguments.samples else (), arguments.samples)
     request = _request(
-        arguments, parser, samples=samples, ranks=arguments.ranks, checkpoint=checkpoint and real(checkpoint)
+        arguments,
+        parser,
+        samples=samples,
+        ranks=arguments.ranks,
+        checkpoint=checkpoint and os.path.realpath(checkpoint),
     )
     return verify_script(request, arguments.json, arguments.diff, arguments.fix)
 
@@ -110,7 +114,9 @@ def _rescore(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
 
     if not (checkpoints := checkpoints_in(arguments.folder)):
         parser.error(f"there is no .ckpt file in {arguments.folder!r}")
-    request = _request(arguments, parser, checkpoints={path: real(path) for path in checkpoints}, stage=arguments.stage)
+    request = _request(
+        arguments, parser, checkpoints={path: os.path.realpath(path) for path in checkpoints}, stage=arguments.stage
+    )
     return rescore_checkpoints(request, arguments.json)
 
 

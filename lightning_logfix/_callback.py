@@ -165,7 +165,7 @@ class LogFix(Callback):
         view, self._state = TrainerView(trainer, lightning), self._state.for_run(trainer, fitting=stage == "fit")
         rules = [rule for rule in RULES.values() if options.mode in rule.modes]
         run = (FixRun if options.fixes else AuditRun)(view, self, options, self._state, rules)
-        run.always_reports = words is not None or isinstance(self, LogFixFromEnvironment)
+        run.reporting.always_prints = words is not None or isinstance(self, LogFixFromEnvironment)
         if options.verify and not view.predicting:
             run.verify = partial(self._verify, run)
         run.attach(on_end=lambda: self._end_run(run))

@@ -1,6 +1,6 @@
 """Checks a `self.log` call and resolves it to a `Key`. Runs once per call site."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -54,6 +54,8 @@ class LoggingModule(Protocol):
     def metrics(self) -> dict[str, Metric]: ...
     def holders(self) -> list[StateHolder]: ...
     def step_value(self, metric: Metric) -> object: ...
+    def is_last_result(self, metric: Metric, value: object) -> object: ...
+
     def group_ranks(self, group: object) -> list[int] | None: ...
 
 
@@ -240,13 +242,12 @@ class Resolver:
         if not (isinstance(value, Tensor) and value.squeeze().ndim == 1 and value.numel()):
             return None
         for path, metric in self._module.metrics().items():
-            for result in (metric._computed, self._module.step_value(metric)):
-                if any(entry is value for entry in (result.values() if isinstance(result, Mapping) else [result])):
-                    return (
-                        f"the value has {value.numel()} elements, and is a result of the Metric `{path}`. Log the"
-                        f" Metric object itself, which gives each element a key, such as {name + '/0'!r}. Leave out"
-                        " `compute()` and `reset()`, as Lightning calls them."
-                    )
+            if self._module.is_last_result(metric, value):
+                return (
+                    f"the value has {value.numel()} elements, and is a result of the Metric `{path}`. Log the"
+                    f" Metric object itself, which gives each element a key, such as {name + '/0'!r}. Leave out"
+                    " `compute()` and `reset()`, as Lightning calls them."
+                )
         return None
 
     def locate(self, call: LogArguments) -> Location | None:

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lightning_logfix._model.findings import Finding
@@ -75,7 +74,3 @@ class Result:
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def real(path: str) -> str:
-    return str(Path(path).resolve())

@@ -1,6 +1,5 @@
 """`verify --fix`: writes the fixes, runs the script again, and keeps those that it shows to be right."""
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from lightning_logfix._command.changes_to_files import Editor
 from lightning_logfix._command.messages import Measured, Result
 from lightning_logfix._command.user_files import CannotEdit, UserFile
 from lightning_logfix._model.findings import Finding
+from lightning_logfix._model.values import is_close
 
 _MOST_ROUNDS = 4  # one fix may have to wait for another, or show the next mistake
 _TOLERANCE = 1e-3
@@ -134,6 +134,4 @@ def _has_moved(name: str, old: Measured, new: Measured | None) -> bool:
 
 
 def _is_close(value: float | None, other: float) -> bool:
-    return value is not None and (
-        math.isclose(value, other, rel_tol=_TOLERANCE, abs_tol=1e-7) or (math.isnan(value) and math.isnan(other))
-    )
+    return value is not None and is_close(value, other, _TOLERANCE, 1e-7)

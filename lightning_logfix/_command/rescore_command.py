@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.report.text import rounded, show
+from lightning_logfix._audit.report.output import json_number
+from lightning_logfix._audit.report.text import rounded, show, table
 from lightning_logfix._command.launch import run_script
 from lightning_logfix._command.messages import Request, Scored
 
@@ -22,12 +23,9 @@ def rescore_checkpoints(request: Request, as_data: bool) -> int:
     if result.error:
         print(f"lightning-logfix: nothing could be scored: {result.error.rstrip('.')}.", file=sys.stderr)
     if as_data:
-        print(json.dumps([{"checkpoint": row.path, "scores": _plain(row.scores)} for row in result.scored], indent=2))
+        scores = [(row.path, {name: json_number(value) for name, value in row.scores.items()}) for row in result.scored]
+        print(json.dumps([{"checkpoint": path, "scores": own} for path, own in scores], indent=2))
     return 2 if result.error else 0
-
-
-def _plain(scores: dict[str, float]) -> dict[str, object]:
-    return {name: value if math.isfinite(value) else str(value) for name, value in scores.items()}  # JSON has no NaN
 
 
 def _table(scored: Sequence[Scored]) -> str:
@@ -40,9 +38,7 @@ def _table(scored: Sequence[Scored]) -> str:
             *map(row.scores.get, keys),
         ]
         rows.append([row.path, *("" if number is None else rounded(float(number), 5) for number in numbers)])
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in cells] for cells in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+    return "\n".join(table(rows))
 
 
 def _best(scored: Sequence[Scored]) -> list[str]:

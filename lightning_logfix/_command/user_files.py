@@ -9,7 +9,7 @@ import tokenize
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lightning_logfix._command.messages import digest, real
+from lightning_logfix._command.messages import digest
 from lightning_logfix._model.edits import Edit
 from lightning_logfix._source.calls import SourceFile
 from lightning_logfix._source.editing import edited, replacements
@@ -24,7 +24,7 @@ class UserFile:
     """A file as the script has imported it. Raises `CannotEdit` if it is a library's, or has changed since."""
 
     def __init__(self, path: str, digests: Mapping[str, str]) -> None:
-        self.path, self.name = Path(real(path)), os.path.relpath(real(path))
+        self.path, self.name = Path(os.path.realpath(path)), os.path.relpath(os.path.realpath(path))
         if is_installed(path):
             raise CannotEdit(f"{self.name} is an installed library's")
         try:

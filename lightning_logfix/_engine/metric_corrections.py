@@ -20,7 +20,6 @@ from lightning_logfix._metrics.batch_results import (
     MergedBatchResults,
     RankResult,
     Source,
-    is_same,
     own_numbers,
     rank_results_of,
 )
@@ -32,7 +31,7 @@ from lightning_logfix._model.changes import SHARED_BATCHES, Kind
 from lightning_logfix._model.events import Changed
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import Number
+from lightning_logfix._model.values import Number, is_close
 
 _BY_SAMPLES = "each batch weighs as much as its samples"
 _BY_STAGE = "its Metric is kept apart from the other stage"
@@ -238,7 +237,7 @@ class MetricCorrections:
                 continue
             kind, reason = self._reason(key)
             self.made.add((key.id, kind))
-            if not is_same(number, numbers[key]):
+            if not is_close(number, numbers[key], 1e-6):
                 mended[key] = number
                 self._stage.audit.emit(Changed(key.tag, kind, reason))
         return mended

@@ -4,7 +4,6 @@ The mean of each batch's F1 is not the F1 of the data. So the batches' states ar
 stays as it is, and their result takes the place of the mean. The mean is still kept, for when that cannot be done.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -289,8 +288,3 @@ def _result(metric: Metric, states: list[MetricState]) -> object:
         raise TypeError(f"the states of {type(metric).__name__} cannot be merged")
     with random_state_kept(metric.device), torch.no_grad():
         return metric_state.compute_aside(metric, state)
-
-
-def is_same(number: float, other: float) -> bool:
-    """Tell whether two numbers are equal but for rounding in float32. NaN equals NaN."""
-    return math.isclose(number, other, rel_tol=1e-6) or (math.isnan(number) and math.isnan(other))

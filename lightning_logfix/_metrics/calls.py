@@ -84,7 +84,7 @@ class _Compute(_MetricMethod):
         if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
             states = {name: _kept(getattr(metric, name), self.can_merge) for name in metric._defaults}
             result = self.method(*args, **kwargs)
-            self.calls.results.append((metric, result, _copied(result), states, self.given))
+            self.calls.results.append((metric, result, copied_tensors(result), states, self.given))
         else:
             if self.before_empty_read is not None and not metric._update_count:
                 self.before_empty_read()
@@ -92,7 +92,7 @@ class _Compute(_MetricMethod):
             if not self.calls.in_batch:  # in a compiled step, a count would compile again
                 self.reads += 1
             if self.calls.between_batches and metric._should_unsync and self.is_single:
-                self.calls.computed.append((metric, result, _copied(result)))
+                self.calls.computed.append((metric, result, copied_tensors(result)))
                 if is_plain_mean(metric):
                     self.calls.computed_means[id(metric)] = metric_state.snapshot(metric)
         if not self.caches:
@@ -113,7 +113,7 @@ class _Update(_MetricMethod):
         return self.method(*args, **kwargs)
 
     def note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = self.compute.given = _copied(args), _copied(kwargs)
+        given = self.compute.given = copied_tensors(args), copied_tensors(kwargs)
         self.calls.updates.append((self.metric, given))
 
 
@@ -122,7 +122,7 @@ class _MeanUpdate(_Update):
         value = args[0] if args else kwargs.get("value")
         weight = args[1] if len(args) > 1 else kwargs.get("weight")
         is_one = isinstance(value, (int, float)) or getattr(value, "shape", None) in ((), (1,), (1, 1))
-        given = self.compute.given = _copied(value) if is_one and weight is None else None
+        given = self.compute.given = copied_tensors(value) if is_one and weight is None else None
         # With a dimension, it may be the one sample that a mask has picked.
         self.calls.means.append((self.metric, None if getattr(given, "ndim", 0) else given))
 
@@ -135,16 +135,16 @@ def _kept(state: object, can_merge: bool) -> object:
     """
     if isinstance(state, list):
         return list(state)
-    return state if can_merge else _copied(state)
+    return state if can_merge else copied_tensors(state)
 
 
-def _copied(value: Any) -> Any:
+def copied_tensors(value: Any) -> Any:
     """Copy the tensors in a value, since the caller may go on to change them in place."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if type(value) is list or type(value) is tuple:
-        return type(value)([_copied(entry) for entry in value])
-    return {name: _copied(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
+        return type(value)([copied_tensors(entry) for entry in value])
+    return {name: copied_tensors(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
 
 
 def caches_result(metric: Metric) -> bool:

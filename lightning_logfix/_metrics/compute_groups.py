@@ -9,6 +9,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._metrics.calls import copied_tensors
 from lightning_logfix._patching.apply import StandIn
 from lightning_logfix._patching.inventory import Patch
 
@@ -99,12 +100,7 @@ class ParallelCopy(StandIn):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if self.metric is not None:
             try:
-                self.metric.update(*map(_copied, args), **{name: _copied(value) for name, value in kwargs.items()})
+                self.metric.update(*copied_tensors(args), **copied_tensors(kwargs))  # some write into their inputs
             except Exception:
                 self.metric = None
         return self.method(*args, **kwargs)
-
-
-def _copied(argument: object) -> object:
-    """Copy a tensor argument, since some Metrics write into their inputs."""
-    return argument.detach().clone() if isinstance(argument, Tensor) else argument

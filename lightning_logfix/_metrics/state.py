@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -68,6 +68,32 @@ def step_value(metric: Metric) -> object:
 
 def cached_result(metric: Metric) -> object:
     return metric._computed
+
+
+def is_in_forward(metric: Metric) -> bool:
+    """Tell whether the Metric's `forward` is computing one batch's value right now."""
+    return not metric._should_unsync
+
+
+def find_in_last_results(metric: Metric, value: object) -> tuple[bool, object] | None:
+    """Find this very object in what the Metric's `forward` or `compute` has last returned, or return None.
+
+    The answer is whether `compute` returned it, and its label if it is an entry of a dict.
+    """
+    for is_computed, result in ((False, metric._forward_cache), (True, metric._computed)):
+        entries: Any = result.items() if isinstance(result, Mapping) else [(None, result)]
+        for label, entry in entries:
+            if entry is value:
+                return is_computed, label
+    return None
+
+
+def emptied_copy(metric: Metric) -> Metric:
+    """Return a deep copy of the Metric that has none of its data."""
+    with preserved(metric):
+        load(metric, empty(metric))
+        metric._forward_cache = None
+        return copy.deepcopy(metric)
 
 
 def forget_result(metric: Metric) -> None:

@@ -1,5 +1,6 @@
 """The types of step values, epoch values and totals, which all layers share."""
 
+import math
 from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
@@ -70,3 +71,8 @@ class NonFiniteCount(NamedTuple):
 def plain(number: Number) -> Number:
     """Convert a number to a float, as stock does, unless that could round an integer."""
     return number if isinstance(number, int) and abs(number) > 2**53 else float(number)
+
+
+def is_close(first: float, second: float, relative: float, absolute: float = 0) -> bool:
+    """Tell whether two numbers are equal within either tolerance. NaN equals NaN."""
+    return math.isclose(first, second, rel_tol=relative, abs_tol=absolute) or (first != first and second != second)

@@ -5,7 +5,7 @@ the meantime stays.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from copy import deepcopy
 from inspect import getattr_static
@@ -45,6 +45,16 @@ def replace(patch: Patch, owner: object, name: str, ours: object, undo: ExitStac
     _count(patch, undo)
     if undo is not None:
         undo.callback(lambda: put(before) if current() is ours else None)
+
+
+def nothing(*_: object, **__: object) -> None:
+    """Take any arguments, and do nothing."""
+
+
+def switch_off(patch: Patch, owner: object, names: Iterable[str], undo: ExitStack | None = None) -> None:
+    """Make these methods of one object do nothing."""
+    for name in names:
+        replace(patch, owner, name, nothing, undo)
 
 
 def change_class(patch: Patch, thing: object, subclass: type, undo: ExitStack) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_logfix._audit.report.ignore_comments import is_silenced
-from lightning_logfix._audit.report.text import in_full, rounded
+from lightning_logfix._audit.report.text import in_full, rounded, table
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.keys import Key
 
@@ -82,11 +82,8 @@ class Outcome:
         rows = [("key", "verdict", *("logged", "your batches", "correct" if is_right else "one batch")[start:], "")]
         for tag, judgement in judged.items():
             numbers = (judgement.logged, judgement.replayed, judgement.as_one)[start:]
-            rows.append(
-                (tag if tag.isprintable() else repr(tag), judgement.verdict, *map(shown, numbers), judgement.reason)
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.judged else []
+            rows.append((tag, judgement.verdict, *map(shown, numbers), judgement.reason))
+        lines = table(rows) if self.judged else []
         return "\n".join([f"LogFix verify: {self.title}", *lines, *self.notes])
 
 

@@ -10,6 +10,7 @@ from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._metrics.state import modules
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
@@ -89,15 +90,7 @@ class Subject:
     @property
     def names_in_stock(self) -> set[str]:
         """The names that stock Lightning has recorded in this stage under the user's Trainer."""
-        if (trainer := self.trainer) is None:
-            return set()
-        loops = {
-            "train": [trainer.fit_loop],
-            "validate": [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop],
-            "test": [trainer.test_loop],
-        }
-        results = (getattr(loop, "epoch_loop", loop)._results for loop in loops[self.stage])
-        return {entry.meta.name for collection in results for entry in collection.values()}
+        return set() if self.trainer is None else private_attributes.names_logged(self.trainer, self.stage)
 
     @property
     def is_sharded(self) -> bool:
@@ -136,7 +129,7 @@ def from_arguments(module: Any, dataloaders: object, datamodule: object, stage: 
     if dataloaders is None and not any(overrides(hook, owner) for owner in (datamodule, module) if owner is not None):
         raise ValueError(f"verify(stage={stage!r}): there is no data. Pass dataloaders, or a datamodule with `{hook}`.")
     device = torch.device("cpu") if on_cpu else next((weight.device for weight in _weights(module)), module.device)
-    trainer = module._trainer if isinstance(module._trainer, space.root.Trainer) else None
+    trainer = last if isinstance(last := private_attributes.trainer_of(module), space.root.Trainer) else None
     if trainer is not None and device.type == "cpu" and not (on_cpu or _is_running(trainer)):
         device = trainer.strategy.root_device  # Lightning has moved the module back
     position = () if trainer is None else (trainer.current_epoch, trainer.global_step)
@@ -147,21 +140,21 @@ def from_run(run: Run) -> list[Subject]:
     """Return a subject for each stage in which the run has logged, as its last epoch saw it."""
     view, at = run.view, run.engine.evaluation.at
     trainer, history, subjects = view.trainer, run.state.history, []
-    loops = {"validate": view.epoch_loop.val_loop, "train": view.fit_loop}
-    for stage, loop in (loops if view.fitting else {view.run: getattr(trainer, f"{view.run}_loop")}).items():
+    for stage in ("validate", "train") if view.fitting else (view.run,):
+        loaders = private_attributes.combined_loader(private_attributes.fit_or_own_loop(trainer, stage, view.fitting))
         training = stage == "train"
         own = [key for key in run.keys.local.values() if key.training == training]
         # Some libraries give the sanity check names of its own, which have no history.
         keys = [key for key in own if key.on_epoch and (key.tag in history or key.metric)]
         if training and trainer.accumulate_grad_batches > 1:
             keys += [key for key in own if not key.on_epoch and key.per_batch and not (key.metric or key.is_axis)]
-        if not keys or loop._combined_loader is None or (at.sanity and not training):
+        if not keys or loaders is None or (at.sanity and not training):
             continue
         epoch = max(trainer.current_epoch - 1, 0) if training else at.epoch if view.fitting else trainer.current_epoch
         step = at.global_step if stage == "validate" and view.fitting else trainer.global_step
         limit = getattr(trainer, f"limit_{stage.replace('validate', 'val')}_batches")
         subject = Subject(
-            *(view.namespace, view.module, loop._combined_loader, trainer.datamodule, stage, view.device.device),
+            *(view.namespace, view.module, loaders, trainer.datamodule, stage, view.device.device),
             *(trainer, epoch, step),
             is_set_up=True,
             is_real_run=True,

@@ -14,6 +14,7 @@ LIST = PACKAGE / "_lightning" / "compat" / "private_names.py"
 PYTHON_AND_TORCH = {"_asdict", "_getframe", "_make", "_replace", "_C", "_dynamo", "_set_grad_enabled", "_version"}
 PYTHON_AND_TORCH |= {"_base", "_buffers", "_modules", "_index_sampler", "_exit", "_rank_not_in_group"}
 PYTHON_AND_TORCH |= {"_c10d_functional", "_resolve_process_group", "_fields", "_get_default_store"}
+OWN_OBJECTS = ("self", "super()", "callback")
 OF_THE_CALLBACK = {"_options"}  # the command's subclasses take them from the script's LogFix
 OPTIONAL = {"_define_metric", "_init_pid", "_telemetry_obj"}  # W&B's, used only where they exist
 OPTIONAL |= {
@@ -33,11 +34,19 @@ def test_the_list_has_every_name_that_the_source_uses():
     nodes = [node for path in sources for node in attributes(path)]
     own = {node.attr for node in nodes if ast.unparse(node.value) in ("self", "super()")}
     used = {n.attr for n in nodes if n.attr.startswith("_") and not n.attr.startswith("__")}
-    foreign = {n.attr for n in nodes if n.attr in used and ast.unparse(n.value) not in ("self", "super()", "callback")}
+    foreign = {n.attr for n in nodes if n.attr in used and ast.unparse(n.value) not in OWN_OBJECTS}
     strings = [n.value for n in ast.walk(ast.parse(LIST.read_text())) if isinstance(n, ast.Constant)]
     listed = {part for text in strings if isinstance(text, str) for part in text.split(".")}
     assert {"_batches_that_stepped", "_update_count"} <= foreign and "_state" in own
     assert foreign - listed - PYTHON_AND_TORCH - OPTIONAL - OF_THE_CALLBACK == set()
+
+
+def test_private_names_are_used_only_in_the_layers_that_adapt_a_library():
+    homes = {"_lightning", "_metrics", "_regression", "_reduce"}
+    sources = [path for path in PACKAGE.rglob("*.py") if homes.isdisjoint(path.relative_to(PACKAGE).parts)]
+    nodes = [n for path in sources for n in attributes(path) if ast.unparse(n.value) not in OWN_OBJECTS]
+    private = {n.attr for n in nodes if n.attr.startswith("_") and not n.attr.startswith("__")}
+    assert "_version" in private and private - PYTHON_AND_TORCH - OF_THE_CALLBACK == set()
 
 
 def test_a_checkpoint_callback_without_a_private_name_is_refused_at_setup(lab):

@@ -3,9 +3,10 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from traceback import walk_stack
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.dynamo import is_tracing
 from lightning_logfix._metrics.batch_results import memory_of
+from lightning_logfix._metrics.state import is_in_forward
 from lightning_logfix._model.keys import Location
-from lightning_logfix._patching.apply import StandIn
+from lightning_logfix._patching.apply import StandIn, wrap
 from lightning_logfix._patching.inventory import Patch
 
 _MOST_ENTRIES = 200  # among more, one matches by chance
@@ -60,18 +62,6 @@ class Result:
     is_logged: bool = False
 
 
-class _Compute(StandIn):
-    def __init__(self, metric: Metric, results: "HookResults", undo: ExitStack) -> None:
-        self._metric, self._results = metric, results
-        super().__init__(Patch.METRIC_CALLS, metric, "compute", undo)
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        result = self.method(*args, **kwargs)
-        if not is_tracing() and self._metric._should_unsync:  # else it is one batch's, inside `forward`
-            self._results.add(self._metric, result)
-        return result
-
-
 class HookResults:
     """Collects what `compute()` returns in the epoch-end hooks, to trace a logged value back to its Metric.
 
@@ -96,7 +86,15 @@ class HookResults:
         self.close()
         for metric in metrics.values():
             if "compute" in vars(metric):
-                _Compute(metric, self, self._undo)
+                wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._around_compute, metric), self._undo)
+
+    def _around_compute(
+        self, metric: Metric, compute: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        result = compute(*args, **kwargs)
+        if not (is_tracing() or is_in_forward(metric)):
+            self._add(metric, result)
+        return result
 
     def close(self) -> None:
         self._undo.close()
@@ -105,7 +103,7 @@ class HookResults:
         self._by_number: dict[str, deque[tuple[float, bool, Result]]] = {}
         self._numbered = 0
 
-    def add(self, metric: Metric, result: object) -> None:
+    def _add(self, metric: Metric, result: object) -> None:
         for part, tensor in result.items() if isinstance(result, Mapping) else [(None, result)]:
             # No subclass, because reading a DTensor is a collective.
             if type(tensor) is Tensor and tensor.numel() and not (tensor.is_sparse or self._is_paused):

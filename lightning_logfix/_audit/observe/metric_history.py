@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -266,12 +266,9 @@ class MetricHistory(Watcher):
         count = len(self._all) if isinstance(value, Tensor) else 0
         for offset in range(count if all_of_them else min(count, 256)):  # a collection's are logged in their order
             metric = self._all[at := (self._last_origin + offset) % count]
-            for computed, result in ((False, metric._forward_cache), (True, metric._computed)):
-                entries: Any = result if type(result) is dict else {}  # type: ignore[comparison-overlap]
-                if result is value or any(entry is value for entry in entries.values()):
-                    self._last_origin = at
-                    part = None if result is value else next(n for n, entry in entries.items() if entry is value)
-                    return Origin(self._paths[id(metric)], metric, computed, part)
+            if (found := metric_state.find_in_last_results(metric, value)) is not None:
+                self._last_origin = at
+                return Origin(self._paths[id(metric)], metric, *found)
         return None
 
     @staticmethod

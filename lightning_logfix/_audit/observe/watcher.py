@@ -1,6 +1,5 @@
 """The base class of everything that listens to a run's events, and the comparison of numbers that rules share."""
 
-import math
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +10,7 @@ from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.loop import Monitor
 from lightning_logfix._model.options import Options
+from lightning_logfix._model.values import is_close
 
 Findings = Iterator[Finding]
 
@@ -56,6 +56,4 @@ class Watcher:
 
 def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
     """Tell whether two numbers differ by more than rounding in float32 explains, for values as large as `scale`."""
-    if not (math.isfinite(first) and math.isfinite(second)):
-        return first != second and not (math.isnan(first) and math.isnan(second))
-    return abs(first - second) > tolerance * max(abs(first), abs(second), scale) + 1e-12
+    return not is_close(first, second, tolerance, tolerance * max(scale, 0) + 1e-12)

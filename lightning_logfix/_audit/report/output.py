@@ -39,10 +39,12 @@ def _identity(finding: Finding) -> object:
 def _plain(finding: Finding) -> dict[str, object]:
     plain = {name: value for name, value in vars(finding).items() if name != "edits"}
     plain["location"] = finding.location and {"file": finding.location.file, "line": finding.location.line}
-    for name in ("logged", "correct"):
-        if plain[name] is not None and not math.isfinite(plain[name]):
-            plain[name] = str(plain[name])  # JSON has no NaN or inf
-    return plain
+    return plain | {"logged": json_number(finding.logged), "correct": json_number(finding.correct)}
+
+
+def json_number(number: float | None) -> float | str | None:
+    """Return a number as JSON can hold it: NaN and inf become text."""
+    return number if number is None or math.isfinite(number) else str(number)
 
 
 def as_json(mode: str, findings: Iterable[Finding], changes: Iterable[Change]) -> dict[str, object]:

@@ -125,6 +125,13 @@ def _numbers(finding: Finding) -> str:
     return ", ".join(f"{label} {rounded(n, digits)}" for label, n in pairs) + epoch
 
 
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows as lines with aligned columns. A cell with a line break or the like is quoted."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
 def rounded(number: float, digits: int) -> str:
     """Format a number with so many significant digits. A count keeps all of its own."""
     return f"{number:.0f}" if number.is_integer() and abs(number) < 1e16 else f"{number:.{digits}g}"

@@ -1,6 +1,5 @@
 """Rules about what a Metric's `update` is given."""
 
-import copy
 import inspect
 import math
 import warnings
@@ -231,10 +230,7 @@ def _order_matters(pair: _Pair) -> bool:
         warnings.simplefilter("ignore")
         try:
             for arguments in ((pair.first, pair.second), (pair.second, pair.first)):
-                with metric_state.preserved(pair.metric):  # the copy is to have none of its data
-                    metric_state.load(pair.metric, metric_state.empty(pair.metric))
-                    pair.metric._forward_cache = None
-                    alone = copy.deepcopy(pair.metric)
+                alone = metric_state.emptied_copy(pair.metric)
                 alone.update(*arguments)
                 results.append(metric_state.compute_aside(alone))
             torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6, equal_nan=True)

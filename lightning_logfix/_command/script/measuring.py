@@ -15,6 +15,7 @@ from lightning_logfix._command.messages import Measured, Request, Result
 from lightning_logfix._command.script.takeover import Job
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._model.errors import LogFixWarning
 from lightning_logfix._model.findings import Finding, Revision
 from lightning_logfix._verify.after_run import outcome_of, revise
@@ -109,8 +110,8 @@ def _shorten(trainer: Any) -> None:
     if loop.max_epochs is not None and 0 < loop.max_epochs < _EPOCHS:
         loop.max_epochs = _EPOCHS
     trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, _MOST_ACCUMULATED)
-    trainer.val_check_interval, trainer.check_val_every_n_epoch, trainer.overfit_batches = 1.0, 1, 0
-    vars(trainer)["_val_check_time_interval"] = None
+    trainer.overfit_batches = 0
+    private_attributes.validate_once_an_epoch(trainer)
     trainer.num_sanity_val_steps = min(trainer.num_sanity_val_steps, 2)
     for name in _LIMITS.values():
         own = getattr(trainer, name)
@@ -148,7 +149,7 @@ class _Clock(Callback):
         if not trainer.lr_scheduler_configs or not 0 < (self._epochs or 0) <= epochs:
             return False
         try:
-            steps = self._epochs * (len(trainer.fit_loop._combined_loader) // self._accumulation)
+            steps = self._epochs * (len(private_attributes.combined_loader(trainer.fit_loop)) // self._accumulation)
         except (TypeError, NotImplementedError):  # it has no length
             return False
         return trainer.global_step * (epochs + 1) > steps * epochs
@@ -169,7 +170,7 @@ class _MeasuringLogFix(LogFix):
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._runs[-1].is_quiet = True
+        self._runs[-1].reporting.is_quiet = True
 
     def on_fit_start(self, *_: Any) -> None:
         self._load_checkpoint()

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lightning_logfix._command.messages import CREATED, digest, real
+from lightning_logfix._command.messages import CREATED, digest
 from lightning_logfix._lightning import namespace
-from lightning_logfix._patching.apply import replace
+from lightning_logfix._patching.apply import replace, switch_off
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._source.libraries import is_installed
 from lightning_logfix._verify.isolation.side_effects import LIBRARIES, Guard, full_path
@@ -35,7 +35,7 @@ def install(folder: Path, spared: str | None, digests: dict[str, str], scripts: 
 
     def note(path: str) -> None:
         with suppress(OSError):
-            digests.setdefault(real(path), digest(Path(path).read_bytes()))
+            digests.setdefault(os.path.realpath(path), digest(Path(path).read_bytes()))
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
         stock(loader, module)
@@ -67,10 +67,7 @@ def _keep_offline(module: Any) -> None:
             Patch.COMMAND, module, "init", lambda *args, **given: init(*args, **{**given, "mode": "disabled"}), None
         )
     elif module.__name__ == "mlflow":
-        replace(Patch.COMMAND, module, "set_tracking_uri", _nothing, None)
-
-
-def _nothing(*_: object, **__: object) -> None: ...
+        switch_off(Patch.COMMAND, module, ["set_tracking_uri"])
 
 
 def _silence_loggers(lightning: namespace.Namespace, folder: Path) -> None:
@@ -93,10 +90,8 @@ class _ScriptGuard(Guard):
         self._journal = os.open(folder / CREATED, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._created: set[str] = set()
         # A downloaded model is worth keeping, and its library's locks must work.
-        caches = (os.environ.get(name) for name in _CACHES)
-        self._free = tuple(
-            real(path) + os.sep for path in ("/dev", "/proc", spared, os.path.expanduser("~/.cache"), *caches) if path
-        )
+        free = "/dev", "/proc", spared, os.path.expanduser("~/.cache"), *map(os.environ.get, _CACHES)
+        self._free = tuple(os.path.realpath(path) + os.sep for path in free if path)
 
     def _is_hook(self) -> bool:
         return True

@@ -92,7 +92,7 @@ def _set_up_as_the_script_would(job: Job) -> None:
 
 
 class _ScoringLogFix(LogFix):
-    """Fix mode with the user's options. It notes what the checkpoint's callbacks have saved."""
+    """Fix mode with the user's options. It notes what the file's `ModelCheckpoint`s have saved."""
 
     def __init__(self, own: LogFix | None, settings: dict[str, Any]) -> None:
         super().__init__(**settings)
@@ -103,26 +103,20 @@ class _ScoringLogFix(LogFix):
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._runs[-1].is_quiet = True
-        # Older releases call a callback's `on_load_checkpoint` only in a fit.
-        wrap(Patch.COMMAND, self._runs[-1], "note_checkpoint", self._note_checkpoint, None)
+        self._runs[-1].reporting.is_quiet = True
 
     def on_validation_start(self, *_: Any) -> None:
-        self.has_started = True
+        self.saved, self.has_started = self._runs[-1].loaded_rankings, True
 
     def on_test_start(self, *_: Any) -> None:
-        self.has_started = True
-
-    def _note_checkpoint(self, stock: Callable[..., object], checkpoint: Mapping[str, Any]) -> None:
-        stock(checkpoint)
-        self.saved = checkpoint.get("callbacks") or {}
+        self.on_validation_start()
 
 
-def _stored_score(callbacks: Mapping[Any, Any], path: str) -> tuple[Any, ...]:
+def _stored_score(rankings: Mapping[Any, Any], path: str) -> tuple[Any, ...]:
     """Return the monitor, mode and score of the `ModelCheckpoint` that has saved this file, if they are known."""
     found, name = [], os.path.basename(path)
-    for state_key, state in callbacks.items():
-        if isinstance(state, Mapping) and state.get("monitor") and "best_k_models" in state:
+    for state_key, state in rankings.items():
+        if state.get("monitor"):
             mode = "max" if re.search(r"'mode': 'max'", str(state_key)) else "min"
             ranked = {os.path.basename(file): score for file, score in state["best_k_models"].items()}
             # A file may have been renamed. `last.ckpt` has the score of an earlier save.

@@ -16,8 +16,9 @@ from lightning_logfix._command.messages import Places
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.call_stack import current_frames, module_of
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._model.keys import Location
-from lightning_logfix._patching.apply import replace, wrap
+from lightning_logfix._patching.apply import replace, switch_off, wrap
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._source.libraries import is_users_module
 from lightning_logfix._verify.isolation.rank_processes import Cluster, connect
@@ -194,9 +195,9 @@ def _tame_callbacks(job: Job) -> None:
     trainer, module = job.trainer, job.module
     trainer.strategy.connect(module)
     module.trainer = trainer
-    trainer._callback_connector._attach_model_callbacks()
-    vars(module)["configure_callbacks"] = _nothing
-    vars(trainer)["save_checkpoint"] = _nothing
+    private_attributes.attach_module_callbacks(trainer)
+    switch_off(Patch.COMMAND, module, ["configure_callbacks"])
+    switch_off(Patch.COMMAND, trainer, ["save_checkpoint"])
     job.logfix = next((callback for callback in trainer.callbacks if isinstance(callback, LogFix)), None)
     trainer.callbacks = [
         callback
@@ -211,7 +212,7 @@ def _tame_callbacks(job: Job) -> None:
             if getattr(type(callback), hook) is not getattr(job.lightning.root.Callback, hook):
                 wrap(Patch.COMMAND, callback, hook, _contained(callback, hook, job.notes), None)
     for owner in filter(None, (module, job.datamodule, *trainer.callbacks)):
-        vars(owner).update({hook: _nothing for hook in _LAST_HOOKS if hasattr(owner, hook)})
+        switch_off(Patch.COMMAND, owner, [hook for hook in _LAST_HOOKS if hasattr(owner, hook)])
 
 
 def _contained(callback: object, hook: str, notes: list[str]) -> Callable[..., None]:
@@ -229,6 +230,3 @@ def _contained(callback: object, hook: str, notes: list[str]) -> Callable[..., N
             )
 
     return around
-
-
-def _nothing(*_: object, **__: object) -> None: ...

@@ -23,7 +23,6 @@ from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._model.values import StepValue, plain
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Step
 
 _STEPS_IN_A_WRITE = 32  # or those of a second. Each is still a point, but they share one read of the device.
 
@@ -58,7 +57,8 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         self.repeats = Repeats()  # this rank's until the last dataloader has ended, and then all ranks'
         self._noted_layout: Layout | None = None
         self._tracked = TrackerSteps(())
-        self._waiting: list[Step] = []  # the batches with step values since the last write
+        self._waiting = 0  # batches with step values since the last write
+        self._last_waiting = 0, 0  # its dataloader and index
 
     def locate(self) -> LoopPosition:
         if not super().locate().fitting:
@@ -68,7 +68,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
 
     def start_epoch(self) -> None:
         super().start_epoch()
-        self._waiting = []
+        self._waiting = 0
         self._sharing.start_evaluation(self.corrections.find_metrics(), self.at.sanity)
         if self.at.sanity and self.corrections.is_on:
             self._tracked = TrackerSteps(self._control.modules())
@@ -117,15 +117,15 @@ class FixingEvaluation(FixingStage, EvaluationStage):
     def end_step(self) -> None:
         if (step := self.steps.seal()) is not None and step.batches:
             self.unwritten.add(step, self.publisher.wanted_steps())
-            self._waiting.append(step)
-            is_due = len(self._waiting) >= _STEPS_IN_A_WRITE or self._writer.save_is_due()
+            self._waiting, self._last_waiting = self._waiting + 1, (step.loader, step.x)
+            is_due = self._waiting >= _STEPS_IN_A_WRITE or self._writer.save_is_due()
             if is_due or self.options.nonfinite == "raise":
                 self.write_waiting_steps()
         self._writer.save_if_due()
 
     def write_waiting_steps(self) -> None:
         """Write this rank's own step values. Synced ones wait for the last batch, as the ranks' counts may differ."""
-        has_own, self._waiting = self._has_own_steps(), []
+        has_own, self._waiting = self._has_own_steps(), 0
         if has_own:
             self.fetch_steps(self.publisher.wanted_steps())
             points, alone = self.unwritten.take(lambda key: not key.shares_steps), self._exchange.size == 1
@@ -141,8 +141,9 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         """Write the waiting steps, so that a resume goes on after them. Where a logger may be in use, keep their x."""
         if not is_abrupt:
             self.write_waiting_steps()
-        elif (last := self._waiting[-1:]) and self._has_own_steps():
-            self._advance_axis({last[0].loader: last[0].x + 1})
+        elif self._has_own_steps():
+            loader, index = self._last_waiting
+            self._advance_axis({loader: index + 1})
 
     def _write_steps(self, points: list[StepValue], batches: Mapping[int, int] | None = None) -> None:
         if self._writer.sinks():
@@ -287,7 +288,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         if (step := self.steps.seal()) is not None:
             self.unwritten.add(step, self.publisher.wanted_steps())
         self.unwritten.read(self.publisher.wanted_steps())
-        self._waiting = []
+        self._waiting = 0
         self._write_steps(self.unwritten.take(lambda key: not key.shares_steps))
         if self.phase in (Phase.END_HOOKS, Phase.VALUES_FINAL):
             self._write_row()

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patching.apply import is_untouched
@@ -13,6 +13,14 @@ SECONDS_BETWEEN_DRAWS = 0.1
 Loop = Literal["train", "val", "test"]  # as the bars name their parts
 Place = Sequence[int]  # a batch's index, and its dataloader's if there are several
 _HOOKS: dict[Loop, str] = {"train": "on_train_batch_end", "val": "on_validation_batch_end", "test": "on_test_batch_end"}
+
+
+class _Owed(NamedTuple):
+    """The draws in a row that stock would have made, and the batch of the last."""
+
+    draws: int
+    loop: Loop
+    place: Place
 
 
 def stock_bar(view: TrainerView) -> Any:
@@ -29,8 +37,8 @@ class TimedBar:
 
     def __init__(self, view: TrainerView, call_hook: Callable[..., None]) -> None:
         self._view, self._call_hook = view, call_hook
-        # By hook: each gets the hook's arguments, and tells whether to leave the bar out of that call.
-        self.skips: dict[str, Callable[..., bool]] = {
+        # By hook: each gets the hook's arguments, and returns the bar if it is to be left out of that call.
+        self.skips: dict[str, Callable[..., object]] = {
             hook: partial(self._skips_end, loop) for loop, hook in _HOOKS.items()
         }
         self.skips |= dict.fromkeys(("on_validation_batch_start", "on_test_batch_start"), self._skips_start)
@@ -48,37 +56,36 @@ class TimedBar:
         self.start_loop()
 
     def start_loop(self) -> None:
-        self._owed: tuple[Loop, Place] | None = None  # the last batch at which stock would have drawn, if this has not
-        self._skipped = 0  # how many such draws in a row
+        self._owed: _Owed | None = None
         self._due_at = dict.fromkeys(_HOOKS, -math.inf)
         self._loader: object = None
 
-    def _skips_start(self, batch: object, index: int, loader: int = 0) -> bool:
-        """Tell whether to leave out an evaluation batch's start hook, which acts only on a dataloader's first."""
+    def _skips_start(self, batch: object, index: int, loader: int = 0) -> object:
+        """Return the bar, except at a dataloader's first batch: only there does its start hook act."""
         is_same, self._loader = loader == self._loader, loader
-        return is_same and self.bar is not None
+        return self.bar if is_same else None
 
-    def _skips_end(self, loop: Loop, outputs: object, batch: object, *place: int) -> bool:
-        """Tell whether to leave out the bar's hook for the end of this batch."""
+    def _skips_end(self, loop: Loop, outputs: object, batch: object, *place: int) -> object:
+        """Return the bar, unless it is to draw at the end of this batch."""
         if self.bar is None or (loop == "val" and self._view.trainer.sanity_checking):
-            return False
-        done = place[0] + 1
+            return None
+        done, skipped = place[0] + 1, self._owed.draws if self._owed else 0
         if done % self._batches and done != self._total(loop):
-            return True  # stock would not draw either
+            return self.bar  # stock would not draw either
         if (now := time.monotonic()) < self._due_at[loop]:
-            self._owed, self._skipped = (loop, place), self._skipped + 1
+            self._owed = _Owed(skipped + 1, loop, place)
             if loop == "train" and self._is_tqdm and self.bar.is_enabled:
                 self.bar.train_progress_bar.n = done
-            return True
+            return self.bar
         self._due_at[loop] = now + self._seconds
-        self._count(loop, self._skipped)
-        return False
+        self._count(loop, skipped)
+        return None
 
     def catch_up(self) -> None:
         """Make up for the last skipped draw, as training pauses or a dataloader ends."""
         if self._owed is not None:
-            loop, place = self._owed
-            self._count(loop, self._skipped - 1)
+            draws, loop, place = self._owed
+            self._count(loop, draws - 1)
             self._call_hook(self.bar, _HOOKS[loop], None, None, *place)
 
     def _total(self, loop: Loop) -> object:
@@ -93,7 +100,7 @@ class TimedBar:
 
     def _count(self, loop: Loop, draws: int) -> None:
         """Add skipped draws to the Rich bar's count. Before 2.6, a draw only adds the batches of one refresh."""
-        self._owed, self._skipped = None, 0
+        self._owed = None
         is_behind = draws and not self._is_tqdm and hasattr(self.bar, "_should_update")
         if is_behind and (task := self._task(loop)) is not None:
             self.bar.progress.update(task, advance=draws * self._batches)

@@ -2,7 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(slots=True)
+class IdleCallbacks:
+    """The callbacks that have nothing to do in one batch hook, by id, as `call_with` wants them."""
+
+    always: dict[int, None] = field(default_factory=dict)
+    bar: Callable[..., object] | None = None  # gets the hook's arguments, and returns the bar if it is to sit out
+
+    def for_call(self, *arguments: object) -> dict[int, None]:
+        bar = None if self.bar is None else self.bar(*arguments)
+        return self.always if bar is None else {**self.always, id(bar): None}
 
 
 class _ChosenCallbacks(list[object]):

@@ -13,10 +13,10 @@ from typing import Any, Protocol, cast
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.patching import log_routing, lr_and_device_monitors
-from lightning_logfix._lightning.patching.callback_selection import call_with
+from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks, call_with
 from lightning_logfix._lightning.patching.log_routing import Function
 from lightning_logfix._lightning.patching.logger_connector import LoopEvents, connector_class
-from lightning_logfix._patching.apply import change_class, replace
+from lightning_logfix._patching.apply import change_class, nothing, replace
 from lightning_logfix._patching.inventory import Patch
 
 Call = Callable[[], None]
@@ -28,8 +28,7 @@ class PatchedRun(LoopEvents, Protocol):
 
     capture: Capture
     around: dict[str, Callable[..., None]]  # by hook; each gets the call of all callbacks, then the hook's arguments
-    idle: dict[str, dict[int, None]]  # by hook, the ids of the callbacks that are known to do nothing in it
-    idle_now: dict[str, Callable[..., dict[int, None]]]  # by hook: gives `idle`'s entry for a call's arguments
+    idle: dict[str, IdleCallbacks]  # by hook
     take_callback_rows: lr_and_device_monitors.Take | None
 
     def around_monitors(self, call: Call) -> None: ...
@@ -51,10 +50,6 @@ def _taker(trainer: object) -> lr_and_device_monitors.Take | None:
     return None if run is None else run.take_callback_rows
 
 
-def _nothing() -> None:
-    pass
-
-
 def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
     """Wrap Lightning's `_call_callback_hooks`, so that the run can act before and after all callbacks.
 
@@ -74,10 +69,11 @@ def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
         around = run.around.get(hook_name)
         if (idle := run.idle.get(hook_name)) is not None and not kwargs:
             # Calling the empty batch hooks would cost as much as all of LogFix's other work in a step.
-            go, idle = _nothing, run.idle_now[hook_name](*args) if hook_name in run.idle_now else idle
+            go: Call = nothing
+            left_out = idle.always if idle.bar is None else idle.for_call(*args)
             for callback in trainer.callbacks:
-                if id(callback) not in idle:
-                    go = partial(call_with, trainer, idle, stock, trainer, hook_name, *args)
+                if id(callback) not in left_out:
+                    go = partial(call_with, trainer, left_out, stock, trainer, hook_name, *args)
                     break
         else:
             go = partial(stock, trainer, hook_name, *args, **kwargs)

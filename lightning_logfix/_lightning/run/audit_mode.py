@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._audit.rules.padding_totals import WithoutRepeats
 from lightning_logfix._audit.stock_comparison import Notes, StockComparison
-from lightning_logfix._capture.capture import AuditCapture
+from lightning_logfix._capture.audit_mode import AuditCapture
 from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._checkpoint.state import Logs, SavedState
 from lightning_logfix._engine.audit_mode import ObservedEvaluation, ObservedTraining
@@ -86,7 +86,7 @@ class AuditRun(Run):
         self.auditor.emit(PaddingFound(left))
 
     def _finish(self) -> None:
-        self.unchecked = ["the comparison of the ranks"]  # unless it gets to its end
+        self.reporting.unchecked = ["the comparison of the ranks"]  # unless it gets to its end
         with contained("compare the ranks"):
             exchange = Exchange(StrategyCollectives(self.view), self.keys, self.findings)
             comparison = self._comparison

@@ -5,14 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import filterfalse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_logfix._audit.auditor import Auditor
-from lightning_logfix._audit.report import ignore_comments
-from lightning_logfix._audit.report.finding_log import FindingLog
-from lightning_logfix._audit.report.output import Report, Summary
-from lightning_logfix._audit.rule import BY_VERIFY, Rule
-from lightning_logfix._audit.rules import RULES
+from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.engine import Engine
@@ -27,15 +23,16 @@ from lightning_logfix._lightning.callbacks.metric_reads import MetricReads
 from lightning_logfix._lightning.loggers.sinks import Loggers
 from lightning_logfix._lightning.loggers.upkeep import LoggerUpkeep
 from lightning_logfix._lightning.patching import trainer_hooks
+from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
+from lightning_logfix._lightning.run.reporting import Reporting
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._metrics.calls import MetricCalls, caches_result
-from lightning_logfix._model.changes import ChangeLog
-from lightning_logfix._model.errors import LogFixError, contained, warn
+from lightning_logfix._model.errors import contained
 from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
-from lightning_logfix._model.findings import Finding, Revision
+from lightning_logfix._model.findings import Revision
 from lightning_logfix._model.key_table import KeyTable
 from lightning_logfix._model.keys import Key
 from lightning_logfix._model.options import Options
@@ -68,34 +65,23 @@ class Run(ABC):
         self._was_loaded = view.fitting and state.loaded_by_hand
         if view.fitting:
             state.has_fitted, state.loaded_by_hand = True, False
-        # An evaluation by another Trainer must not overwrite the fit's report.
-        suffix = "" if state.has_fitted else f"-{view.trainer.state.fn.value}"
-        self._report = Report(
-            self.loggers, view.trainer.default_root_dir, suffix, options, state.findings, state.changes
-        )
-        self.findings = FindingLog(
-            state.findings, view.rank, options.ignore, self._announce, self.keys, self._is_silenced
-        )
-        self.changes = ChangeLog(state.changes)
+        self.reporting = Reporting(view, options, state, self.keys, self.loggers)
+        self.findings = self.reporting.findings
         rules = list(rules)
         self.auditor = Auditor(rules, view, self.keys, options, self.findings)
         # What only one rule needs to hear is followed only for a fit, and only while that rule is on.
         self._checks = {rule.name for rule in rules if view.fitting and rule.name not in options.ignore}
         self._reads, self._metric_calls = MetricReads(view, self.keys, "early-read" in self._checks), MetricCalls()
         self.by_step: list[ModelCheckpoint] = []  # the checkpoints that save by step or by time
+        # The states of a loaded file's `ModelCheckpoint`s. Older releases show them to callbacks only in a fit.
+        self.loaded_rankings: Mapping[Any, Any] = {}
         self.is_trial = False
-        self.unchecked: list[str] = []  # the checks that have failed, on any rank
         self.verify: Callable[[], Revision] | None = None  # rank 0 calls it when the run has ended well
-        self.always_reports = False
-        self.is_quiet = False  # someone else tells the user of the findings
         self._thread = threading.get_ident()
         self._caller = next(
             (frame for frame in current_frames() if module_of(frame).endswith(".trainer.trainer")), None
         )
-        self.idle: dict[str, dict[int, None]] = {
-            hook: {id(callback): None} for hook in view.empty_batch_hooks(callback)
-        }
-        self.idle_now: dict[str, Callable[..., dict[int, None]]] = {}
+        self.idle = {hook: IdleCallbacks({id(callback): None}) for hook in view.empty_batch_hooks(callback)}
         self.around: dict[str, Callable[..., None]] = {
             "on_train_start": self._around_train_start,
             "on_train_epoch_start": self._around_epoch_start,
@@ -163,8 +149,10 @@ class Run(ABC):
         """Note that someone has fetched `callback_metrics` or `logged_metrics` from the Trainer."""
         self._reads.note_fetch(entries)
 
-    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:  # noqa: B027 - only fix mode dates its rows
+    def note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Note the checkpoint whose weights Lightning has just loaded."""
+        states = (checkpoint.get("callbacks") or {}).items()
+        self.loaded_rankings = {key: own for key, own in states if isinstance(own, Mapping) and "best_k_models" in own}
 
     def before_evaluation(self) -> None:
         self.follow(self.prepare_evaluation)
@@ -310,27 +298,17 @@ class Run(ABC):
         if reports:
             self._finish()
             self._folders.finish()
-            self._warn_of_comments()
-            self._save_report()
+            self.reporting.warn_of_comments()
+            self.reporting.save()
         with contained("show the profiler's report"):
             profiler_report.print_if_silenced(view)
         call()
         self._remember()
         self.detach()
-        if reports or self.always_reports:
-            self._print_report()
+        if reports or self.reporting.always_prints:
+            self.reporting.print()
         if self.options.strict:
-            self._raise_unless_clean()
-
-    def _raise_unless_clean(self) -> None:
-        problems = []
-        if self.unchecked:
-            problems.append(f"the run was not fully checked, as {', '.join(map(repr, self.unchecked))} failed.")
-        if findings := [finding for finding in self.findings.of_run() if finding.certain]:
-            problems.append(f"the run ended with {Report.listing(findings)}")
-        if problems:
-            self.view.trainer.strategy.barrier()  # a launcher ends all ranks at the first error, and rank 0 is saving
-            raise LogFixError(f"LogFix(strict=True): {' Also, '.join(problems)}")
+            self.reporting.raise_unless_clean()
 
     def _exchange_last(self, exchange: Exchange) -> None:
         """Exchange the last findings and the failed checks. The other ranks wait here while rank 0 verifies."""
@@ -338,41 +316,10 @@ class Run(ABC):
         if self.verify is not None and self.view.rank == 0:
             with self.auditor.checking("verify"):
                 revision = self.verify()
-        sent = exchange.send(Topic.END, (self.auditor.failed, revision, self.changes.of_run))
-        self.unchecked = sorted({name for names, *_ in sent for name in names})
+        sent = exchange.send(Topic.END, (self.auditor.failed, revision, self.reporting.changes.of_run))
+        self.reporting.unchecked = sorted({name for names, *_ in sent for name in names})
         self.findings.revise(sent[0][1])
-        self.changes.adopt(sent[0][2])
-
-    def _is_silenced(self, finding: Finding) -> bool:
-        return ignore_comments.is_silenced(finding)
-
-    def _warn_of_comments(self) -> None:
-        if self.view.rank == 0:
-            with contained("read the `# logfix:` comments"):
-                for place, message in ignore_comments.mistakes(
-                    {key.location for key in self.keys if key.location}, RULES
-                ):
-                    warn(message, never_raise=True, at=place)
-
-    def _announce(self, finding: Finding) -> None:
-        is_about_to_be_measured = self.options.verify and BY_VERIFY in finding.message
-        if not (self.is_quiet or is_about_to_be_measured):
-            self._report.announce(finding)
-
-    def _save_report(self) -> None:
-        is_idle = not (self.keys.local or self.findings.of_run())  # it keeps the old report
-        if self.view.rank == 0 and not (self.is_quiet or is_idle):
-            with contained("save its report"):
-                self._report.save(self._summary())
-
-    def _print_report(self) -> None:
-        if self.view.rank == 0 and not self.is_quiet:
-            with contained("print its report"):
-                self._report.print(self._summary(), self.always_reports)
-
-    def _summary(self) -> Summary:
-        tags = {key.tag for key in self.keys if key.id == key.root and self.keys.is_logged(key.id)}
-        return Summary(len(tags), list(self.changes.of_run.values()), self.findings.of_run())
+        self.reporting.changes.adopt(sent[0][2])
 
     @abstractmethod
     def _remember(self) -> None:
@@ -401,5 +348,5 @@ class Run(ABC):
                 profiler_report.print_if_silenced(self.view)
                 self.view.trainer.profiler.describe()
                 self.engine.active.nonfinite.warn_of_skipped(final=True)
-            self._save_report()
-            self._print_report()
+            self.reporting.save()
+            self.reporting.print()

@@ -22,6 +22,7 @@ from lightning_logfix._lightning.distributed.padding.detection import find_paddi
 from lightning_logfix._lightning.distributed.padding.short_batches import PaddingDropper
 from lightning_logfix._lightning.distributed.signals import HeldSignals
 from lightning_logfix._lightning.loggers.queued_writes import as_of_now
+from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run import tested_weights
 from lightning_logfix._lightning.run.base import Run
@@ -62,16 +63,16 @@ class FixRun(Run):
             BackgroundWriter(partial(as_of_now, view), *parts) if in_background else RowWriter(*parts)
         )
         self.engine = FixingEngine(self.inputs(), Outputs(self._exchange, writer, view.dicts, self._control))
-        self.auditor.add(ChangeWatcher(self.auditor.context, self.changes))
+        self.auditor.add(ChangeWatcher(self.auditor.context, self.reporting.changes))
         self.keys.on_shadowed = self._note_shadowed
         self._order = DelayedHooks(view, self.engine.training, self._report_ranked)
         self._bar = TimedBar(view, self._order.call_hook)
         self._stock_bar = self._bar.bar  # kept, so that its id stays its own
         if self._stock_bar is not None:
             for hook in view.empty_batch_hooks(self._stock_bar):
-                self.idle.setdefault(hook, {})[id(self._stock_bar)] = None
+                self.idle.setdefault(hook, IdleCallbacks()).always[id(self._stock_bar)] = None
             for hook, skips in self._bar.skips.items():
-                self.idle_now[hook] = partial(self._idle_with_bar, self.idle.setdefault(hook, {}), skips)
+                self.idle.setdefault(hook, IdleCallbacks()).bar = skips
         self._padding = PaddingDropper(view, self.engine.evaluation, self._exchange)
         self.take_callback_rows = self.engine.take_callback_rows
         self.around["on_before_backward"] = self._around_backward
@@ -108,6 +109,7 @@ class FixRun(Run):
         self.engine.load(saved.progress)
 
     def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:
+        super().note_checkpoint(checkpoint)
         with contained("find the epoch and step of the checkpoint"):
             tested_weights.note_checkpoint(self.view, checkpoint, self.options.x_axis)
 
@@ -245,9 +247,6 @@ class FixRun(Run):
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
             self._signals.release()
         self._order.around_batch_end(call, self.by_step, arguments)
-
-    def _idle_with_bar(self, idle: dict[int, None], skips: Callable[..., bool], *arguments: object) -> dict[int, None]:
-        return {**idle, id(self._bar.bar): None} if skips(*arguments) else idle
 
     def _around_epoch_end(self, call: Call) -> None:
         self.engine.training.start_end_hooks()

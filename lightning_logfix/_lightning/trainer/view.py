@@ -21,7 +21,7 @@ from lightning_logfix._lightning.trainer.logger_identity import destinations
 from lightning_logfix._lightning.trainer.loss_scaling import LossScaling
 from lightning_logfix._lightning.trainer.nested_modules import NestedModules, plain_path
 from lightning_logfix._metrics.calls import last_result
-from lightning_logfix._metrics.state import all_updates, modules, parts, step_value
+from lightning_logfix._metrics.state import all_updates, find_in_last_results, modules, parts, step_value
 from lightning_logfix._model.keys import is_batch_hook
 from lightning_logfix._model.loop import Destination, LoopPosition, Monitor, ScaledGradients, StageName
 from lightning_logfix._model.mesh import Mesh
@@ -38,7 +38,7 @@ class TrainerView:
     Implements the capture's `LoggingModule`, the engine's `Loop` and the audit's `TrainerFacts`.
     """
 
-    step_value = staticmethod(step_value)
+    step_value, is_last_result = staticmethod(step_value), staticmethod(find_in_last_results)
 
     def __init__(self, trainer: Any, namespace: Namespace) -> None:
         self.trainer, self.namespace, self.module = trainer, namespace, trainer.lightning_module

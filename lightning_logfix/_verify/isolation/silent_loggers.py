@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_logfix._lightning.namespace import Namespace
+from lightning_logfix._patching.apply import nothing
 
 
 class _Anything(str):
@@ -24,16 +25,13 @@ class _Anything(str):
     def __exit__(self, *_: object) -> None: ...
 
 
-def _nothing(*_: object, **__: object) -> None: ...
-
-
 def silent_class(kind: type, folder: Path) -> type:
     """Return a subclass of a logger's class that does nothing, even in `__init__`. Its folders are this one."""
     anything = _Anything("logfix")
     public = (name for name in dir(kind) if not name.startswith("_"))
-    members: dict[str, object] = {name: _nothing for name in public if callable(getattr(kind, name, None))}
+    members: dict[str, object] = {name: nothing for name in public if callable(getattr(kind, name, None))}
     members |= dict.fromkeys(("save_dir", "root_dir", "log_dir"), str(folder))
-    members |= {"__init__": _nothing, "experiment": anything, "name": "", "version": 0}
+    members |= {"__init__": nothing, "experiment": anything, "name": "", "version": 0}
     return type(kind.__name__, (kind,), {**members, "__getattr__": staticmethod(anything.__getattr__)})
 
 

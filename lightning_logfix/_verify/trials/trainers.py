@@ -12,11 +12,12 @@ from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
 from lightning_logfix._lightning.run.fix_mode import FixRun
+from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._model.errors import LogFixError
 from lightning_logfix._model.findings import Finding
 from lightning_logfix._model.options import Options
-from lightning_logfix._patching.apply import wrap
+from lightning_logfix._patching.apply import nothing, replace, switch_off
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._verify.isolation.silent_loggers import discarding_logger
 from lightning_logfix._verify.subject import HOOKS, Subject
@@ -28,24 +29,9 @@ _AFTER_A_RUN = ("teardown", "on_exception", "on_train_end", "on_fit_end")
 _MARK = "_is_logfix_trial"
 
 
-class _QuietRun(FixRun):
-    """A run in fix mode that reports nothing.
-
-    It keeps even silenced findings, so that `verify` can name a mistake as the audit does.
-    """
-
-    def _is_silenced(self, finding: Finding) -> bool:
-        return False
-
-    def _warn_of_comments(self) -> None: ...
-
-
-def _nothing(*_: object, **__: object) -> None: ...
-
-
 def is_trial(module: object) -> bool:
     """Tell whether the module's hooks are running under one of `verify`'s Trainers."""
-    return hasattr(getattr(module, "_trainer", None), _MARK)
+    return hasattr(private_attributes.trainer_of(module), _MARK)
 
 
 class TrialTrainers:
@@ -88,7 +74,7 @@ class TrialTrainers:
             else combined(loaders, "max_size_cycle" if subject.training else "sequential")
         )
         self.loaders = list(self._combined.flattened)
-        self.mixes_loaders = len(self.loaders) > 1 and self._combined._mode != "sequential"
+        self.mixes_loaders = len(self.loaders) > 1 and not private_attributes.runs_loaders_in_turn(self._combined)
         try:
             yield
         finally:
@@ -98,7 +84,7 @@ class TrialTrainers:
     def configured_callbacks(self) -> Sequence[object]:
         """Return what the module's `configure_callbacks` gives, which may ask for its Trainer."""
         module = self._subject.module
-        if module._trainer is None:
+        if private_attributes.trainer_of(module) is None:
             module.trainer = self._trainer()
         own = module.configure_callbacks() or []
         return own if isinstance(own, Sequence) else [own]
@@ -106,7 +92,7 @@ class TrialTrainers:
     def prepare(self, callback: object) -> None:
         """Turn off a callback's hooks that end a run, and also those that set it up if a Trainer has called them."""
         is_set_up = any(callback is known for known in getattr(self._subject.trainer, "callbacks", ()))
-        vars(callback).update(dict.fromkeys((*_AFTER_A_RUN, *_AROUND_A_RUN * is_set_up), _nothing))
+        switch_off(Patch.TRIALS, callback, (*_AFTER_A_RUN, *_AROUND_A_RUN * is_set_up))
 
     def call(self, hooks: Iterable[str], callbacks: Sequence[object], of_module: bool) -> None:
         """Call these hooks of the callbacks, and with `of_module` the module's, outside a loop. Nothing is logged."""
@@ -117,8 +103,7 @@ class TrialTrainers:
             for callback in callbacks:
                 vars(callback).update(log=module.log, log_dict=module.log_dict)  # as a Trainer does
             for owner in (module, *callbacks):
-                for name in ("log", "log_dict"):
-                    wrap(Patch.TRIALS, owner, name, _nothing, undo)
+                switch_off(Patch.TRIALS, owner, ("log", "log_dict"), undo)
             for hook in hooks:
                 for callback in callbacks:
                     getattr(callback, hook)(trainer, module)
@@ -135,7 +120,7 @@ class TrialTrainers:
             for hook in hooks:
                 parent = self._lightning.LightningModule if owner is self._subject.module else None
                 if hasattr(parent or self._lightning.LightningDataModule, hook) and self._overrides(hook, owner):
-                    vars(owner)[hook] = _nothing
+                    switch_off(Patch.TRIALS, owner, [hook])
 
     def share(self, indices: list[object], rank: int, ranks: int) -> Iterable[object]:
         """Return a sampler for one rank's samples: the one that Lightning would put in."""
@@ -156,16 +141,16 @@ class TrialTrainers:
         def setup(callback: object, trainer: Any, *_: object, **__: object) -> None:
             check(trainer, subject.namespace)
             rules = [rule for rule in RULES.values() if "fix" in rule.modes]
-            run = _QuietRun(TrainerView(trainer, subject.namespace), callback, options, CallbackState(), rules)
-            run.is_quiet = True
+            run = FixRun(TrainerView(trainer, subject.namespace), callback, options, CallbackState(), rules)
+            run.reporting.is_quiet, run.reporting.reads_comments = True, False
             runs.append(run)
             run.auditor.add(listener(run.auditor.context))
             run.attach(on_end=lambda: None)
 
         def start(callback: object, trainer: Any, module: object) -> None:
             trainer.fit_loop.max_epochs = 1  # Lightning may have taken the user's, which the hooks are to see
-            if subject.trainer is not None:  # not through the property, which can start one of stock's collectives
-                trainer.callback_metrics.update(subject.trainer._logger_connector._callback_metrics)
+            if subject.trainer is not None:
+                trainer.callback_metrics.update(private_attributes.callback_metrics(subject.trainer))
 
         hooks = {"setup": setup, "on_validation_start": start, "on_test_start": start, "on_train_start": start}
         trainer = self._trainer(ranks=ranks, inference_mode=inference_mode)
@@ -177,8 +162,8 @@ class TrialTrainers:
         finally:
             for run in runs:
                 run.detach()
-        if runs[0].unchecked:
-            raise LogFixError(f"LogFix's own check {runs[0].unchecked[0]!r} failed")
+        if failed := runs[0].reporting.unchecked:
+            raise LogFixError(f"LogFix's own check {failed[0]!r} failed")
         return runs[0].findings.of_run()
 
     def _evaluate(self, trainer: Any, loaders: object) -> None:
@@ -191,7 +176,7 @@ class TrialTrainers:
             evaluate(loaders)
         else:  # its hooks still move and transform the batches
             if loaders is not None:
-                vars(subject.datamodule)[self._hook] = lambda: loaders
+                replace(Patch.TRIALS, subject.datamodule, self._hook, lambda: loaders, None)
             evaluate(datamodule=subject.datamodule)
         if trainer.interrupted:  # before 2.4 Lightning swallows a Ctrl-C
             raise KeyboardInterrupt
@@ -199,7 +184,7 @@ class TrialTrainers:
     def _trainer(self, batches: int | None = None, ranks: int = 1, inference_mode: bool = False) -> Any:
         subject, lightning, theirs = self._subject, self._lightning, self._subject.trainer
         facts: dict[str, object] = {_MARK: True, "current_epoch": subject.epoch, "global_step": subject.global_step}
-        facts["save_checkpoint"] = _nothing
+        facts["save_checkpoint"] = nothing
         if theirs is not None:
             known = ("max_epochs", "max_steps", *("num_training_batches", "train_dataloader") * (not subject.training))
             facts |= {name: getattr(theirs, name) for name in known}

@@ -10,20 +10,18 @@ The other ranks run stock's batches in any case, so a rank decides alone. It lea
 batches before. If only the short batch shows it, that one is broken off, and stock's batch runs in its place.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-import torch
-from torch.utils.data import BatchSampler, DataLoader
-from torchmetrics import CatMetric, Metric
 
 from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._lightning.distributed.padding import collected_outputs
+from lightning_logfix._lightning.distributed.padding.batch_sampler import ShortBatches, load_batch, use_batch_sampler
 from lightning_logfix._lightning.distributed.padding.detection import step_hook
+from lightning_logfix._lightning.distributed.padding.loader_pass import LoaderPass, StepNeeds
+from lightning_logfix._lightning.distributed.padding.refilling import Refiller, has_collecting_metrics
 from lightning_logfix._lightning.distributed.padding.user_collectives import GATHERS, Collective
 from lightning_logfix._lightning.distributed.padding.whole_batches import (
     AttributeSnapshot,
@@ -31,63 +29,14 @@ from lightning_logfix._lightning.distributed.padding.whole_batches import (
     without_last_sample,
 )
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import contained
 from lightning_logfix._model.events import Changed, Emit, PaddingFound
 from lightning_logfix._model.loop import Padding, Repeats
-from lightning_logfix._model.rank_messages import Topic
-from lightning_logfix._patching.apply import replace, wrap
+from lightning_logfix._patching.apply import wrap
 from lightning_logfix._patching.inventory import Patch
 from lightning_logfix._sync.exchange import Exchange
 
 _GATHERS = "the step has a collective of its batch's shape"
 _FAILS = "the step cannot take a smaller batch"
-_MAX_OUTPUT_BYTES = 2**27  # of all ranks' first batches together
-
-
-class ShortBatches(BatchSampler):
-    """A batch sampler that yields stock's batches without the last sample, which is the repeat."""
-
-    def __init__(self, batches: Any, padding: Padding, trims: Callable[[], bool]) -> None:
-        super().__init__(batches.sampler, batches.batch_size, batches.drop_last)
-        self._padding, self._trims = padding, trims
-        self.replaced: dict[int, list[int]] = {}  # stock's batches, by index, in place of which others went out
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self.replaced, batches = {}, super().__iter__()
-        for index, batch in enumerate(batches):
-            if index == self._padding.short_batch and self._trims():
-                self.replaced = dict(enumerate([batch, *batches], index))
-                samples = [sample for own in self.replaced.values() for sample in own][:-1]
-                yield from filter(None, (samples[: len(batch) - 1], samples[len(batch) - 1 :]))
-            else:
-                yield batch
-
-    def size_of(self, index: int) -> int:
-        """Return the number of samples in that batch."""
-        return self._padding.size_of(index) - (index == self._padding.short_batch and index in self.replaced)
-
-
-@dataclass
-class _StepNeeds:
-    """What this run has learned of one dataloader's step: whether it needs whole batches."""
-
-    needs_whole: str | None = None  # why
-    all_know: bool = False  # that it does
-    harmless: set[Collective] = field(default_factory=set)  # those that do not have the batch's shape
-
-
-@dataclass
-class _Pass:
-    """The state of one pass over a padded dataloader."""
-
-    padding: Padding
-    habits: _StepNeeds
-    sampler: ShortBatches | None = None
-    index: int = -1  # of the current batch
-    reloads: dict[int, list[int]] = field(default_factory=dict)
-    # Of the first batch, and from the short one on.
-    outputs: dict[int, collected_outputs.BatchOutputs] = field(default_factory=dict)
-    has_tally: bool = False  # those batches change something else too, which cannot be given the repeat
 
 
 class _NeedsWhole(BaseException):
@@ -105,8 +54,8 @@ class PaddingDropper:
         self.is_uneven = False  # in this run some rank has had a short batch
         self.lingers = False  # and its outputs may yet be gathered after the run
         self._fills = 0  # before this evaluation
-        self._passes: dict[int, _Pass] = {}
-        self._habits: dict[tuple[str, int], _StepNeeds] = {}
+        self._passes: dict[int, LoaderPass] = {}
+        self._habits: dict[tuple[str, int], StepNeeds] = {}
         self._kept: list[AttributeSnapshot] = []  # from before each short batch of the last evaluation
         self._has_gathers = self._is_short = self._may_repeat = False
         self._on_open: list[Callable[[], object]] = []  # for when the stage has readied the Metrics for the batch
@@ -123,12 +72,14 @@ class PaddingDropper:
             if padding.obstacle:
                 self._stage.repeats.counted_twice[index] = padding
                 continue
-            habits, loader = self._habits.setdefault((step_hook(view), index), _StepNeeds()), self._loader(index)
+            habits, loader = self._habits.setdefault((step_hook(view), index), StepNeeds()), self._loader(index)
             padding = padding._replace(mine=padding.mine and not view.trainer.sanity_checking)
-            self._passes[index] = now = _Pass(padding, habits)
+            self._passes[index] = now = LoaderPass(padding, habits)
             if padding.mine and padding.last_batch_size > 1:
                 if not isinstance(loader.batch_sampler, ShortBatches):  # one loader may be there twice
-                    _use(loader, ShortBatches(loader.batch_sampler, padding, partial(_may_trim, habits)), self._undo)
+                    use_batch_sampler(
+                        loader, ShortBatches(loader.batch_sampler, padding, partial(_may_trim, habits)), self._undo
+                    )
                 now.sampler = loader.batch_sampler
         if self._passes:
             self._take_gathers()
@@ -137,69 +88,14 @@ class PaddingDropper:
 
     def end_loaders(self) -> None:
         """Put the repeats back into the collected outputs, now that the ranks know what became of each other's."""
-        self._stage.unpadded = self._stage.repeats.mended
-        if self._stage.repeats.is_short:
+        repeats, refiller = self._stage.repeats, Refiller(self._view, self._exchange, self._passes)
+        self._stage.unpadded = repeats.mended
+        if repeats.is_short:
             self._take_gathers()
             self.is_uneven = GATHERS.is_uneven = True
-            self._refill_outputs()
-        if self._stage.repeats.may_be_paired:
-            self._refill_metrics()
-
-    def _refill_metrics(self) -> None:
-        """Give each `CatMetric` the repeat that the lists have, so that their lengths match as in stock."""
-        metrics, paddings = self._cat_metrics(), {loader: now.padding for loader, now in self._passes.items()}
-        sources = {(loader, p.rank): p.samples - p.mine for loader, p in paddings.items() if p.rank < p.repeats}
-        own = {place: collected_outputs.first_rows(metrics, samples) for place, samples in sources.items()}
-        firsts = {place: rows for sent in self._exchange.send(Topic.OUTPUTS, own) for place, rows in sent.items()}
-        for loader, padding in paddings.items():
-            if padding.mine:
-                collected_outputs.refill_metrics(metrics, padding.samples, firsts.get((loader, padding.source), {}))
-        # Only its result shows whether a Metric of the user's hands the samples out, or scores them.
-        for metric in self._own_metrics():
-            wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._with_repeats, [*paddings.values()]), self._undo)
-
-    def _with_repeats(self, paddings: list[Padding], compute: Callable[[], object]) -> object:
-        result = compute()
-        for padding in paddings:
-            result = collected_outputs.with_repeats(result, padding, self._view.mesh.count)
-        return result
-
-    def _own_metrics(self) -> list[Metric]:
-        own = (m for m in self._view.all_metrics().values() if not type(m).__module__.startswith("torchmetrics."))
-        return [m for m in own if not isinstance(m, CatMetric) and list in map(type, m._defaults.values())]
-
-    def _cat_metrics(self) -> dict[str, CatMetric]:
-        return {path: metric for path, metric in self._view.all_metrics().items() if isinstance(metric, CatMetric)}
-
-    def _refill_outputs(self) -> None:
-        """Put the repeat back into the lists of outputs.
-
-        The ranks whose first sample is repeated send their first batch's outputs to the others.
-        """
-        most_bytes, repeats = (
-            _MAX_OUTPUT_BYTES // (self._view.world_size * max(len(self._passes), 1)),
-            self._stage.repeats,
-        )
-        own = {
-            (loader, now.padding.rank): collected_outputs.packed(now.outputs[0], most_bytes)
-            for loader, now in self._passes.items()
-            if now.padding.rank < now.padding.repeats and 0 in now.outputs and now.outputs[0].added
-        }
-        firsts = {place: first for sent in self._exchange.send(Topic.OUTPUTS, own) for place, first in sent.items()}
-        repeats.is_in_outputs |= bool(firsts) and any(self._exchange.send(Topic.OUTPUTS, self._refill_from(firsts)))
-
-    def _refill_from(self, firsts: Mapping[tuple[int, int], bytes]) -> bool:
-        is_refilled = False
-        for loader, now in reversed(self._passes.items()):  # dataloaders may share a list
-            padding, first, source = now.padding, firsts.get((loader, 0)), firsts.get((loader, now.padding.source))
-            last = range(padding.short_batch, padding.batches)
-            was_short = now.sampler is not None and now.sampler.replaced and all(index in now.outputs for index in last)
-            if first and source and was_short and not now.has_tally:
-                with contained("put the repeated sample back into the collected outputs"):
-                    is_refilled |= collected_outputs.refill(
-                        [now.outputs[i] for i in last], [*map(padding.size_of, last)], first, source
-                    )
-        return is_refilled
+            repeats.is_in_outputs |= refiller.refill_lists()
+        if repeats.may_be_paired:
+            refiller.refill_metrics(self._undo)
 
     def found(self) -> PaddingFound:
         """Return the audit's event on the repeats that still count. Call it after the epoch-end hooks."""
@@ -278,12 +174,12 @@ class PaddingDropper:
                 return None
             now.reloads, sampler.replaced = sampler.replaced, {}
         if now.index in now.reloads:
-            batch = _load(self._loader(loader), now.reloads[now.index])
+            batch = load_batch(self._loader(loader), now.reloads[now.index])
         if now.index == padding.batches - 1 and padding.mine and loader not in self._stage.repeats.mended:
             return self._run_with_repeat(partial(run, batch), now, loader)
         return run(batch)
 
-    def _run(self, now: _Pass, loader: int, stock: Callable[[object], None], batch: object) -> None:
+    def _run(self, now: LoaderPass, loader: int, stock: Callable[[object], None], batch: object) -> None:
         is_even = now.index < now.padding.short_batch or now.padding.last_batch_size == 1
         is_even |= self._view.trainer.sanity_checking
         before, fills = (GATHERS.listener, GATHERS.in_short_batch), GATHERS.uneven.fills
@@ -302,12 +198,12 @@ class PaddingDropper:
                 (now.sampler or now.padding).size_of(now.index), added
             )
             if now.index == 0 and (now.outputs[0].has_samples() or held.has_longer_tensor()):
-                self._stage.repeats.may_be_paired |= bool(self._cat_metrics() or self._own_metrics())
+                self._stage.repeats.may_be_paired |= has_collecting_metrics(self._view)
         if GATHERS.uneven.fills != fills:  # it was too late to break the short batch off
             now.habits.needs_whole = _GATHERS
             self._stage.repeats.counted_twice[loader] = now.padding._replace(obstacle=_GATHERS)
 
-    def _hear(self, now: _Pass, is_even: bool, collective: Collective) -> None:
+    def _hear(self, now: LoaderPass, is_even: bool, collective: Collective) -> None:
         """Learn from a collective of the step whether it needs whole batches, and break a short one off if so."""
         habits, size = now.habits, now.padding.size_of(now.index) - self._is_short
         lengths = [] if collective in habits.harmless else [length for shape in collective.shapes for length in shape]
@@ -323,7 +219,7 @@ class PaddingDropper:
             else:
                 habits.harmless.add(collective)
 
-    def _try_short(self, run: Callable[[], None], now: _Pass) -> bool:
+    def _try_short(self, run: Callable[[], None], now: LoaderPass) -> bool:
         """Run the short batch, and return False if the step needs stock's.
 
         What it has logged and kept by then is taken back.
@@ -397,7 +293,7 @@ class PaddingDropper:
             raise _NeedsWhole(_FAILS)
         return output
 
-    def _run_with_repeat(self, run: Callable[[], None], now: _Pass, loader: int) -> None:
+    def _run_with_repeat(self, run: Callable[[], None], now: LoaderPass, loader: int) -> None:
         padding, outputs, view = now.padding, self._outputs(), self._view
         spared: dict[str, bool] = {}
         if is_alone := padding.last_batch_size == 1 and not now.habits.needs_whole:
@@ -417,27 +313,5 @@ class PaddingDropper:
         self._stage.repeats.is_in_outputs |= outputs.has_changed()
 
 
-def _may_trim(habits: _StepNeeds) -> bool:
+def _may_trim(habits: StepNeeds) -> bool:
     return not habits.needs_whole
-
-
-def _use(loader: Any, batch_sampler: BatchSampler, undo: ExitStack) -> None:
-    """Give a DataLoader, and its persistent workers, other batches until `undo` closes."""
-
-    def tell_workers() -> None:
-        if (workers := getattr(loader, "_iterator", None)) is not None:
-            workers._index_sampler = loader.batch_sampler
-
-    undo.callback(tell_workers)
-    replace(Patch.BATCH_SAMPLER, loader, "batch_sampler", batch_sampler, undo)
-    tell_workers()
-
-
-def _load(loader: DataLoader[Any], samples: list[int]) -> object:
-    """Load one batch as the loader would. A generator of its own spares the global random state."""
-    settings = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn", "multiprocessing_context")}
-    workers = min(loader.num_workers, 1)
-    [batch] = DataLoader(
-        loader.dataset, batch_sampler=[samples], num_workers=workers, generator=torch.Generator(), **settings
-    )
-    return batch

@@ -111,7 +111,7 @@ def engines(session):
 @nox.session
 def table(session):
     """Record stock's answers on each release, and write docs/reference/versions.md from them."""
-    from lightning_logfix._regression.versions import page, record
+    from lightning_logfix._known_faults.versions import page, record
 
     recorded = record({release: check(session, release, "pytorch_lightning") for release in RELEASES})
     RECORD.write_text(json.dumps(recorded, indent=1) + "\n")

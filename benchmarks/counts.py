@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from per_key import log, log_dict, values
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_logfix._regression.cases.one_process import HostReads
+from lightning_logfix._known_faults.cases.one_process import HostReads
 
 
 class Operations(TorchDispatchMode):

@@ -8,8 +8,8 @@ from pathlib import Path
 from harness import Step, compared, in_turn, seconds_per_step
 from per_key import log, values
 
-from lightning_logfix._regression import isolate
-from lightning_logfix._regression.cases.distributed import counted_collectives
+from lightning_logfix._known_faults import isolate
+from lightning_logfix._known_faults.cases.ranks_resume_monitors import counted_collectives
 
 STEPS = 50
 

@@ -10,12 +10,12 @@ from lightning_logfix import _old_pickles
 
 if TYPE_CHECKING:
     from lightning_logfix._callback import LogFix
-    from lightning_logfix._model.changes import Change
-    from lightning_logfix._model.errors import LogFixError, LogFixWarning
-    from lightning_logfix._model.findings import Finding
-    from lightning_logfix._model.history import HistoryPoint
-    from lightning_logfix._model.over_epoch import over_epoch
+    from lightning_logfix._over_epoch import over_epoch
     from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
+    from lightning_logfix._types.changes import Change
+    from lightning_logfix._types.epoch_history import HistoryPoint
+    from lightning_logfix._types.errors import LogFixError, LogFixWarning
+    from lightning_logfix._types.findings import Finding
     from lightning_logfix._verify.api import verify
     from lightning_logfix._verify.result import Verification
 
@@ -35,16 +35,16 @@ __all__ = [
 
 # Loaded on first use, because Lightning imports this package for every Trainer through the entry point.
 _HOMES = {
-    "Change": "_model.changes",
-    "Finding": "_model.findings",
-    "HistoryPoint": "_model.history",
+    "Change": "_types.changes",
+    "Finding": "_types.findings",
+    "HistoryPoint": "_types.epoch_history",
     "LogFix": "_callback",
-    "LogFixError": "_model.errors",
+    "LogFixError": "_types.errors",
     "LogFixProgressBar": "_progress",
     "LogFixRichProgressBar": "_progress",
-    "LogFixWarning": "_model.errors",
+    "LogFixWarning": "_types.errors",
     "Verification": "_verify.result",
-    "over_epoch": "_model.over_epoch",
+    "over_epoch": "_over_epoch",
     "verify": "_verify.api",
 }
 

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_logfix._command.messages import Request
+from lightning_logfix._command.subprocess_protocol import Request
 from lightning_logfix._lightning import namespace
-from lightning_logfix._patching import inventory
+from lightning_logfix._patch_tools import inventory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -121,7 +121,7 @@ def _rescore(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
 
 
 def _check(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    from lightning_logfix._regression import runner
+    from lightning_logfix._known_faults import runner
 
     name = arguments.namespace or namespace.preferred().name
     if name not in namespace.installed():

@@ -7,29 +7,29 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_logfix import _settings
+from lightning_logfix import _env_and_pyproject
 from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.key_overrides import checked_overrides
 from lightning_logfix._checkpoint import codec
+from lightning_logfix._history_queries import as_dataframe, best_point
 from lightning_logfix._lightning import namespace
-from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
 from lightning_logfix._lightning.distributed import spawn
-from lightning_logfix._lightning.loggers import upkeep
+from lightning_logfix._lightning.loggers import protect_csv_before_setup
 from lightning_logfix._lightning.patching.log_routing import trainer_of
 from lightning_logfix._lightning.patching.trainer_hooks import run_of
 from lightning_logfix._lightning.run.audit_mode import AuditRun
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.run.fix_mode import FixRun
 from lightning_logfix._lightning.run.tested_weights import tested_weights
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.changes import Change, Changes
-from lightning_logfix._model.errors import LogFixError, warn
-from lightning_logfix._model.findings import Finding, Revision
-from lightning_logfix._model.history import History, HistoryPoint
-from lightning_logfix._model.history_queries import as_dataframe, best_point
-from lightning_logfix._model.loop import Weights
-from lightning_logfix._model.options import Options
+from lightning_logfix._types.changes import Change, Changes
+from lightning_logfix._types.epoch_history import History, HistoryPoint
+from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.findings import Finding, Revision
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.trainer_records import Weights
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -138,22 +138,22 @@ class LogFix(Callback):
 
         `Trainer(...)` reads `state_key`. No hook comes that early, and the user's next line may erase a CSV file.
         """
-        trainer, loggers = upkeep.trainer_being_built()
+        trainer, loggers = protect_csv_before_setup.trainer_being_built()
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
-            upkeep.guard_new(trainer, loggers)
+            protect_csv_before_setup.guard_new(trainer, loggers)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         # Lightning binds `log` as a run starts. No hook comes before it has had CSVLogger erase its file.
         trainer = trainer_of(value) if name == "log" else None
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
-            upkeep.before_setup(trainer)
+            protect_csv_before_setup.before_setup(trainer)
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         for earlier in [run_of(trainer), *reversed(self._runs)]:
             if isinstance(earlier, Run) and not earlier.is_running():
                 earlier.detach()
-        lightning, words = namespace.of(trainer), _settings.from_variable()
+        lightning, words = namespace.of(trainer), _env_and_pyproject.from_variable()
         options = self._options.with_environment(words or {})
         try:
             check(trainer, lightning)
@@ -275,7 +275,7 @@ class LogFixFromEnvironment(LogFix):
 
         The LogFix in the code takes only `strict` and `verify`, and those only from the variable itself.
         """
-        words = _settings.from_variable() or {}
+        words = _env_and_pyproject.from_variable() or {}
         ours, theirs = self._options, callback._options.with_environment(words)
         lost = ["strict"] * (ours.strict and not theirs.strict)
         lost += ["verify"] * (ours.verify not in (None, theirs.verify) and "verify" not in words)

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import NAMESPACE, Faultless, recorded_faults
 
-from lightning_logfix._regression import isolate
-from lightning_logfix._regression.lab import Lab
+from lightning_logfix._known_faults import isolate
+from lightning_logfix._known_faults.lab import Lab
 
 os.environ.update(
     WANDB_MODE="offline",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.keys import Key
 
 _OFF = dict.fromkeys(("on_step", "prog_bar", "sync_dist", "rank_zero_only"), False)
 _UNSET = dict.fromkeys(("loader", "group", "metric", "location"))

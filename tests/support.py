@@ -11,7 +11,7 @@ import pytest
 import torchmetrics
 from packaging.version import Version
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 NAMESPACE = os.environ.get("LOGFIX_TEST_NAMESPACE", "lightning.pytorch")
 L = import_module(NAMESPACE)

@@ -4,13 +4,13 @@ import inspect
 from typing import ClassVar, Literal
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
+from lightning_logfix._audit.observe.base import Context, Watcher
 from lightning_logfix._audit.observe.metric_history import MetricHistory
 from lightning_logfix._audit.observe.token_counts import TokenCounts
-from lightning_logfix._audit.observe.watcher import Context, Watcher
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key, Location
-from lightning_logfix._source.editing import fix_text
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key, Location
+from lightning_logfix._user_code.editing import fix_text
 
 BY_VERIFY = "To measure it, pass verify=True to LogFix."
 BY_VERIFY_ON_RANKS = "To measure it, call verify with ranks=2."

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from lightning_logfix._batches.contents import Path, attribute_or_none, part_at, parts_of
-from lightning_logfix._model.values import Number
+from lightning_logfix._types.values import Number
 
 _LABELS, _LIST, _FIRST, _SECOND = range(4)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from lightning_logfix._capture import dynamo
+from lightning_logfix._capture import skip_compile
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._capture.cuda_graphs import RawCall
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.over_epoch import OverEpoch
+from lightning_logfix._over_epoch import OverEpoch
+from lightning_logfix._types.keys import Key
 
 
 class AuditCapture(Capture):
@@ -21,7 +21,7 @@ class AuditCapture(Capture):
     # Makes stock's call for a value of `over_epoch`, and returns the call and the Metric to take a copy of.
     log_score: Callable[[Callable[[RawCall, object], None], RawCall, OverEpoch], tuple[RawCall, Metric]]
 
-    @dynamo.never_compiled
+    @skip_compile.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
         # Reading a DTensor is a collective.
         if self.is_on and not hasattr(type(value), "full_tensor"):
@@ -30,12 +30,12 @@ class AuditCapture(Capture):
             except Exception:
                 pass
 
-    @dynamo.eager
+    @skip_compile.eager
     def _search_size(self, key: Key) -> None:
         with suppress(Exception):
             super()._search_size(key)
 
-    @dynamo.eager
+    @skip_compile.eager
     def _log_slowly(self, raw: RawCall, value: object, batch_size: object, step_value: object = ...) -> None:
         with suppress(Exception):
             super()._log_slowly(raw, value, batch_size, step_value)

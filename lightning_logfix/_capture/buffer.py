@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.batches import BatchValues, CallSignature, Layout
-from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
+from lightning_logfix._types.packed_log_calls import BatchValues, CallSignature, Layout
+from lightning_logfix._types.values import Number
 
 MAX_CACHED = 64  # a program that logs a random subset of its keys makes a new layout each batch
 

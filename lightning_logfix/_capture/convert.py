@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from lightning_logfix._model.values import Number
+from lightning_logfix._types.values import Number
 
 
 class BadArgument(Exception):

@@ -4,11 +4,11 @@ import inspect
 import sys
 from types import CodeType, FrameType, FunctionType
 
-from lightning_logfix._model.keys import Location
-from lightning_logfix._source import calls
+from lightning_logfix._types.keys import Location
+from lightning_logfix._user_code import calls
 
 _LIBRARIES = ("lightning_logfix.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "torch.")
-_PROGRAMS = "lightning_logfix._regression."
+_PROGRAMS = "lightning_logfix._known_faults."
 
 
 def caller(module: object) -> Location | None:

@@ -10,16 +10,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._capture import location
-from lightning_logfix._capture.convert import not_scalar
 from lightning_logfix._capture.key_overrides import Overrides
-from lightning_logfix._capture.running_state import StateHolder
-from lightning_logfix._model.batches import CallSignature, Sizing
-from lightning_logfix._model.events import Changed, Emit
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import AXIS, OVER_EPOCH, Key, Location, ends_run, is_batch_hook
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.over_epoch import OverEpoch, levels
+from lightning_logfix._capture.stateful_tensors import StateHolder
+from lightning_logfix._over_epoch import OverEpoch, levels
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK, REDUCTIONS, reduction_name
+from lightning_logfix._types.events import Changed, Emit
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import AXIS, OVER_EPOCH, Key, Location, ends_run, is_batch_hook
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.packed_log_calls import CallSignature, Sizing
 
 _FIXED = ("reduction", "on_step", "on_epoch", "prog_bar", "logger", "sync_dist", "rank_zero_only", "group", "metric")
 _FOR_DISPLAY = {"prog_bar", "logger"}
@@ -293,13 +292,3 @@ def check_function(resolver: Resolver, call: LogArguments, value: OverEpoch) -> 
     if not callable(value.function):
         problem = f"`over_epoch` got a {type(value.function).__name__} where the function goes."
         raise resolver.refusal(TypeError, call, f"{problem} Write `over_epoch(f, y, preds)`, and do not call `f`.")
-
-
-def check_loss(module: object, loss: object) -> None:
-    """Refuse a non-scalar loss before autograd does, with the user's line."""
-    if isinstance(loss, Tensor) and loss.numel() != 1:
-        place = location.first_return(module, "training_step")
-        where = f" ({place})" if place else ""
-        raise ValueError(
-            f"The loss returned from `training_step`{where}: {not_scalar(loss.shape, 'return loss.mean()')}"
-        )

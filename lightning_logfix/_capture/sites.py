@@ -5,8 +5,8 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.resolve import LogArguments
-from lightning_logfix._model.batches import CallSignature
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import CallSignature
 
 
 class Sites:

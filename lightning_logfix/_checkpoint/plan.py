@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 
 from lightning_logfix._checkpoint.arrays import from_plain
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress, SavedResult
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import MetricState, NonFiniteCount, StepValue, Total
+from lightning_logfix._reduce.merge_steps_on_host import merge_step_values
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_merging import merge_step_values
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import MetricState, NonFiniteCount, StepValue, Total
 
 _EARLIER = "a part of it was lost before the checkpoint, as by an earlier resume"
 _INCOMPLETE = (

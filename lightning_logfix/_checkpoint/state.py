@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.counters import RankCounters
-from lightning_logfix._model.history import History
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import MetricState, NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._types.counters import RankCounters
+from lightning_logfix._types.epoch_history import History
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import MetricState, NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._types.x_per_key import Axes
 
 # What can be withheld, besides a key by its id: the training keys of all batch-level hooks, of `on_train_batch_end`
 # or of `on_train_epoch_end`, and METRIC followed by a Metric's path.

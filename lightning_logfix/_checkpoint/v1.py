@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_logfix._checkpoint.v2 import points_text
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.keys import Key
 
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:

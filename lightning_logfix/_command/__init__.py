@@ -1,1 +1,1 @@
-"""`lightning-logfix verify` and `rescore`. They run the user's script in another process, which `script/` is for."""
+"""`lightning-logfix verify` and `rescore`. They run the user's script in another process: see `in_subprocess/`."""

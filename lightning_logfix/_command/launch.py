@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from lightning_logfix._command.messages import CREATED, REQUEST, RESULT, Request, Result
+from lightning_logfix._command.subprocess_protocol import CREATED, REQUEST, RESULT, Request, Result
 from lightning_logfix._factory import IN_COMMAND
 
 _HOME = str(Path(__file__).parents[2])
@@ -38,9 +38,8 @@ def run_script(request: Request) -> Result:
         environment |= {**_SETTINGS, "TMPDIR": name, "MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri()}
         environment.setdefault("PYTHONHASHSEED", "0")
         # The working directory must not come first on the path, as it does not for `python script.py`.
-        start = (
-            f"import sys; sys.path[:] = sys.path[1:] + [{_HOME!r}]; from {__package__}.script.main import main; main()"
-        )
+        entry = f"from {__package__}.in_subprocess.main import main; main()"
+        start = f"import sys; sys.path[:] = sys.path[1:] + [{_HOME!r}]; {entry}"
         process = subprocess.Popen([sys.executable, "-c", start, name], stdout=2, env=environment)
         try:
             status = process.wait()

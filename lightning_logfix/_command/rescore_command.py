@@ -11,7 +11,7 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.report.output import json_number
 from lightning_logfix._audit.report.text import rounded, show, table
 from lightning_logfix._command.launch import run_script
-from lightning_logfix._command.messages import Request, Scored
+from lightning_logfix._command.subprocess_protocol import Request, Scored
 
 
 def rescore_checkpoints(request: Request, as_data: bool) -> int:

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 
 from lightning_logfix._audit.report import text
 from lightning_logfix._audit.report.output import as_json
-from lightning_logfix._command.changes_to_files import Editor
+from lightning_logfix._command.findings_to_source import Editor
 from lightning_logfix._command.launch import run_script
-from lightning_logfix._command.messages import Request, Result
 from lightning_logfix._command.repair import Repair, repair
+from lightning_logfix._command.subprocess_protocol import Request, Result
 
 
 def verify_script(request: Request, as_data: bool, diff: bool, fix: bool) -> int:

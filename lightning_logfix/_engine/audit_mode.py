@@ -4,11 +4,11 @@ from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.epoch_state import Phase
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._model import history
-from lightning_logfix._model.events import ValidationStarted
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._types import epoch_history
+from lightning_logfix._types.events import ValidationStarted
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import Number
 
 
 def _own_numbers(stage: Stage) -> dict[Key, Number]:
@@ -24,7 +24,7 @@ def _report_stocks_numbers(stage: Stage, epoch: int, step: int, replace: bool) -
     found = stage.loop.read_callback_metrics(key.epoch_tag for key in keys)
     published = {key: found[key.epoch_tag] for key in keys if key.epoch_tag in found}
     if not stage.at.sanity:
-        history.record(stage.history, published, epoch, step, replace)
+        epoch_history.record(stage.history, published, epoch, step, replace)
     stage.report_epoch(published | {key: number for key, number in own.items() if key.needs_fix_mode})
 
 

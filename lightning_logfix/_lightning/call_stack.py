@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from traceback import walk_stack, walk_tb
 from types import FrameType
 
-from lightning_logfix._model.loop import SaveMoment
+from lightning_logfix._types.trainer_records import SaveMoment
 
 _LOOP_CODE = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.(loops\.|trainer\.call$)")
-_METRIC_CODE = ("torchmetrics.metric", "lightning_logfix._metrics.state")
+_METRIC_CODE = ("torchmetrics.metric", "lightning_logfix._torchmetrics.state")
 
 
 def module_of(frame: FrameType) -> str:

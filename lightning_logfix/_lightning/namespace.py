@@ -10,7 +10,7 @@ from typing import Any, cast
 from lightning_utilities.core import rank_zero
 from packaging.version import Version
 
-from lightning_logfix._model.errors import LogFixError
+from lightning_logfix._types.errors import LogFixError
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
 _PACKAGES = {"lightning": NAMES[0], "pytorch_lightning": NAMES[1], "lightning_fabric": NAMES[1]}

@@ -11,9 +11,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from lightning_logfix._model.errors import warn
-from lightning_logfix._model.values import StepValue
 from lightning_logfix._output.writer import PATIENCE_SECONDS, SAVE_EVERY_SECONDS, CallbackRows, Row, RowPlace, RowWriter
+from lightning_logfix._types.errors import warn
+from lightning_logfix._types.values import StepValue
 
 MAX_QUEUED = 16  # writes; beyond that a step waits for the oldest
 Result = TypeVar("Result")

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import EpochValue, Number, plain
-from lightning_logfix._reduce.device import split
+from lightning_logfix._reduce.device_transfers import split
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import EpochValue, Number, plain
 
 
 class MetricDicts(NamedTuple):

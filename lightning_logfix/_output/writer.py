@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.events import Changed, Emit
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import AXIS
-from lightning_logfix._model.values import Number, StepValue, plain
+from lightning_logfix._types.events import Changed, Emit
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import AXIS
+from lightning_logfix._types.values import Number, StepValue, plain
+from lightning_logfix._types.x_per_key import Axes
 
 SAVE_EVERY_SECONDS = 1
 PATIENCE_SECONDS = 10  # with a logger that may be stuck, as when a signal handler has broken into its lock

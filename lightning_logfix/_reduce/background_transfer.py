@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from lightning_logfix._reduce.device import Readable
+from lightning_logfix._reduce.device_transfers import Readable
 
 
 class Transfer:

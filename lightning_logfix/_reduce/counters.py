@@ -7,11 +7,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.batches import BatchValues, Call, Layout
-from lightning_logfix._model.counters import Counter, Place, RankCounters, counter_name
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
+from lightning_logfix._types.counters import Counter, Place, RankCounters, counter_name
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, Call, Layout
+from lightning_logfix._types.values import Number
 
 _MAX_WAITING = 65_536  # only a run that never writes gets there
 _MAX_LAYOUTS = 64

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from lightning_logfix._model.counters import Counter, Place, RankCounters
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._types.counters import Counter, Place, RankCounters
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import Number
 
 
 def members(

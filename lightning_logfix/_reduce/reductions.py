@@ -11,7 +11,7 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.values import Number, Total
+from lightning_logfix._types.values import Number, Total
 
 
 class Reduction:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.keys import OVER_EPOCH, Key
+from lightning_logfix._types.keys import OVER_EPOCH, Key
 
 MAX_ENTRIES = 25_000  # ImageNet-21k has 21,843 classes
 

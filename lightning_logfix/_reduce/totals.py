@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.batches import BatchValues, Call, CallSignature, Layout, Sizing
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number, Total
-from lightning_logfix._reduce.device import Device, fetch
+from lightning_logfix._reduce.device_transfers import Device, fetch
 from lightning_logfix._reduce.reductions import Reduction
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, Call, CallSignature, Layout, Sizing
+from lightning_logfix._types.values import Number, Total
 
 _FOLD_BATCHES = 256
 _FOLD_CALLS = 32_768

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import StepValue
-from lightning_logfix._reduce.device import Readable
-from lightning_logfix._reduce.step_merging import window
-from lightning_logfix._reduce.steps import Selection, Step, Steps, newest, parts_of, to_step_values
+from lightning_logfix._reduce.batches_to_steps import Selection, Step, Steps, newest, parts_of, to_step_values
+from lightning_logfix._reduce.device_transfers import Readable
+from lightning_logfix._reduce.merge_steps_on_host import window
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import StepValue
 
 MAX_STEPS = 1024  # on the device; beyond that they move to the host
 

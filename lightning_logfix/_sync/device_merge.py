@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.mesh import SAME
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.batches_to_steps import reduce_rows
+from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import reduce_rows
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.mesh import SAME
 
 
 class MergePlan:

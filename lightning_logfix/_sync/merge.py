@@ -6,12 +6,12 @@ from itertools import chain, compress, groupby
 from operator import itemgetter, mul
 from typing import NamedTuple, cast
 
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._reduce.merge_steps_on_host import reduce_values
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.step_merging import reduce_values
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total
 
 Counts = dict[str, NonFiniteCount]
 

@@ -7,13 +7,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import StepValue
-from lightning_logfix._reduce.device import Device
-from lightning_logfix._reduce.steps import Selection, Steps, newest, rank_scale, to_tensors
+from lightning_logfix._reduce.batches_to_steps import Selection, Steps, newest, rank_scale, to_tensors
+from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.device_merge import MergePlan
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import StepValue
 
 
 @dataclass

@@ -6,8 +6,8 @@ from lightning_logfix._audit.report.text import show
 from lightning_logfix._audit.rule import BY_VERIFY
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.run.base import Run
-from lightning_logfix._model.findings import Finding, Revision
-from lightning_logfix._model.options import Options
+from lightning_logfix._types.findings import Finding, Revision
+from lightning_logfix._types.options import Options
 from lightning_logfix._verify.procedure import SAMPLES, check, leave_unchecked
 from lightning_logfix._verify.result import Outcome
 from lightning_logfix._verify.subject import Subject, from_run

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch.nn import Module
 
-from lightning_logfix._model.options import Options
+from lightning_logfix._types.options import Options
 from lightning_logfix._verify.procedure import SAMPLES, check
 from lightning_logfix._verify.result import Outcome, Verification
 from lightning_logfix._verify.subject import HOOKS, from_arguments

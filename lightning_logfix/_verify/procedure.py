@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable
 
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.options import Options
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.options import Options
 from lightning_logfix._verify.checks.batches import BatchCheck
+from lightning_logfix._verify.checks.batching_with_fixed_noise import judge_without_noise
 from lightning_logfix._verify.checks.carried_over import CarryOverCheck
+from lightning_logfix._verify.checks.compare_with_real_run import reconcile
 from lightning_logfix._verify.checks.dropped_samples import report_left_out
-from lightning_logfix._verify.checks.logged_values import reconcile
-from lightning_logfix._verify.checks.random_values import judge_without_noise
 from lightning_logfix._verify.checks.ranks import RankCheck
 from lightning_logfix._verify.data.batching import flat
 from lightning_logfix._verify.result import CannotRun, Judgement, Outcome
 from lightning_logfix._verify.subject import Subject
 from lightning_logfix._verify.trials.largest_batch import LargestBatch, describe, find_largest_batch
+from lightning_logfix._verify.trials.prepare_and_restore import runner_for
 from lightning_logfix._verify.trials.runner import TrialRunner
-from lightning_logfix._verify.trials.setting_up import runner_for
 
 SAMPLES = 512
 

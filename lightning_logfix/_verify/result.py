@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from lightning_logfix._audit.report.ignore_comments import is_silenced
 from lightning_logfix._audit.report.text import in_full, rounded, table
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
 
 Verdict = Literal["stable", "unstable", "random", "unchecked"]
 _WORST_FIRST = ("unstable", "unchecked", "random", "stable")

@@ -7,13 +7,13 @@ import torch
 from torch.nn import Module
 
 from lightning_logfix._lightning import namespace
-from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer import private_attributes
-from lightning_logfix._metrics.state import modules
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.options import Options
+from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.options import Options
 
 HOOKS = {
     "train": ("training_step", "train_dataloader"),

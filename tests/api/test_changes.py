@@ -10,7 +10,7 @@ from support import EPOCH_ONLY, StatefulBatches, fit, logs
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def reasons(lab):

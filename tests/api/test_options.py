@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric, MeanSquaredError
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 import tqdm
 from support import NAMESPACE, RELEASE, callback, fit, logs
 
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 bars = import_module("lightning_logfix" + ("" if NAMESPACE == "lightning.pytorch" else ".pytorch_lightning"))
 WIDE = {"console_kwargs": {"width": 200}}

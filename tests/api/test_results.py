@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import EPOCH_ONLY, fit, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def scored(lab, scores, **arguments):

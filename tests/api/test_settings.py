@@ -4,7 +4,7 @@ import pytest
 from support import EPOCH_ONLY, fit, logs
 
 from lightning_logfix import LogFix, LogFixError
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def mistake(self, batch, i):

@@ -12,8 +12,8 @@ from rich.progress import Progress
 from support import NAMESPACE, RELEASE, callback, fit, logs
 from tqdm import tqdm as Tqdm
 
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 OURS = import_module("lightning_logfix" + ".pytorch_lightning" * (NAMESPACE == "pytorch_lightning"))
 KINDS = pytest.mark.parametrize("kind", ["TQDMProgressBar", "RichProgressBar"])

@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_logfix._model.edits import FileEdit, SetOption
-from lightning_logfix._regression.lab import data
-from lightning_logfix._source.calls import SourceFile
-from lightning_logfix._source.editing import edited, overrides, replacements
+from lightning_logfix._known_faults.lab import data
+from lightning_logfix._types.edits import FileEdit, SetOption
+from lightning_logfix._user_code.calls import SourceFile
+from lightning_logfix._user_code.editing import edited, overrides, replacements
 
 _SETTINGS = ("Trainer", "LogFix", "ModelCheckpoint", "EarlyStopping", "ReduceLROnPlateau")
 _serial = itertools.count()

@@ -10,9 +10,9 @@ from support import EPOCH_ONLY, fit, found, logs
 from torchmetrics import MeanMetric
 
 from lightning_logfix import LogFix
-from lightning_logfix._regression import runner
-from lightning_logfix._regression.case import CASES
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults import runner
+from lightning_logfix._known_faults.case import CASES
+from lightning_logfix._known_faults.lab import data
 
 AUDIT = {"mode": "audit"}
 

@@ -12,7 +12,7 @@ from lightning_logfix import LogFixError, LogFixWarning
 from lightning_logfix.__main__ import main
 from lightning_logfix._audit.report import output
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 @pytest.fixture(autouse=True)

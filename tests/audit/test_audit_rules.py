@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MaxMetric, MeanMetric, MeanSquaredError, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 GUESS, TRUTH = torch.tensor([1, 0, 1, 1, 0, 0]), torch.tensor([1, 0, 0, 0, 1, 0])
 

@@ -5,7 +5,7 @@ import torch
 from edited_programs import hints, model_of, program, run
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 SAMPLES = [2, 2, 2, 14]  # at batch size 3 the batch means are 2 and 14
 MEAN = "self.mean = MeanMetric()"

@@ -34,7 +34,7 @@ OTHER_EXTRAS = {
     "_audit.report.output.Report.print": BOTH,
     "_audit.report.output._write_atomically": BOTH,
     "_lightning.loggers.sinks.LoggerSink.show_report": BOTH,
-    "_model.history.plain": BOTH,
+    "_types.epoch_history.plain": BOTH,
 }
 
 
@@ -93,7 +93,7 @@ def test_a_crashed_check_fails_strict_when_the_run_is_over(lab, crash, place, mo
     assert_the_run_is_whole(lab)
 
 
-@pytest.mark.parametrize("place", ["_audit.report.output.Report.save", "_model.history.plain"])
+@pytest.mark.parametrize("place", ["_audit.report.output.Report.save", "_types.epoch_history.plain"])
 def test_a_fault_outside_the_checks_passes_strict(lab, crash, place):
     calls = crash(place)
     fit_with_a_collision(lab, strict=True, ignore=["key-collision", "last-batch-monitor"])

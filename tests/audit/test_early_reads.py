@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 from torchmetrics import MaxMetric
 from user_script import mode, run  # noqa: F401
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 SCRIPT = """
 seen = []

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lightning_logfix._model.edits import AddImport, AppendLine, SetArgument
-from lightning_logfix._source.calls import SourceFile
-from lightning_logfix._source.editing import edited, replacements
+from lightning_logfix._types.edits import AddImport, AppendLine, SetArgument
+from lightning_logfix._user_code.calls import SourceFile
+from lightning_logfix._user_code.editing import edited, replacements
 
 RMS = "reduce_fx", "'rms'"
 

@@ -7,7 +7,7 @@ import pytest
 from applying import Script, follow, is_comment, mend, right_in_the_end
 from sklearn.metrics import f1_score, fbeta_score
 
-from lightning_logfix._model.edits import FileEdit
+from lightning_logfix._types.edits import FileEdit
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 TRAIN = [1, 1, 0, 1, 1, 0], [1, 1, 1, 0, 1, 0]

@@ -10,7 +10,7 @@ from applying import Script, is_comment, mend
 from support import EPOCH_ONLY, fit, logs
 
 from lightning_logfix import LogFixError, LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 

@@ -6,7 +6,7 @@ import pytest
 from applying import Script, mend
 from support import EPOCH_ONLY, found
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 BUFFER = 'self.register_buffer("tokens", torch.tensor(0))'
 ADD = "self.tokens += batch.long().sum()"

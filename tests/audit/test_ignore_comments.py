@@ -4,7 +4,7 @@ import pytest
 from support import EPOCH_ONLY, fit
 
 from lightning_logfix import LogFixWarning, verify
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def commented(self, batch, i):

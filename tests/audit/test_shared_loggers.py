@@ -7,7 +7,7 @@ import pytest
 from support import EPOCH_ONLY, csv_rows, fit, logs
 from user_script import mode, run  # noqa: F401
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = pytest.mark.usefixtures("mode")
 

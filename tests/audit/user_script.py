@@ -10,8 +10,8 @@ import torch
 from applying import Script
 from support import L
 
-from lightning_logfix._model.edits import SetOption
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
+from lightning_logfix._types.edits import SetOption
 
 _numbers = itertools.count()
 

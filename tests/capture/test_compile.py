@@ -6,7 +6,7 @@ import torch
 from support import EPOCH_ONLY, logs
 from torchmetrics import MeanMetric, MetricCollection, SumMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = pytest.mark.slow
 

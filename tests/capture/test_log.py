@@ -8,8 +8,8 @@ import torch
 from support import EPOCH_ONLY, RELEASE, Misconfiguration, callback, fit, logs
 from torchmetrics import MeanMetric
 
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 VALUES = [
     3,

@@ -11,7 +11,7 @@ from torchmetrics import SumMetric
 from torchmetrics.classification import BinaryConfusionMatrix
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 RULE = "shadowed-nested-key"
 

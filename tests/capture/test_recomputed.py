@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = pytest.mark.slow
 

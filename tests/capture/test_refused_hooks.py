@@ -3,7 +3,7 @@
 import pytest
 from support import Misconfiguration, callback, fit
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def refusal_in_on_exception(lab, logfix):

@@ -9,7 +9,7 @@ from support import EPOCH_ONLY, callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 class Graph(TorchDispatchMode):

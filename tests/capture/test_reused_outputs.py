@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import EPOCH_ONLY, callback
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import torchmetrics
 from support import fit, needs_torchmetrics_1
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MinMaxMetric, SumMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def model_with_state(lab, step, **hooks):

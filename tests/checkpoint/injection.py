@@ -9,7 +9,7 @@ from traceback import walk_stack
 from typing import NamedTuple
 
 _TRACED = re.compile(
-    r"lightning_logfix\.(?!_regression)|torchmetrics\.(metric|aggregation)$"
+    r"lightning_logfix\.(?!_known_faults)|torchmetrics\.(metric|aggregation)$"
     r"|(lightning\.pytorch|pytorch_lightning)\.(loops\.|trainer\.call$)"
 )
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torchmetrics import CatMetric, MeanMetric, MeanSquaredError
 
-from lightning_logfix._regression import isolate
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults import isolate
+from lightning_logfix._known_faults.lab import data
 
 EPOCHS, BATCHES = 3, 6
 EPOCH_ONLY = {"on_step": False, "on_epoch": True}

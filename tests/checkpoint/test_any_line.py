@@ -23,8 +23,8 @@ from support import EPOCH_ONLY, RELEASE, callback
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
+from lightning_logfix._known_faults.lab import data
 from lightning_logfix._lightning.callbacks import timed_bar
-from lightning_logfix._regression.lab import data
 
 LINES = os.environ.get("LOGFIX_TEST_LINES", "16")
 SEED = os.environ.get("LOGFIX_TEST_SEED", "0")

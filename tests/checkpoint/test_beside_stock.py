@@ -5,7 +5,7 @@ import torch
 from support import EPOCH_ONLY
 from torchmetrics import CatMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 @pytest.mark.parametrize("logfix", [False, True], ids=["stock", "fix"])

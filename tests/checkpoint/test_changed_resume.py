@@ -16,7 +16,7 @@ import torch
 from support import EPOCH_ONLY, RELEASE, StatefulBatches, callback
 from torchmetrics import MeanMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 FIRST = int(os.environ.get("LOGFIX_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("LOGFIX_TEST_RESUMES", "23")))

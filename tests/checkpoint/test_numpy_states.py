@@ -9,7 +9,7 @@ from support import EPOCH_ONLY
 from torchmetrics import Metric
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 class Kept(Metric):

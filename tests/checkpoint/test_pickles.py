@@ -12,8 +12,8 @@ from checkpoint.test_released_files import V1
 from support import EPOCH_ONLY, fit, logs
 
 import lightning_logfix
-from lightning_logfix import LogFix, LogFixError, LogFixWarning, verify
-from lightning_logfix._regression.lab import data
+from lightning_logfix import LogFix, LogFixError, LogFixWarning, _old_pickles, verify
+from lightning_logfix._known_faults.lab import data
 
 
 def through_a_pickle(thing):
@@ -58,6 +58,12 @@ def test_the_variables_callback_still_gives_way_to_another(lab, monkeypatch):
     monkeypatch.delenv("LOGFIX")
     fit(lab, logs(), [1, 3], through_a_pickle(added), accumulate_grad_batches=2)
     assert lab.values("t") == [2]
+
+
+@pytest.mark.parametrize("module", _old_pickles.HOMES)
+def test_each_old_name_of_a_class_leads_to_one(module):
+    for name in _old_pickles.HOMES[module][1]:
+        assert isinstance(pickle.loads(f"clightning_logfix.{module}\n{name}\n.".encode()), type)
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from plain_keys import key
 
 from lightning_logfix._checkpoint.plan import ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, Progress, RankSteps, RankSums
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import NonFiniteCount, StepValue, Total
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import NonFiniteCount, StepValue, Total
 
 T = key()
 SUMS = {T.id: ("mean", Total(1 + 2 + 6, 3))}

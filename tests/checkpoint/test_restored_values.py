@@ -8,7 +8,7 @@ from support import EPOCH_ONLY, RELEASE, fit, logs
 from torchmetrics import MeanMetric, MetricCollection
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 BESIDE_STOCK = pytest.mark.parametrize("logfix", [False, True], ids=["stock", "fix"])
 

@@ -25,8 +25,8 @@ from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoe
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
-from lightning_logfix._regression.cases.distributed import counted_collectives
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.ranks_resume_monitors import counted_collectives
+from lightning_logfix._known_faults.lab import data
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "state_v1.pt"
 WHOLE = {"t": 2.5, "n": 10, "mean": 2.5, "sum": 10, "by_hand": 10, "after": 10}

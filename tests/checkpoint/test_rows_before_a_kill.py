@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import callback, csv_rows
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from support import EPOCH_ONLY, ROOT, fit, logs
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 AUDIT = {"mode": "audit"}
 DAMAGE = {

@@ -8,8 +8,8 @@ from support import EPOCH_ONLY, callback, fit, logs
 
 from lightning_logfix import LogFix
 from lightning_logfix._checkpoint import v2
-from lightning_logfix._model.history import HistoryPoint
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
+from lightning_logfix._types.epoch_history import HistoryPoint
 
 ODD_VALUES = [math.nan, math.inf, -math.inf, 2**53 + 1, -(10**40), 0.1, 3.0, -0.0, 5e-324, 1e300]
 

@@ -7,7 +7,7 @@ import torch
 from support import EPOCH_ONLY
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def model(lab, reduce_fx="mean", **hooks):

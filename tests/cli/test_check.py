@@ -11,8 +11,8 @@ import pytest
 from support import NAMESPACE
 
 from lightning_logfix.__main__ import main
-from lightning_logfix._regression import isolate
-from lightning_logfix._regression.runner import CASES
+from lightning_logfix._known_faults import isolate
+from lightning_logfix._known_faults.runner import CASES
 from lightning_logfix._verify.isolation import rank_processes
 
 

@@ -37,7 +37,7 @@ def _portable(text, folder):
 
 def run_part(part, ranks, folder, task):
     """What each rank saw, or "hangs"."""
-    from lightning_logfix._regression import isolate
+    from lightning_logfix._known_faults import isolate
 
     (folder / "rendezvous").unlink(missing_ok=True)
     patience = task["patience"]

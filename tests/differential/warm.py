@@ -11,7 +11,7 @@ import torch
 from differential import generator, running  # noqa: F401
 
 import lightning_logfix
-from lightning_logfix._regression.lab import Lab, data
+from lightning_logfix._known_faults.lab import Lab, data
 
 torch.set_num_threads(1)
 for _name in lightning_logfix.__all__:

@@ -11,15 +11,15 @@ from lightning_logfix._capture.resolve import LogArguments, Resolver
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Inputs, LoopControl, Outputs
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
-from lightning_logfix._metrics.calls import MetricCalls
-from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.loop import LoopPosition
-from lightning_logfix._model.options import Options
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._output.writer import RowWriter
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._torchmetrics.calls import MetricCalls
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.trainer_records import LoopPosition
+from lightning_logfix._types.x_per_key import Axes
 
 
 def batch(size=1, **values):

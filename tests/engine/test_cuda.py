@@ -5,9 +5,9 @@ import torch
 from support import EPOCH_ONLY, callback
 from torch.utils.data import DataLoader
 
+from lightning_logfix._known_faults.lab import data
 from lightning_logfix._lightning.callbacks import timed_bar
-from lightning_logfix._reduce.device import Device
-from lightning_logfix._regression.lab import data
+from lightning_logfix._reduce.device_transfers import Device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 STEPS = 300  # enough for the totals to be folded between writes

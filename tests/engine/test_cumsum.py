@@ -9,8 +9,8 @@ import pytest
 import torch
 from support import EPOCH_ONLY, StatefulBatches, callback, fit
 
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 CUMSUM = {"reduce_fx": "cumsum"}
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 
 def logs_each_batch(self, batch, i, dataloader_idx=0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import callback, fit, interruptible, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def test_a_step_covers_its_micro_batches(lab):

@@ -17,7 +17,7 @@ from pytest import approx
 from support import EPOCH_ONLY, NAMESPACE, ROOT, StatefulBatches, csv_rows, needs_exact_loader_state
 from torchmetrics import SumMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 SAMPLES = [float(n * n) for n in range(1, 17)]
 MEAN, TOTAL = sum(SAMPLES) / 16, sum(SAMPLES)
@@ -97,7 +97,7 @@ def node(mode):
     """One rank under torchrun. In the first attempt, rank 1 is killed in the second epoch."""
     import signal
 
-    from lightning_logfix._regression.lab import Lab
+    from lightning_logfix._known_faults.lab import Lab
 
     def kill(self, batch, i):
         if (self.global_rank, self.global_step) == (1, 7) and not Path("killed").exists():

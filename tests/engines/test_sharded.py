@@ -13,7 +13,7 @@ from support import EPOCH_ONLY, StatefulBatches, logs, needs_exact_loader_state
 from torchmetrics import MeanMetric, SumMetric
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 ALL = pytest.mark.parametrize("name", ENGINES)
 SAMPLES = [float(n * n) for n in range(1, 17)]

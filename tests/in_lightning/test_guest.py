@@ -14,8 +14,8 @@ import pytest
 from support import EPOCH_ONLY, NAMESPACE, L, callback, fit, interruptible, logs
 
 from lightning_logfix import LogFix, LogFixError, LogFixWarning
+from lightning_logfix._known_faults.lab import Lab, data
 from lightning_logfix._lightning.namespace import installed
-from lightning_logfix._regression.lab import Lab, data
 
 BIG = 2**24 + 1  # stock rounds it, so it shows who took the call
 
@@ -168,7 +168,7 @@ def test_works_where_only_pytorch_lightning_is_installed(lab):
     program = (
         "import sys; sys.modules['lightning'] = None\n"
         "import pytorch_lightning as pl, lightning_logfix as top, lightning_logfix.pytorch_lightning as own\n"
-        "from lightning_logfix._regression.lab import Lab, data\n"
+        "from lightning_logfix._known_faults.lab import Lab, data\n"
         "lab = Lab('pytorch_lightning', '.')\n"
         f"model = lab.module(training_step=lambda self, *_: self.log('n', {BIG}))\n"
         "lab.trainer(top.LogFixProgressBar()).fit(model, data(1))\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_logfix._regression.lab import Lab, data
+from lightning_logfix._known_faults.lab import Lab, data
 
 pytestmark = pytest.mark.skipif(find_spec("mlflow") is None, reason="needs MLflow")
 

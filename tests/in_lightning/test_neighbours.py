@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import EPOCH_ONLY, NAMESPACE, RELEASE, fit, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def test_monitors_that_write_to_loggers_directly(lab):

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 from support import EPOCH_ONLY, L, found, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 HOOKS = ["on_fit_start", "on_train_start", "on_validation_end", "on_train_epoch_end", "on_train_end", "on_fit_end"]
 INNER_HOOKS = ["on_train_epoch_start", "on_train_batch_end"]  # stock fails there unless the Trainer is another

@@ -7,10 +7,10 @@ import pytest
 from support import ROOT, fit, logs
 from torchmetrics import MeanMetric
 
-from lightning_logfix._patching.apply import active
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import active
+from lightning_logfix._patch_tools.inventory import Patch
 
-SOURCES = [path for path in (ROOT / "lightning_logfix").rglob("*.py") if "_patching" not in path.parts]
+SOURCES = [path for path in (ROOT / "lightning_logfix").rglob("*.py") if "_patch_tools" not in path.parts]
 
 
 def test_each_entry_is_used():

@@ -29,7 +29,7 @@ def attributes(path):
 
 
 def test_the_list_has_every_name_that_the_source_uses():
-    apart = {"_regression", "_reduce"}  # programs that run without LogFix too; arithmetic on LogFix's own objects
+    apart = {"_known_faults", "_reduce"}  # programs that run without LogFix too; arithmetic on LogFix's own objects
     sources = [path for path in PACKAGE.rglob("*.py") if apart.isdisjoint(path.relative_to(PACKAGE).parts)]
     nodes = [node for path in sources for node in attributes(path)]
     own = {node.attr for node in nodes if ast.unparse(node.value) in ("self", "super()")}
@@ -42,7 +42,7 @@ def test_the_list_has_every_name_that_the_source_uses():
 
 
 def test_private_names_are_used_only_in_the_layers_that_adapt_a_library():
-    homes = {"_lightning", "_metrics", "_regression", "_reduce"}
+    homes = {"_lightning", "_torchmetrics", "_known_faults", "_reduce"}
     sources = [path for path in PACKAGE.rglob("*.py") if homes.isdisjoint(path.relative_to(PACKAGE).parts)]
     nodes = [n for path in sources for n in attributes(path) if ast.unparse(n.value) not in OWN_OBJECTS]
     private = {n.attr for n in nodes if n.attr.startswith("_") and not n.attr.startswith("__")}

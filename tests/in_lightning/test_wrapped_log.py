@@ -12,7 +12,7 @@ import torch
 import torch._dynamo
 from support import EPOCH_ONLY, NAMESPACE, L, callback, fit, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 BIG = 2**24 + 1  # stock rounds it, so it shows who took the call
 MODES = ["fix", "audit"]
@@ -123,7 +123,7 @@ def test_a_bare_wrapper_from_before_the_import(lab):
         f"import {NAMESPACE} as L\n"
         "inner, calls = L.LightningModule.log, []\n"
         "L.LightningModule.log = lambda *args, **kwargs: (calls.append(1), inner(*args, **kwargs))[1]\n"
-        "from lightning_logfix._regression.lab import Lab, data\n"
+        "from lightning_logfix._known_faults.lab import Lab, data\n"
         f"lab = Lab({NAMESPACE!r}, '.')\n"
         f"lab.trainer().fit(lab.module(training_step=lambda self, *_: self.log('n', {BIG})), data(2))\n"
         f"assert (lab.values('n'), calls) == ([{BIG}] * 2, [1, 1])"

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import CatMetric, ClasswiseWrapper, MeanMetric, MetricCollection, SumMetric
 from torchmetrics import classification as tm
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 TRUTH, GUESS = torch.randint(3, (2, 50), generator=torch.Generator().manual_seed(0))
 

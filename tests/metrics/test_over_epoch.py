@@ -16,7 +16,7 @@ from torchmetrics.functional.classification import multiclass_f1_score
 
 import lightning_logfix.pytorch_lightning
 from lightning_logfix import LogFixError, LogFixWarning, over_epoch, verify
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 BOTH_MODES = pytest.mark.parametrize("mode", ["fix", "audit"])
 Y, P = [0, 0, 0, 1, 1, 2, 2, 2, 2, 1, 0, 1], [0, 1, 0, 1, 2, 2, 2, 0, 2, 1, 1, 1]

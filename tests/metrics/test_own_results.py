@@ -10,8 +10,8 @@ from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecis
 from torchmetrics.retrieval import RetrievalMRR
 from torchmetrics.wrappers import ClasswiseWrapper
 
-from lightning_logfix._metrics.state import compute_aside
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
+from lightning_logfix._torchmetrics.state import compute_aside
 
 PREDS, LABELS = torch.tensor([1, 1, 1, 1, 1, 0, 0, 0]), torch.tensor([1, 1, 1, 1, 0, 1, 0, 0])
 X = torch.tensor([0.1, 0.3, 0.2, 0.4, 0.45, 0.9, 0.7, 0.6, 0.95, 0.8, 0.5, 0.05])

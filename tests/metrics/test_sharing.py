@@ -5,7 +5,7 @@ import torch
 from support import EPOCH_ONLY, StatefulBatches, callback, found
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MetricTracker, MinMaxMetric, MinMetric, SumMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def feeds(name=None, **arguments):

@@ -6,7 +6,7 @@ from support import EPOCH_ONLY, StatefulBatches, found, needs_exact_loader_state
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 from torchmetrics import MeanMetric, MinMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 SAMPLES = [2.0, 2.0, 2.0, 14.0]
 # How each batch is collated, and how a step gets its mean.

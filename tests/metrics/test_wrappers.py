@@ -7,7 +7,7 @@ from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, MinMaxM
 from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.wrappers import ClasswiseWrapper, MultioutputWrapper
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 RULE = "metric-loses-batches"
 

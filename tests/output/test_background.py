@@ -14,10 +14,10 @@ from real_loggers import everywhere, real_loggers
 from support import NAMESPACE, StatefulBatches, callback, csv_rows, fit, found, interruptible, logs
 
 from lightning_logfix import LogFixWarning
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 from lightning_logfix._output import background
 from lightning_logfix._output.background import MAX_QUEUED
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
 
 BACKGROUND = {"writes": "background"}
 
@@ -264,7 +264,8 @@ def test_ctrl_c_ends_a_run_whose_logger_is_stuck(lab, monkeypatch):
 
 IN_A_THREAD = """
 import sys, threading
-from lightning_logfix._regression.lab import Lab, data
+from lightning_logfix._known_faults.lab import Lab
+from lightning_logfix._known_faults.lab import data
 
 lab, started = Lab(sys.argv[1], sys.argv[2]), threading.Event()
 

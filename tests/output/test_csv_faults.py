@@ -18,7 +18,7 @@ from support import RELEASE
 from test_csv_resume import Model, column, expected, new_logger, rows, run, set_aside
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

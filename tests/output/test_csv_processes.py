@@ -10,7 +10,7 @@ import pytest
 from support import L, callback
 from test_csv_resume import Model, column, expected, new_logger, rows, run, set_aside
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def killed(lab):

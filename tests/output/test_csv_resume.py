@@ -16,7 +16,7 @@ import torch
 from support import RELEASE, L, callback, csv_rows
 
 from lightning_logfix import LogFixWarning, _factory
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 class Model(L.LightningModule):

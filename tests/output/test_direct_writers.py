@@ -7,7 +7,7 @@ import torch
 from real_loggers import everywhere, real_loggers
 from support import EPOCH_ONLY, callback, fit, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def halving(interval, lr=1.0):

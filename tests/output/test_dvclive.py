@@ -7,7 +7,7 @@ import tempfile
 import pytest
 from support import fit, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 from support import fit
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def logs_when(condition):

@@ -6,7 +6,7 @@ from real_loggers import everywhere, real_loggers
 from support import EPOCH_ONLY, Misconfiguration, callback, csv_rows, fit, logs
 from torchmetrics import SumMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 FINAL = {"on_train_end": lambda self: self.log("final", 7.0)}
 

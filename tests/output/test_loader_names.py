@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassRecall
 from wandb_files import wandb_records
 
 from lightning_logfix import LogFixError
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 NAMED = {"loader_names": True}
 Combined = import_module(f"{NAMESPACE}.utilities.combined_loader").CombinedLoader

@@ -7,7 +7,7 @@ import pytest
 from support import EPOCH_ONLY, csv_rows, fit, logs
 from wandb_files import wandb_records
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def xs(lab, tag):

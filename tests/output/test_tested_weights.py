@@ -4,7 +4,7 @@ import pytest
 from real_loggers import everywhere, real_loggers
 from support import StatefulBatches, csv_rows, logs
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def model(lab, **hooks):

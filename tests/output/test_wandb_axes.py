@@ -8,8 +8,8 @@ import pytest
 from support import NAMESPACE, RELEASE, callback, fit, logs
 from wandb_files import wandb_records
 
+from lightning_logfix._known_faults.lab import data
 from lightning_logfix._lightning.loggers import wandb_axes
-from lightning_logfix._regression.lab import data
 
 wandb = pytest.importorskip("wandb")
 pytestmark = pytest.mark.slow
@@ -125,7 +125,7 @@ STEPS = {
 )
 def test_in_a_new_process_the_users_definition_stays_heard_or_not(lab, service, order, plain):
     lines = [
-        f"import os; from lightning_logfix._regression.lab import Lab, data; lab = Lab({NAMESPACE!r}, '.')",
+        f"import os; from lightning_logfix._known_faults.lab import Lab, data; lab = Lab({NAMESPACE!r}, '.')",
         *map(STEPS.get, order.split()),
         "model = lab.module(validation_step=lambda self, *_: self.log_dict({'v': 1, 'plain': 1}))",
         "trainer.fit(model, data(1), data(1))",

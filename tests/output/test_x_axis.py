@@ -9,8 +9,8 @@ from support import EPOCH_ONLY, StatefulBatches, callback, csv_rows, fit, found,
 from torch.utils.data import DataLoader
 
 from lightning_logfix import LogFix
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 SAMPLES, TOKENS = {"x_axis": "samples"}, {"x_axis": "tokens"}
 

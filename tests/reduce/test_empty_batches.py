@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import EPOCH_ONLY, fit, found
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 SIZES = [0, 3, 1, 0]
 EXPECTED = {"min": 2, "max": 6, "sum": 8, "last": 2, "mean": 5, "rms": 28**0.5, "geomean": 432**0.25}

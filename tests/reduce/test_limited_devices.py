@@ -6,8 +6,8 @@ from support import EPOCH_ONLY, fit
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import SumMetric
 
-from lightning_logfix._reduce.device import Device
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
+from lightning_logfix._reduce.device_transfers import Device
 
 
 class LikeMps(TorchDispatchMode):

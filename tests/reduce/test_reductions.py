@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_logfix._model.batches import BatchValues, CallSignature, Layout
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Total
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, CallSignature, Layout
+from lightning_logfix._types.values import Total
 
 FORMULAS = {
     "mean": lambda x, w: np.average(x, weights=w),

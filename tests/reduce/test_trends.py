@@ -11,8 +11,8 @@ from support import callback, fit, found
 from torchmetrics import SumMetric
 
 from lightning_logfix.__main__ import main
-from lightning_logfix._regression.cases.one_process import HostReads
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.one_process import HostReads
+from lightning_logfix._known_faults.lab import data
 
 BATCHES = 400
 DRAW = random.Random(0)

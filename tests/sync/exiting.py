@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_logfix import LogFix
-from lightning_logfix._regression.lab import Lab, data
+from lightning_logfix._known_faults.lab import Lab, data
 
 
 def starve_other_threads(rank):

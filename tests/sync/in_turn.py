@@ -9,8 +9,8 @@ from pathlib import Path
 import torch.distributed as dist
 from support import NAMESPACE, Faultless
 
-from lightning_logfix._regression import isolate
-from lightning_logfix._regression.lab import Lab
+from lightning_logfix._known_faults import isolate
+from lightning_logfix._known_faults.lab import Lab
 
 
 def in_turn(programs, folder, ranks=2, fix=True, patience=40):

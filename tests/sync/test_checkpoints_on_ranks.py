@@ -12,8 +12,8 @@ from support import EPOCH_ONLY, RELEASE, callback, fit, logs
 from torchmetrics import CatMetric
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.cases.distributed import counted_collectives
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.ranks_resume_monitors import counted_collectives
+from lightning_logfix._known_faults.lab import data
 
 VALUES = [[1, 2, 3, 6], [10, 20, 30, 60]]
 MEAN = (1 + 2 + 3 + 6 + 10 + 20 + 30 + 60) / 8

@@ -11,10 +11,10 @@ from plain_keys import key
 
 from lightning_logfix import LogFixError
 from lightning_logfix._audit.report.finding_log import FindingLog
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.rank_messages import Topic
 
 
 class ThreadCollectives:

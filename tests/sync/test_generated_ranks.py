@@ -13,7 +13,7 @@ from differential.generator import generate
 from differential.running import from_start
 from sync.in_turn import in_turn
 
-from lightning_logfix._regression.isolate import Failure
+from lightning_logfix._known_faults.isolate import Failure
 
 pytestmark = pytest.mark.slow
 SEEDS = range(*map(int, os.environ.get("LOGFIX_TEST_SEEDS", "61:73").split(":")))

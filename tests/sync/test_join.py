@@ -7,7 +7,7 @@ from support import EPOCH_ONLY, logs
 from torch.distributed.algorithms import Join
 
 from lightning_logfix import LogFixError
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def fit_in_join(lab, values, logfix, step):

@@ -6,7 +6,7 @@ from support import StatefulBatches, needs_exact_loader_state
 from torchmetrics import SumMetric
 
 from lightning_logfix import LogFixError, over_epoch
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 # The samples and the batch size: a short batch, a batch that is only the repeat, and a rank with nothing else.
 SIZES = [(7, 2), (5, 2), (11, 3), (1, 4)]

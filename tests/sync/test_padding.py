@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, R2Score
 from torchmetrics.classification import BinaryF1Score, BinaryPrecision
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 try:
     import torch.distributed._functional_collectives as functional

@@ -8,7 +8,7 @@ from test_padding import TWO_AND_THREE, evaluate, squares
 from torchmetrics import CatMetric, MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 class Samples(Metric):

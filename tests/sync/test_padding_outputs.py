@@ -11,7 +11,7 @@ from test_padding import STOCK_METHODS, TWO_AND_THREE, Pair, evaluate, functiona
 from torch.distributed import all_gather
 from torchmetrics import CatMetric, MeanMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def into_list(gather):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import NAMESPACE, fit
 from torchmetrics import MeanMetric
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 VALUES = [[1, 2, 3, 6], [10, 20, 30, 60]]
 RIGHT = [5.5, 11, 16.5, 33], [16.5], [16.5]

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_logfix import LogFixError
 from lightning_logfix._audit.rules.ranks import PaddedSamples
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 
 def values_at_the_epochs_end(lab):

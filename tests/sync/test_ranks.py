@@ -13,8 +13,8 @@ from support import EPOCH_ONLY, NAMESPACE, ROOT, callback, fit, logs
 from torchmetrics import MeanMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
-from lightning_logfix._regression.cases.distributed import counted_collectives
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.cases.ranks_resume_monitors import counted_collectives
+from lightning_logfix._known_faults.lab import data
 
 SHARES = [[1, 2, 3, 4, 5], [10, 20], [100]]
 

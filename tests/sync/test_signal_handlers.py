@@ -16,7 +16,7 @@ from support import NAMESPACE, RELEASE, L
 from sync.in_turn import in_turn
 
 from lightning_logfix import LogFixWarning
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1")]
 VALUES = [[1, 2, 3, 6], [10, 20, 30, 60]]

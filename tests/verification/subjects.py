@@ -3,7 +3,7 @@
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_logfix._regression.lab import data
+from lightning_logfix._known_faults.lab import data
 
 # Squares, so that no two batches have the same mean by chance.
 NUMBERS = [float(i * i % 23 + i / 4) for i in range(1, 23)]

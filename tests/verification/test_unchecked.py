@@ -6,8 +6,7 @@ from subjects import NUMBERS, evaluating, mean_and_rmse, numbers, only
 from torch.utils.data import DataLoader
 
 from lightning_logfix import verify
-from lightning_logfix._verify.isolation import memory
-from lightning_logfix._verify.trials import setting_up
+from lightning_logfix._verify.trials import memory, prepare_and_restore
 
 BOTH = {"mean": "unchecked", "error": "unchecked"}
 
@@ -107,10 +106,10 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
 
 
 def test_progress_shows_only_when_it_takes_long(lab, monkeypatch, capfd):
-    monkeypatch.setattr(setting_up, "QUIET_SECONDS", 600)
+    monkeypatch.setattr(prepare_and_restore, "QUIET_SECONDS", 600)
     verify(evaluating(lab, mean_and_rmse), numbers())
     assert capfd.readouterr() == ("", "")
-    monkeypatch.setattr(setting_up, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(prepare_and_restore, "QUIET_SECONDS", 0)
     verify(evaluating(lab, mean_and_rmse), numbers())
     assert "LogFix verify" in capfd.readouterr().err
 

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 
 from lightning_logfix._audit import names
 from lightning_logfix._capture.key_overrides import Overrides
-from lightning_logfix._model.edits import AddImport, Edit, Fix, OverrideKey, SetArgument, SetOption, add_logfix
-from lightning_logfix._model.keys import STEP_HOOKS, Key, Location
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK
-from lightning_logfix._source import calls, over_epoch_candidates
-from lightning_logfix._source.calls import Call
-from lightning_logfix._source.libraries import is_installed
+from lightning_logfix._types.edits import AddImport, Edit, Fix, OverrideKey, SetArgument, SetOption, add_logfix
+from lightning_logfix._types.keys import STEP_HOOKS, Key, Location
+from lightning_logfix._user_code import calls, over_epoch_candidates
+from lightning_logfix._user_code.calls import Call
+from lightning_logfix._user_code.user_or_library import is_installed
 
 _NEEDS_FIX_MODE = add_logfix("this needs fix mode")
 

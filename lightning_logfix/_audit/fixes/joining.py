@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_logfix._model.edits import Edit, Fix, contradict
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._source.editing import fix_text
+from lightning_logfix._types.edits import Edit, Fix, contradict
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._user_code.editing import fix_text
 
 
 def joined(findings: Sequence[Finding]) -> list[Finding]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
-from lightning_logfix._model.edits import AppendLine, Fix, SetArgument
-from lightning_logfix._model.keys import Key, Location
-from lightning_logfix._source import calls
-from lightning_logfix._source.libraries import is_installed
+from lightning_logfix._types.edits import AppendLine, Fix, SetArgument
+from lightning_logfix._types.keys import Key, Location
+from lightning_logfix._user_code import calls
+from lightning_logfix._user_code.user_or_library import is_installed
 
 _END_HOOKS = {"training": "on_train_epoch_end", "validation": "on_validation_epoch_end", "test": "on_test_epoch_end"}
 

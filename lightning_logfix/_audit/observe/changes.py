@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from lightning_logfix._audit.observe.watcher import Context, Watcher, differs
-from lightning_logfix._model import events
-from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._model.changes import SHARED_BATCHES, ChangeLog, Kind
-from lightning_logfix._model.keys import AXIS, SUMS, Key
-from lightning_logfix._model.values import Number, StepValue, Total
+from lightning_logfix._audit.observe.base import Context, Watcher
+from lightning_logfix._reduce.batches_to_steps import Step, to_step_values
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Step, to_step_values
+from lightning_logfix._types import events
+from lightning_logfix._types.changes import SHARED_BATCHES, ChangeLog, Kind
+from lightning_logfix._types.keys import AXIS, SUMS, Key
+from lightning_logfix._types.packed_log_calls import BatchValues
+from lightning_logfix._types.values import Number, StepValue, Total, differs
 
 _VERBS = {"mean": "averaged", "sum": "summed"}
 _STOCK_REDUCTIONS = ("mean", "sum", "min", "max")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
 
 Size = tuple[float, int]  # a statistic of the gradients, and the power of the scale that is in it
 Measured = list[dict[str, tuple[int, Tensor]]]  # by optimizer and parameter: the elements, and their sums on the device

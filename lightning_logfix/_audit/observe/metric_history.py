@@ -11,15 +11,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.metric_calls import HookResults, Result
+from lightning_logfix._audit.observe.base import Watcher
+from lightning_logfix._audit.observe.metric_behind_value import HookResults, Result
 from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
-from lightning_logfix._audit.observe.watcher import Watcher
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.state import updates
-from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.randomness import random_state_kept
-from lightning_logfix._model.values import MetricState
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._types import events
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import MetricState
+from lightning_logfix._utils.random_state import random_state_kept
 
 _MAX_COPIED = 1_000_000
 _MAX_SEARCHES = 8  # epochs in which to look for a key among the numbers of the results

@@ -4,11 +4,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Watcher
+from lightning_logfix._audit.observe.base import Watcher
 from lightning_logfix._batches import masks
 from lightning_logfix._batches.contents import code_for, parts_of
-from lightning_logfix._metrics.state import modules
-from lightning_logfix._model import events
+from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._types import events
 
 _SHORTEST = 4  # fewer columns are features
 _BATCHES, _MOST_ELEMENTS = 8, 2**18

@@ -6,9 +6,9 @@ from typing import Protocol
 from torchmetrics import Metric
 
 from lightning_logfix._batches.sizes import BatchSizes
-from lightning_logfix._model.loop import Destination, Monitor, ScaledGradients
-from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
+from lightning_logfix._types.trainer_records import Destination, Monitor, ScaledGradients
+from lightning_logfix._types.values import Number
 
 
 class TrainerFacts(Protocol):

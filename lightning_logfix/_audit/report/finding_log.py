@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from lightning_logfix._audit.fixes.joining import joined
-from lightning_logfix._model.edits import target_of
-from lightning_logfix._model.errors import contained
-from lightning_logfix._model.findings import Finding, Revision
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.edits import target_of
+from lightning_logfix._types.errors import contained
+from lightning_logfix._types.findings import Finding, Revision
+from lightning_logfix._types.keys import Key
 
 
 class FindingLog:

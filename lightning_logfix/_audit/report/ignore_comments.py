@@ -7,10 +7,10 @@ import tokenize
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from lightning_logfix._model.errors import nearest
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Location
-from lightning_logfix._source import calls
+from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Location
+from lightning_logfix._user_code import calls
 
 _COMMENT = re.compile(r"#\s*logfix[\s:-]*(?:ignore\s*\[([^\]]*)\]|(?:ignore|disable|noqa|skip)\b)", re.IGNORECASE)
 _read: dict[str, tuple[list[str], dict[int, list[str]]]] = {}  # by file: its lines, and the rules named on each

@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 import fsspec
 
 from lightning_logfix._audit.report import text as text
-from lightning_logfix._model.changes import Change, Changes
-from lightning_logfix._model.errors import warn
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.options import Options
-from lightning_logfix._output.files import Files
+from lightning_logfix._output.fsspec_files import Files
+from lightning_logfix._types.changes import Change, Changes
+from lightning_logfix._types.errors import warn
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.options import Options
 
 VERSION = 1
 # For the whole process, so that a sweep of many fits says each thing once.

@@ -7,8 +7,8 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from lightning_logfix._model.changes import Change
-from lightning_logfix._model.findings import Finding
+from lightning_logfix._types.changes import Change
+from lightning_logfix._types.findings import Finding
 
 _WIDTH = 100
 _MOST_NAMES, _MOST_REASONS = 3, 8

@@ -1,9 +1,9 @@
 """Rules about step values under gradient accumulation."""
 
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import FIX_MODE
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE
 
 
 class LastMicroBatch(StockFault):

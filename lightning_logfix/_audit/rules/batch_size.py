@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._batches.contents import code_for, parts_of
 from lightning_logfix._batches.sizes import BatchSizes, likely_samples
-from lightning_logfix._model import events
-from lightning_logfix._model.batches import CallSignature
-from lightning_logfix._model.edits import FIX_MODE
-from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.totals import Totals
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE
+from lightning_logfix._types.packed_log_calls import CallSignature
+from lightning_logfix._types.values import Number, Total, differs
 
 _TRIES = 3  # epochs in which to look
 _PATIENCE = 8  # batches without a key that needs the guess

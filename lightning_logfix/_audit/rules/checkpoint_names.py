@@ -4,12 +4,12 @@ import difflib
 import re
 
 from lightning_logfix._audit.names import words
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule, certain_finding
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix, SetOption
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.loop import FileNaming
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix, SetOption
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.trainer_records import FileNaming
 
 _FIELD = re.compile(r"\{([^:{}]+)(?::([^{}]*))?\}")
 _COUNTERS = {"epoch", "step"}

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from torchmetrics import MetricCollection
 
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._metrics import compute_groups
-from lightning_logfix._metrics.compute_groups import Follower, ParallelCopy
-from lightning_logfix._metrics.state import updates
-from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._torchmetrics import compute_groups
+from lightning_logfix._torchmetrics.compute_groups import Follower, ParallelCopy
+from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._types import events
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import differs
 
 _TRIES = 3  # epochs in which to measure; each batch costs one more `update`
 

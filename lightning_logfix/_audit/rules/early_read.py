@@ -1,12 +1,13 @@
 """A rule about the order of the hooks at a training epoch's end."""
 
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.report.text import some
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import MetricRead
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.trainer_records import MetricRead
+from lightning_logfix._types.values import differs
 
 _HOOK = "on_train_epoch_end"
 

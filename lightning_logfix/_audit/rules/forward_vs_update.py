@@ -2,12 +2,12 @@
 
 from torchmetrics import Metric
 
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.state import updates
-from lightning_logfix._model import events
-from lightning_logfix._model.keys import OVER_EPOCH, Key
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._types import events
+from lightning_logfix._types.keys import OVER_EPOCH, Key
 
 
 class MetricWithoutStepValue(Rule):

@@ -3,12 +3,12 @@
 import re
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.keys import AXIS, Key
-from lightning_logfix._model.values import Number
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.keys import AXIS, Key
+from lightning_logfix._types.values import Number
 
 _STAGE_WORD = re.compile(r"(?<![a-z])(?:training|train|validation|valid|val|eval|test)(?![a-z])", re.IGNORECASE)
 

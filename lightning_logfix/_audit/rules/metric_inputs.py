@@ -13,16 +13,17 @@ from torchmetrics import MaxMetric, Metric, MinMetric
 
 from lightning_logfix._audit import names
 from lightning_logfix._audit.fixes import metric_edits
-from lightning_logfix._audit.observe.metric_calls import FirstUpdate, Update
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
+from lightning_logfix._audit.observe.first_update import FirstUpdate, Update
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._batches.contents import code_for, parts_of
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.batch_results import memory_of
-from lightning_logfix._model import events
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key, Location
-from lightning_logfix._model.randomness import random_state_kept
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.epoch_result_from_forward import memory_of
+from lightning_logfix._types import events
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key, Location
+from lightning_logfix._types.values import differs
+from lightning_logfix._utils.random_state import random_state_kept
 
 
 class BestSoFarReset(Rule):

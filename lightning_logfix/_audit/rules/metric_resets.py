@@ -8,18 +8,18 @@ from torchmetrics import Metric
 
 from lightning_logfix._audit import names
 from lightning_logfix._audit.fixes import metric_edits
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.metric_history import Origin, Span, Use
-from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.batch_results import entry_in
-from lightning_logfix._metrics.compute_groups import ParallelCopy, can_copy
-from lightning_logfix._metrics.state import updates
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import MetricState
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.compute_groups import ParallelCopy, can_copy
+from lightning_logfix._torchmetrics.epoch_result_from_forward import entry_in
+from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import MetricState, differs
 
 _NO_SANITY_CHECK = Fix((SetOption("Trainer", "num_sanity_val_steps", "0"),))
 

@@ -3,13 +3,13 @@
 from torchmetrics import Metric
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix, SetOption
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import Monitor
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix, SetOption
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.trainer_records import Monitor
 
 _CLASSES = {"checkpoint": "ModelCheckpoint", "stopping": "EarlyStopping", "plateau": "ReduceLROnPlateau"}
 # In torchmetrics 1.9, their `higher_is_better` is the opposite of what they measure.

@@ -6,16 +6,16 @@ from dataclasses import replace
 from torch import Tensor
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule, StockFault
 from lightning_logfix._batches.sizes import BatchSizes
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import LoopPosition, Monitor
-from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._reduce.totals import Totals
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.trainer_records import LoopPosition, Monitor
+from lightning_logfix._types.values import Number, differs
 
 
 class LastBatchMonitor(Rule):

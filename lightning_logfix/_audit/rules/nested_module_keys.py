@@ -1,8 +1,8 @@
 """A rule about the keys of LightningModules that the trained one holds."""
 
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
+from lightning_logfix._types import events
 
 
 class ShadowedNestedKey(Rule):

@@ -2,11 +2,11 @@
 
 import math
 
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._metrics.state import updates
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix
+from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix
 
 
 class NonFiniteValue(Rule):

@@ -1,10 +1,11 @@
 """The rule about scores that each rank computes for itself."""
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import BY_VERIFY_ON_RANKS, Rule
-from lightning_logfix._model import events
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._types import events
+from lightning_logfix._types.values import differs
 
 _ROUND_SCORES = (-1, 0, 0.5, 1)  # ranks with different samples can well agree on these
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import BY_VERIFY_ON_RANKS, Rule, StockFault
-from lightning_logfix._metrics.over_epoch_metric import OverEpochMetric
-from lightning_logfix._metrics.state import keeps_extremes
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import FIX_MODE, Fix, SetOption
-from lightning_logfix._model.keys import AXIS, OVER_EPOCH, SUMS, Key
-from lightning_logfix._model.loop import Padding
-from lightning_logfix._model.values import Number, Total
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._torchmetrics.over_epoch_metric import OverEpochMetric
+from lightning_logfix._torchmetrics.state import keeps_extremes
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
+from lightning_logfix._types.keys import AXIS, OVER_EPOCH, SUMS, Key
+from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.values import Number, Total, differs
 
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:

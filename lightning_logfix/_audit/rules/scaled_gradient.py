@@ -8,14 +8,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.gradient_sizes import Size, Sizes, measure, sizes_of
-from lightning_logfix._audit.observe.watcher import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.keys import Key, Location
-from lightning_logfix._model.loop import ScaledGradients
-from lightning_logfix._source.calls import Call
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.keys import Key, Location
+from lightning_logfix._types.trainer_records import ScaledGradients
+from lightning_logfix._user_code.calls import Call
 
 
 class _Suspect(NamedTuple):

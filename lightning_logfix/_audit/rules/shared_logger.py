@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.keys import AXIS
-from lightning_logfix._model.loop import LoopPosition
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.keys import AXIS
+from lightning_logfix._types.trainer_records import LoopPosition
 
 _MAX_FITS, _MAX_TAGS = 32, 256
 _NEW_LOGGER = Fix(advice="Make a new logger, with a run or a version of its own, for each Trainer.")

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_logfix._audit import names
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.gradient_sizes import Measured, Sizes, measure, sizes_of
-from lightning_logfix._audit.observe.watcher import Findings, differs
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
+from lightning_logfix._types import events
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import Number, differs
 
 _HOOK = "on_before_optimizer_step"
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_logfix._audit.observe.watcher import Findings, differs
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule, StockFault
-from lightning_logfix._model import events
-from lightning_logfix._model.batches import BatchValues, Call
-from lightning_logfix._model.edits import FIX_MODE, Fix, add_logfix
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number, Total
-from lightning_logfix._reduce.device import fetch
+from lightning_logfix._reduce.device_transfers import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, Extreme
 from lightning_logfix._reduce.totals import Totals
+from lightning_logfix._types import events
+from lightning_logfix._types.edits import FIX_MODE, Fix, add_logfix
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, Call
+from lightning_logfix._types.values import Number, Total, differs
 
 
 class PartialEpoch(Rule):

@@ -1,10 +1,10 @@
 """The rule about means over tokens."""
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.observe.watcher import Findings
+from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._model import events
-from lightning_logfix._model.keys import STEP_HOOKS, Key
+from lightning_logfix._types import events
+from lightning_logfix._types.keys import STEP_HOOKS, Key
 
 
 class UnweightedTokens(Rule):

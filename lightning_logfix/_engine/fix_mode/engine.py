@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Literal
 
 from lightning_logfix._checkpoint.state import Progress, Published
-from lightning_logfix._engine.engine import Engine
 from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._engine.resume import saving
+from lightning_logfix._engine.stage_dispatch import Engine
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
-from lightning_logfix._model.errors import contained
-from lightning_logfix._model.loop import SaveMoment
 from lightning_logfix._output.writer import PATIENCE_SECONDS, CallbackRows
+from lightning_logfix._types.errors import contained
+from lightning_logfix._types.trainer_records import SaveMoment
 
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint
 

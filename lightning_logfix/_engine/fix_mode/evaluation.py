@@ -7,22 +7,22 @@ from torchmetrics import Metric
 
 from lightning_logfix._engine.fix_mode.stage import FixingStage
 from lightning_logfix._engine.fix_mode.training import FixingTraining
-from lightning_logfix._engine.metric_corrections import MetricCorrections
 from lightning_logfix._engine.publish.publisher import Publisher
 from lightning_logfix._engine.stages.epoch_state import Phase, Rollback
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.best_so_far import TrackerSteps
-from lightning_logfix._model import history
-from lightning_logfix._model.batches import BatchValues, Layout
-from lightning_logfix._model.events import Changed, EvaluationStepsWritten
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import LoopPosition, Repeats
-from lightning_logfix._model.rank_messages import Topic
-from lightning_logfix._model.values import StepValue, plain
+from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.tracker_sanity_check import TrackerSteps
+from lightning_logfix._types import epoch_history
+from lightning_logfix._types.events import Changed, EvaluationStepsWritten
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, Layout
+from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.trainer_records import LoopPosition, Repeats
+from lightning_logfix._types.values import StepValue, plain
 
 _STEPS_IN_A_WRITE = 32  # or those of a second. Each is still a point, but they share one read of the device.
 
@@ -221,7 +221,9 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         colliding = self._take_colliding_steps() if self.at.fitting and not self.at.sanity else []
         self._write_training_steps(self.publisher.finalize(Topic.EVALUATION_HOOKS, colliding, None)[0])
         if not self.at.sanity:
-            history.record(self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated())
+            epoch_history.record(
+                self.history, self.epoch.numbers(), self.at.epoch, self.at.step, self.may_be_repeated()
+            )
             self._restored.expire("evaluation")
             if self.unpadded:
                 self._note_unpadded()

@@ -2,12 +2,12 @@
 
 from torchmetrics import Metric
 
-from lightning_logfix._engine.metric_corrections import MetricCorrections
 from lightning_logfix._engine.stages.base import Stage
 from lightning_logfix._engine.stages.epoch_state import Phase
-from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.over_epoch import OverEpoch
+from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
+from lightning_logfix._over_epoch import OverEpoch
+from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies
+from lightning_logfix._types.keys import Key
 
 
 class FixingStage(Stage):

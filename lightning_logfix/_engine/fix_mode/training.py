@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from lightning_logfix._engine.fix_mode.stage import FixingStage
-from lightning_logfix._engine.metric_corrections import MetricCorrections, RunMetrics
 from lightning_logfix._engine.publish.background_write import BackgroundWrite
 from lightning_logfix._engine.publish.publisher import Publisher
 from lightning_logfix._engine.publish.running_totals import Counters
@@ -18,17 +17,18 @@ from lightning_logfix._engine.stages.base import Wanted
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._model import history
-from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._model.counters import SAMPLES
-from lightning_logfix._model.events import ValidationStarted
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import SaveMoment
-from lightning_logfix._model.rank_messages import Topic
-from lightning_logfix._model.values import StepValue
+from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections, RunMetrics
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.counters import CounterUpdate, OwnCounters
+from lightning_logfix._types import epoch_history
+from lightning_logfix._types.counters import SAMPLES
+from lightning_logfix._types.events import ValidationStarted
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues
+from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.trainer_records import SaveMoment
+from lightning_logfix._types.values import StepValue
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,9 @@ class FixingTraining(FixingStage, TrainingStage):
         self._expire_restored("training batches")
         epoch.late_hooks, epoch.row_at = any(end.late_hooks for end in ends), self.row_position()
         self.move_to(Phase.END_HOOKS)
-        history.record(self.history, epoch.numbers(), *epoch.row_at)  # now, for a checkpoint from a callback's hook
+        epoch_history.record(
+            self.history, epoch.numbers(), *epoch.row_at
+        )  # now, for a checkpoint from a callback's hook
         return points
 
     def _expire_restored(self, source: Source) -> None:
@@ -290,7 +292,7 @@ class FixingTraining(FixingStage, TrainingStage):
     def end_module_hooks(self) -> None:
         points, _ = self.publisher.finalize(Topic.TRAINING_HOOKS, self.take_colliding_steps(), None)
         self.write_points(points)
-        history.record(self.history, self.epoch.numbers(), *self.row_position())
+        epoch_history.record(self.history, self.epoch.numbers(), *self.row_position())
         self._expire_restored("training hooks")
         if not self._control.validates():
             self.resumer.restored.expire("evaluation")
@@ -316,7 +318,7 @@ class FixingTraining(FixingStage, TrainingStage):
 
     def _write_skipped_epoch(self, epoch: int, step: int) -> None:
         self.publisher.finalize(Topic.TRAINING_BATCHES, (), _BatchesEnd(False, False))
-        history.record(self.history, self.epoch.numbers(), epoch, step)
+        epoch_history.record(self.history, self.epoch.numbers(), epoch, step)
         self.epoch.row_at = epoch, step
         self._write_row()
 

@@ -5,25 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from lightning_logfix._engine.metric_corrections import MetricCorrections, RankCorrections
 from lightning_logfix._engine.publish.running_totals import Counters
 from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.interfaces import Outputs
-from lightning_logfix._metrics.logged import SyncStatus
-from lightning_logfix._metrics.results import MetricResults
-from lightning_logfix._model import history
-from lightning_logfix._model.counters import RankCounters
-from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.events import Changed, RankTotals
-from lightning_logfix._model.keys import Key, ends_run
-from lightning_logfix._model.rank_messages import Body, Topic
-from lightning_logfix._model.values import EpochValue, NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections, RankCorrections
 from lightning_logfix._output.trainer_metrics import TrainerMetrics
 from lightning_logfix._output.writer import Row, RowPlace
+from lightning_logfix._reduce.batches_to_steps import Selection, newest, to_step_values, to_tensors
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._reduce.steps import Selection, newest, to_step_values, to_tensors
 from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps, once_per_replica
 from lightning_logfix._sync.synced_steps import SyncedSteps
+from lightning_logfix._torchmetrics.logged import SyncStatus
+from lightning_logfix._torchmetrics.results import MetricResults
+from lightning_logfix._types import epoch_history
+from lightning_logfix._types.counters import RankCounters
+from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.events import Changed, RankTotals
+from lightning_logfix._types.keys import Key, ends_run
+from lightning_logfix._types.rank_messages import Body, Topic
+from lightning_logfix._types.values import EpochValue, NonFiniteCount, Number, StepValue, Total
 
 
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ class Publisher:
         if not (numbers := {key: n for key, n in stage.epoch.numbers().items() if ends_run(key.hook)}):
             return
         at, by_epoch = place(), stage.options.epoch_axis == "epoch"
-        history.record(stage.history, numbers, at.epoch, step, replace=False)
+        epoch_history.record(stage.history, numbers, at.epoch, step, replace=False)
         row = {key.epoch_tag: number for key, number in numbers.items() if key.logger}
         self._writer.write_epoch(row, at, lambda tag: axes.after_fit(tag, at.epoch, by_epoch))
         for key in numbers:

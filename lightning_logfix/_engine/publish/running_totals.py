@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lightning_logfix._checkpoint.state import Progress
-from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._model.counters import SAMPLES, Counter, Place, RankCounters, counter_name
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.counters import OwnCounters
 from lightning_logfix._reduce.rank_counters import carried_forward, members, merged, taken_over
+from lightning_logfix._types.counters import SAMPLES, Counter, Place, RankCounters, counter_name
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues
+from lightning_logfix._types.values import Number, StepValue
 
 Gathered = Iterable[tuple[Key, int, Sequence[Number]]]  # a key, a step, and each rank's total after it
 

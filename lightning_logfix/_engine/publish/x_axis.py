@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._engine.publish.running_totals import Counters
-from lightning_logfix._model.counters import SAMPLES, Counter
-from lightning_logfix._model.events import AxisFault
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import Number, StepValue
 from lightning_logfix._reduce.rank_counters import members, merged
+from lightning_logfix._types.counters import SAMPLES, Counter
+from lightning_logfix._types.events import AxisFault
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.values import Number, StepValue
 
 _MAX_X = 2**63 - 2**32  # loggers store an int64, and a repeated x needs room to move on
 

@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
-from lightning_logfix._engine.metric_corrections import MetricCorrections
 from lightning_logfix._engine.publish.running_totals import Counters, shown_name
 from lightning_logfix._engine.publish.x_axis import axis_names
 from lightning_logfix._engine.resume.restored_values import RestoredValues
 from lightning_logfix._engine.stages.epoch_state import Rollback, TrainingEpoch
 from lightning_logfix._engine.stages.interfaces import Outputs
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.best_so_far import Records
-from lightning_logfix._metrics.mean_weights import is_plain_mean
-from lightning_logfix._model import history
-from lightning_logfix._model.errors import warn
-from lightning_logfix._model.events import Changed
-from lightning_logfix._model.keys import OVER_EPOCH
-from lightning_logfix._reduce.steps import Step
+from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
+from lightning_logfix._reduce.batches_to_steps import Step
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
+from lightning_logfix._torchmetrics.resume_best_so_far import Records
+from lightning_logfix._types import epoch_history
+from lightning_logfix._types.errors import warn
+from lightning_logfix._types.events import Changed
+from lightning_logfix._types.keys import OVER_EPOCH
 
 
 class Resumer:
@@ -178,7 +178,7 @@ class Resumer:
             if key.per_batch:
                 stage.audit.emit(Changed(key.tag, "resume", "carried through a resume"))
         if saved.finished and not saved.closed:  # its end runs again, maybe at another step
-            history.retract(
+            epoch_history.retract(
                 stage.history, [key for key in saved.keys if key.training], saved.epoch, saved.next_step - 1
             )
         for mark, reason in sorted(plan.withheld.items(), key=lambda entry: entry[0] != ALL_BATCH_KEYS):

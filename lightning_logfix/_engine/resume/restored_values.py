@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from lightning_logfix._checkpoint.state import Progress
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
 from lightning_logfix._output.trainer_metrics import MetricDicts
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
 
 Source = Literal["training batches", "training hooks", "evaluation"]
 

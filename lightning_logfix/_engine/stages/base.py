@@ -10,21 +10,21 @@ from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, BAT
 from lightning_logfix._engine.stages.atomic_changes import changes_everything, changes_step_values
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, MOVES, Changing, EpochState, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.logged import LoggedMetrics
-from lightning_logfix._model import events
-from lightning_logfix._model.batches import BatchValues, CallSignature
-from lightning_logfix._model.changes import Kind
-from lightning_logfix._model.errors import report_fault, warn
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.loop import LoopPosition
-from lightning_logfix._model.over_epoch import OverEpoch
-from lightning_logfix._model.values import NonFiniteCount, Number, Total
-from lightning_logfix._reduce.device import fetch
+from lightning_logfix._over_epoch import OverEpoch
+from lightning_logfix._reduce.batches_to_steps import Steps
+from lightning_logfix._reduce.device_transfers import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Reduction
-from lightning_logfix._reduce.steps import Steps
 from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._reduce.unwritten import UnwrittenSteps
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.logged import LoggedMetrics
+from lightning_logfix._types import events
+from lightning_logfix._types.changes import Kind
+from lightning_logfix._types.errors import report_fault, warn
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues, CallSignature
+from lightning_logfix._types.trainer_records import LoopPosition
+from lightning_logfix._types.values import NonFiniteCount, Number, Total
 
 Wanted = Callable[[Key], bool]
 _FIRST_NONFINITE = FirstNonFinite()

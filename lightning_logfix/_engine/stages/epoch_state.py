@@ -8,12 +8,12 @@ from torchmetrics import Metric
 
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, ALL_END_KEYS, METRIC
 from lightning_logfix._engine.stages.key_frequency import KeyFrequency
-from lightning_logfix._metrics.over_epoch_arguments import Batch
-from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
-from lightning_logfix._metrics.training_updates import MetricUsage
-from lightning_logfix._model.batches import BatchValues
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import EpochValue, MetricState, Number, Total
+from lightning_logfix._torchmetrics.over_epoch_arguments import Batch
+from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
+from lightning_logfix._torchmetrics.used_in_epoch import MetricUsage
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.packed_log_calls import BatchValues
+from lightning_logfix._types.values import EpochValue, MetricState, Number, Total
 
 
 class Phase(IntEnum):

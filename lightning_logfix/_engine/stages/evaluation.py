@@ -5,8 +5,8 @@ from lightning_logfix._engine.stages.base import Stage
 from lightning_logfix._engine.stages.epoch_state import EvaluationEpoch, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._model import events
-from lightning_logfix._reduce.steps import Step
+from lightning_logfix._reduce.batches_to_steps import Step
+from lightning_logfix._types import events
 
 
 class EvaluationStage(Stage):

@@ -9,17 +9,17 @@ from torchmetrics import Metric
 from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
-from lightning_logfix._metrics.calls import MetricCalls
-from lightning_logfix._model.events import Event
-from lightning_logfix._model.history import History
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.loop import LoopPosition, Weights
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.values import Number
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._output.writer import Row, RowWriter
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._torchmetrics.calls import MetricCalls
+from lightning_logfix._types.epoch_history import History
+from lightning_logfix._types.events import Event
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.trainer_records import LoopPosition, Weights
+from lightning_logfix._types.values import Number
 
 
 class Loop(Protocol):

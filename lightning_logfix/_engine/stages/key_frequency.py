@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from lightning_logfix._model.batches import Layout
+from lightning_logfix._types.packed_log_calls import Layout
 
 _MAX_LAYOUTS = 64
 

@@ -1,8 +1,8 @@
 """Counts NaN and inf over all ranks, and acts on the `nonfinite` option."""
 
-from lightning_logfix._model.errors import LogFixError, warn
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import NonFiniteCount
+from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import NonFiniteCount
 
 
 class NonFiniteLog:

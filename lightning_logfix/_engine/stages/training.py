@@ -7,10 +7,10 @@ from lightning_logfix._engine.stages.atomic_changes import changes_everything, c
 from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.epoch_state import Phase, TrainingEpoch
 from lightning_logfix._engine.stages.interfaces import Inputs
-from lightning_logfix._model import events
-from lightning_logfix._model.values import StepValue
-from lightning_logfix._reduce.sample_or_counter import Trends
-from lightning_logfix._reduce.steps import Step
+from lightning_logfix._reduce.accumulation_mean_or_last import Trends
+from lightning_logfix._reduce.batches_to_steps import Step
+from lightning_logfix._types import events
+from lightning_logfix._types.values import StepValue
 
 
 class TrainingStage(Stage):

@@ -10,7 +10,7 @@ from lightning_logfix._lightning.callbacks.monitor_skips_after_resume import Res
 from lightning_logfix._lightning.patching.callback_selection import call_with
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.keys import Key
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint

@@ -14,8 +14,8 @@ from torch import Tensor
 from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._patching.apply import replace, wrap
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import replace, wrap
+from lightning_logfix._patch_tools.inventory import Patch
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint

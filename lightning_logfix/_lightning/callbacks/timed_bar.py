@@ -1,4 +1,4 @@
-"""Fix mode: draws Lightning's own progress bar on a timer, since a draw is slow, and in training reads the device."""
+"""Fix mode: draws Lightning's own progress bar on a timer. A draw is slow, and in training it reads the device."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._patching.apply import is_untouched
+from lightning_logfix._patch_tools.apply import is_untouched
 
 SECONDS_BETWEEN_DRAWS = 0.1
 Loop = Literal["train", "val", "test"]  # as the bars name their parts

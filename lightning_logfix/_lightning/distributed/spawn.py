@@ -7,8 +7,8 @@ unpickling it there makes the delivery.
 from collections.abc import Callable
 from typing import Any
 
-from lightning_logfix._patching.apply import wrap
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
 
 
 class _Parcel:

@@ -11,9 +11,9 @@ from typing import Any
 
 from lightning_logfix._lightning.trainer import monitors
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import contained
-from lightning_logfix._patching.apply import wrap
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._types.errors import contained
 
 TAG = "hp_metric"
 _STORED_PLACEHOLDER = TAG.encode() + b"\x15" + struct.pack("<f", -1)  # a scalar's tag and value, as protobuf

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, ClassVar
 
 from lightning_logfix._lightning.loggers import hp_metric
-from lightning_logfix._lightning.loggers.queued_writes import loggers_to_write
 from lightning_logfix._lightning.loggers.tensorboard_rows import write_row
+from lightning_logfix._lightning.loggers.trainer_at_queue_time import loggers_to_write
 from lightning_logfix._lightning.loggers.wandb_axes import axes_of
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import contained
 from lightning_logfix._output.writer import Occasion, Row
+from lightning_logfix._types.errors import contained
 
 
 def update_train_step_metrics(write: Callable[[], None]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_logfix._model.values import Number
-from lightning_logfix._patching.apply import is_untouched
+from lightning_logfix._patch_tools.apply import is_untouched
+from lightning_logfix._types.values import Number
 
 
 def write_row(logger: Any, row: Mapping[str, Number], x: int) -> bool:

@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 
 from lightning_logfix._lightning.call_stack import current_frames, module_of
 from lightning_logfix._lightning.namespace import NAMES
-from lightning_logfix._patching.apply import replace
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 
 _NOT_USERS = {__name__, *(f"{name}.loggers.wandb" for name in NAMES)}
 

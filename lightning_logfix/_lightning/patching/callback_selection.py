@@ -1,4 +1,4 @@
-"""Chooses which callbacks get one call of a hook, without changing any of them."""
+"""Leaves some callbacks out when Lightning calls a hook, or replaces them, without changing any of them."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,7 @@ class _ChosenCallbacks(list[object]):
 def call_with(trainer: Any, stand_ins: Mapping[int, object], call: Callable[..., None], *args: object) -> None:
     """Run Lightning's call of a hook with some callbacks replaced. `stand_ins` goes by id; None leaves one out.
 
-    This is `Patch.CALLBACK_LIST`. It runs in every step, where the helpers of `_patching` would cost too much.
+    This is `Patch.CALLBACK_LIST`. It runs in every step, where the helpers of `_patch_tools` would cost too much.
     """
     real = offered = trainer.callbacks
     if isinstance(real, _ChosenCallbacks):  # an outer choice for the same call, which this one narrows

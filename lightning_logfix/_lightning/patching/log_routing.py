@@ -18,12 +18,18 @@ from torchmetrics import Metric, MetricCollection
 from lightning_logfix._capture.capture import Capture, TracedCall
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dict_values import split
-from lightning_logfix._capture.dynamo import eager, is_first_in_graph, is_tracing, never_compiled, with_changing_ints
+from lightning_logfix._capture.skip_compile import (
+    eager,
+    is_first_in_graph,
+    is_tracing,
+    never_compiled,
+    with_changing_ints,
+)
 from lightning_logfix._lightning.namespace import installed
-from lightning_logfix._lightning.patching.unwrapping import original
-from lightning_logfix._model.over_epoch import OverEpoch
-from lightning_logfix._patching.apply import replace
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._lightning.patching.original_methods import original
+from lightning_logfix._over_epoch import OverEpoch
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.reductions import for_stock
 
 Function = Callable[..., object]
@@ -76,7 +82,7 @@ def log(
         sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
     )
     # fmt: on
-    if capture is not None and hook is not None and capture.replaces_stock and not capture.dynamo.is_tracing():
+    if capture is not None and hook is not None and capture.replaces_stock and not capture.skip_compile.is_tracing():
         capture.log(call, value, batch_size)
     else:
         from lightning_logfix._lightning.patching.log_routing import ROUTES

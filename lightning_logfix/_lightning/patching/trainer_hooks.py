@@ -16,8 +16,8 @@ from lightning_logfix._lightning.patching import log_routing, lr_and_device_moni
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks, call_with
 from lightning_logfix._lightning.patching.log_routing import Function
 from lightning_logfix._lightning.patching.logger_connector import LoopEvents, connector_class
-from lightning_logfix._patching.apply import change_class, nothing, replace
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import change_class, nothing, replace
+from lightning_logfix._patch_tools.inventory import Patch
 
 Call = Callable[[], None]
 _lock = threading.Lock()

@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._audit.rules.padding_totals import WithoutRepeats
 from lightning_logfix._audit.stock_comparison import Notes, StockComparison
+from lightning_logfix._audit.totals_without_repeats import WithoutRepeats
 from lightning_logfix._capture.audit_mode import AuditCapture
 from lightning_logfix._capture.resolve import Resolver
 from lightning_logfix._checkpoint.state import Logs, SavedState
 from lightning_logfix._engine.audit_mode import ObservedEvaluation, ObservedTraining
-from lightning_logfix._engine.engine import Engine
-from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._engine.stage_dispatch import Engine
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
-from lightning_logfix._lightning.distributed.padding.detection import find_paddings
+from lightning_logfix._lightning.distributed.sampler_padding.detection import find_paddings
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run.audit_over_epoch import AuditOverEpoch
 from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import contained, report_fault
-from lightning_logfix._model.events import PaddingFound
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._types.errors import contained, report_fault
+from lightning_logfix._types.events import PaddingFound
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.rank_messages import Topic
 
 
 class AuditRun(Run):

@@ -12,24 +12,24 @@ from typing import Any
 from torchmetrics import Metric
 
 from lightning_logfix._capture.cuda_graphs import RawCall
-from lightning_logfix._capture.dynamo import eager
 from lightning_logfix._capture.resolve import LogArguments, Resolver, check_function
+from lightning_logfix._capture.skip_compile import eager
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._metrics import state as metric_state
-from lightning_logfix._metrics.duplicate_states import DuplicateRankFilter
-from lightning_logfix._metrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
-from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import OVER_EPOCH
-from lightning_logfix._model.loop import Padding
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.over_epoch import OverEpoch
-from lightning_logfix._patching.apply import wrap
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._over_epoch import OverEpoch
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.result_entries import expand
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
+from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
+from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import OVER_EPOCH
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.trainer_records import Padding
 
 
 class _Placeholder(Metric):

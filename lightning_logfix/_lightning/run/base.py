@@ -11,34 +11,33 @@ from lightning_logfix._audit.auditor import Auditor
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._checkpoint.state import SavedState
-from lightning_logfix._engine.engine import Engine
+from lightning_logfix._engine.stage_dispatch import Engine
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.interfaces import Inputs
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
 from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._lightning.call_stack import current_frames, module_of, present_moment, running_callback
-from lightning_logfix._lightning.callback_state import CallbackState
-from lightning_logfix._lightning.callbacks import profiler_report
-from lightning_logfix._lightning.callbacks.metric_reads import MetricReads
+from lightning_logfix._lightning.callbacks.early_metric_reads import MetricReads
+from lightning_logfix._lightning.loggers.csv_and_hp_metric_on_resume import LoggerUpkeep
 from lightning_logfix._lightning.loggers.sinks import Loggers
-from lightning_logfix._lightning.loggers.upkeep import LoggerUpkeep
 from lightning_logfix._lightning.patching import trainer_hooks
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run.reporting import Reporting
-from lightning_logfix._lightning.trainer import monitors
+from lightning_logfix._lightning.state_between_runs import CallbackState
+from lightning_logfix._lightning.trainer import monitors, silenced_profiler
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._metrics.calls import MetricCalls, caches_result
-from lightning_logfix._model.errors import contained
-from lightning_logfix._model.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
-from lightning_logfix._model.findings import Revision
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._output.writer import Row
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._torchmetrics.calls import MetricCalls, caches_result
+from lightning_logfix._types.errors import contained
+from lightning_logfix._types.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
+from lightning_logfix._types.findings import Revision
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.rank_messages import Topic
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -301,7 +300,7 @@ class Run(ABC):
             self.reporting.warn_of_comments()
             self.reporting.save()
         with contained("show the profiler's report"):
-            profiler_report.print_if_silenced(view)
+            silenced_profiler.print_if_silenced(view)
         call()
         self._remember()
         self.detach()
@@ -345,7 +344,7 @@ class Run(ABC):
                 self._remember()
             self.detach()
             with contained("finish its report after the exception"):
-                profiler_report.print_if_silenced(self.view)
+                silenced_profiler.print_if_silenced(self.view)
                 self.view.trainer.profiler.describe()
                 self.engine.active.nonfinite.warn_of_skipped(final=True)
             self.reporting.save()

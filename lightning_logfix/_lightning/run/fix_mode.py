@@ -9,37 +9,38 @@ from torch import Tensor
 from lightning_logfix._audit.observe.changes import ChangeWatcher
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
-from lightning_logfix._capture.resolve import Resolver, check_loss
+from lightning_logfix._capture.resolve import Resolver
+from lightning_logfix._capture.scalar_loss import check_loss
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Outputs
-from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.callbacks.delayed_hooks import DelayedHooks
 from lightning_logfix._lightning.callbacks.timed_bar import TimedBar
-from lightning_logfix._lightning.distributed import join
+from lightning_logfix._lightning.distributed import refuse_uneven_join
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
-from lightning_logfix._lightning.distributed.padding.detection import find_paddings
-from lightning_logfix._lightning.distributed.padding.short_batches import PaddingDropper
-from lightning_logfix._lightning.distributed.signals import HeldSignals
-from lightning_logfix._lightning.loggers.queued_writes import as_of_now
+from lightning_logfix._lightning.distributed.delay_signals import HeldSignals
+from lightning_logfix._lightning.distributed.sampler_padding.detection import find_paddings
+from lightning_logfix._lightning.distributed.sampler_padding.short_batches import PaddingDropper
+from lightning_logfix._lightning.loggers.trainer_at_queue_time import as_of_now
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run import tested_weights
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.run.checkpoint_saving import CheckpointStateBuilder
-from lightning_logfix._lightning.run.shadowed_keys import withdraw_values
+from lightning_logfix._lightning.run.nested_key_clash import withdraw_values
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer import loader_names
-from lightning_logfix._lightning.trainer.loop_control import TrainerControl
+from lightning_logfix._lightning.trainer.loop_corrections import TrainerControl
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.axes import Axes
-from lightning_logfix._model.errors import contained, warn
-from lightning_logfix._model.events import KeyShadowed, PaddingFound
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.rank_messages import Topic
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._types.errors import contained, warn
+from lightning_logfix._types.events import KeyShadowed, PaddingFound
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.options import Options
+from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.x_per_key import Axes
 
 
 class FixRun(Run):
@@ -243,7 +244,7 @@ class FixRun(Run):
         if not self._is_alone and self._step_has_collective():
             self._signals.hold()  # for a batch without a backward pass
         if self.view.world_size > 1 and self.engine.training.epoch.batches == 0:
-            join.refuse_if_uneven(self.view, self._exchange)
+            refuse_uneven_join.refuse_if_uneven(self.view, self._exchange)
         if self._order.share_step_early() and not self.engine.training.exchanges_after_batch():
             self._signals.release()
         self._order.around_batch_end(call, self.by_step, arguments)

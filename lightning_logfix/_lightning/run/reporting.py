@@ -5,14 +5,14 @@ from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._audit.report.output import Report, Summary
 from lightning_logfix._audit.rule import BY_VERIFY
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.loggers.sinks import Loggers
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.changes import ChangeLog
-from lightning_logfix._model.errors import LogFixError, contained, warn
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.options import Options
+from lightning_logfix._types.changes import ChangeLog
+from lightning_logfix._types.errors import LogFixError, contained, warn
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.options import Options
 
 
 class Reporting:

@@ -7,11 +7,11 @@ from typing import Any
 from lightning_logfix._checkpoint import codec
 from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._engine.publish.x_axis import saved_x
-from lightning_logfix._lightning.callback_state import CallbackState
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.loop import Weights
-from lightning_logfix._model.mesh import Mesh
+from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.trainer_records import Weights
 
 # A checkpoint's weights stay in the module after the run. By Trainer: that module, and the global step at the time.
 _loaded: "weakref.WeakKeyDictionary[object, tuple[weakref.ref[object], int, Weights]]" = weakref.WeakKeyDictionary()

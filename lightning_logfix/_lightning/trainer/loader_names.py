@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.key_table import KeyTable
-from lightning_logfix._model.loop import Monitor
+from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.trainer_records import Monitor
 
 
 def names_of(combined: Any) -> dict[int, str]:

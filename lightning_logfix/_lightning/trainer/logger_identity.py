@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._model.loop import Destination
+from lightning_logfix._types.trainer_records import Destination
 
 _TELLS_RUNS_APART = re.compile("prefix|suffix|postfix|version|fold|split|trial|offset|run")
 

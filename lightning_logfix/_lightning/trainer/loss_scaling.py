@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_logfix._model.loop import ScaledGradients
+from lightning_logfix._types.trainer_records import ScaledGradients
 
 _BEFORE_STEP = ("on_before_optimizer_step", "configure_gradient_clipping")
 

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._model.loop import FileNaming, Monitor, When
+from lightning_logfix._types.trainer_records import FileNaming, Monitor, When
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from lightning_logfix._metrics.state import modules
+from lightning_logfix._torchmetrics.state import modules
 
 
 class NestedModules:

@@ -14,20 +14,20 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._batches.sizes import BatchSizes
-from lightning_logfix._capture.running_state import StateHolder
+from lightning_logfix._capture.stateful_tensors import StateHolder
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.trainer import loader_names, monitors
 from lightning_logfix._lightning.trainer.logger_identity import destinations
 from lightning_logfix._lightning.trainer.loss_scaling import LossScaling
 from lightning_logfix._lightning.trainer.nested_modules import NestedModules, plain_path
-from lightning_logfix._metrics.calls import last_result
-from lightning_logfix._metrics.state import all_updates, find_in_last_results, modules, parts, step_value
-from lightning_logfix._model.keys import is_batch_hook
-from lightning_logfix._model.loop import Destination, LoopPosition, Monitor, ScaledGradients, StageName
-from lightning_logfix._model.mesh import Mesh
-from lightning_logfix._model.values import Number
 from lightning_logfix._output.trainer_metrics import MetricDicts
-from lightning_logfix._reduce.device import Device
+from lightning_logfix._reduce.device_transfers import Device
+from lightning_logfix._torchmetrics.calls import last_result
+from lightning_logfix._torchmetrics.state import all_updates, find_in_last_results, modules, parts, step_value
+from lightning_logfix._types.keys import is_batch_hook
+from lightning_logfix._types.mesh import Mesh
+from lightning_logfix._types.trainer_records import Destination, LoopPosition, Monitor, ScaledGradients, StageName
+from lightning_logfix._types.values import Number
 
 _STAGES: dict[str, StageName] = {"train": "training", "sanity_check": "sanity_check", "validate": "validation"}
 

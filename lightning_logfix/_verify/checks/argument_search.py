@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import Number
+from lightning_logfix._verify.checks.rounding_tolerance import Rounding, gap, is_half
 from lightning_logfix._verify.trials.recorder import Measurement
-from lightning_logfix._verify.trials.rounding_tolerance import Rounding, gap, is_half
 
 
 class Remedy(NamedTuple):

@@ -12,23 +12,23 @@ from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
-from lightning_logfix._metrics.state import modules
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._source.editing import fix_text
+from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
+from lightning_logfix._user_code.editing import fix_text
 from lightning_logfix._verify.checks import causes
 from lightning_logfix._verify.checks.argument_search import Remedy, find_remedy
 from lightning_logfix._verify.checks.causes import Cause
 from lightning_logfix._verify.checks.fix_trials import first_that_work
 from lightning_logfix._verify.checks.probes import Probes
+from lightning_logfix._verify.checks.rounding_tolerance import NEGLIGIBLE, Rounding, gap
 from lightning_logfix._verify.data.batch_size_candidates import is_padded
 from lightning_logfix._verify.data.batching import as_one, flat, uneven
 from lightning_logfix._verify.result import Judgement, shown
 from lightning_logfix._verify.trials.largest_batch import LargestBatch, describe
 from lightning_logfix._verify.trials.recorder import Measurement
-from lightning_logfix._verify.trials.rounding_tolerance import NEGLIGIBLE, Rounding, gap
 from lightning_logfix._verify.trials.runner import TrialRunner
 
 _NOISE_RANGE = 0.01  # a larger relative error is not taken for rounding

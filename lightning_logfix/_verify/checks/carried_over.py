@@ -4,13 +4,13 @@ import math
 
 from lightning_logfix._audit.report.text import some
 from lightning_logfix._audit.rules.found_by_verify import CarriedOverValue
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
+from lightning_logfix._verify.checks.rounding_tolerance import Rounding
 from lightning_logfix._verify.data.batching import some_of
 from lightning_logfix._verify.result import Judgement, Outcome, shown
 from lightning_logfix._verify.trials.largest_batch import LargestBatch
 from lightning_logfix._verify.trials.recorder import Measurement
-from lightning_logfix._verify.trials.rounding_tolerance import Rounding
 from lightning_logfix._verify.trials.runner import TrialRunner
 
 _INCLUDES = "it includes earlier evaluations"

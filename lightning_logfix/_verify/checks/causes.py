@@ -1,4 +1,4 @@
-"""Words the reason why a value is unstable, and the fix for it."""
+"""Writes the explanation and the fix for each cause of an unstable value."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.batch_size import BatchSizeGuess
 from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
 from lightning_logfix._audit.rules.token_means import UnweightedTokens
-from lightning_logfix._model.edits import Fix, SetOption
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.edits import Fix, SetOption
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
 from lightning_logfix._verify.checks.argument_search import Remedy
 
 _OF_WEIGHTS = (BatchSizeGuess.name, UnweightedTokens.name)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from lightning_logfix._audit.report.text import count
 from lightning_logfix._audit.rules.found_by_verify import DroppedSamples
-from lightning_logfix._model.findings import Finding
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._verify.checks.rounding_tolerance import Rounding
 from lightning_logfix._verify.data.batching import as_one
 from lightning_logfix._verify.result import Outcome
-from lightning_logfix._verify.trials.rounding_tolerance import Rounding
 from lightning_logfix._verify.trials.runner import Plan, TrialRunner
 
 _REASON = "drop_last=True leaves samples out"

@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FunctionType
 
-from lightning_logfix._model.edits import (
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._types.edits import (
     AddImport,
     AppendLine,
     Edit,
@@ -17,11 +19,9 @@ from lightning_logfix._model.edits import (
     adds_logfix,
     contradict,
 )
-from lightning_logfix._model.keys import Key
-from lightning_logfix._patching.apply import replace
-from lightning_logfix._patching.inventory import Patch
-from lightning_logfix._source.calls import SourceFile, read
-from lightning_logfix._source.editing import Replacement, edited, overrides, replacements
+from lightning_logfix._types.keys import Key
+from lightning_logfix._user_code.calls import SourceFile, read
+from lightning_logfix._user_code.editing import Replacement, edited, overrides, replacements
 from lightning_logfix._verify.trials.recorder import Measurement
 from lightning_logfix._verify.trials.runner import Plan, TrialRunner
 

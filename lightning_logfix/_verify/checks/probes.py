@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from lightning_logfix._model.keys import Key
+from lightning_logfix._types.keys import Key
+from lightning_logfix._verify.checks.fixed_batch_size import TrueBatchSize
+from lightning_logfix._verify.checks.rounding_tolerance import Rounding, gap
 from lightning_logfix._verify.data.batching import as_one, flat, shuffled
-from lightning_logfix._verify.isolation.process_state import TrueBatchSize
 from lightning_logfix._verify.trials.recorder import Measurement
-from lightning_logfix._verify.trials.rounding_tolerance import Rounding, gap
 from lightning_logfix._verify.trials.runner import Plan, TrialRunner
 
 _TWICE = 32  # samples for the test with each one twice

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules.found_by_verify import RankDependentValue, RankHang
 from lightning_logfix._audit.rules.ranks import PaddedSamples
-from lightning_logfix._model.edits import Fix
-from lightning_logfix._model.errors import is_users
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key, Location
+from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.errors import is_users
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key, Location
 from lightning_logfix._verify.checks import causes
 from lightning_logfix._verify.checks.argument_search import reduced, reductions_for
 from lightning_logfix._verify.checks.batches import BatchCheck

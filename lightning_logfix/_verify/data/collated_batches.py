@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_logfix._lightning.distributed.padding.collected_outputs import rebuilt
+from lightning_logfix._lightning.distributed.sampler_padding.restore_outputs import rebuilt
 from lightning_logfix._verify.result import CannotRun
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_logfix._verify.data.batching import Samples, has_own_batches, obstacle_of
 from lightning_logfix._verify.data.collated_batches import collect
-from lightning_logfix._verify.isolation.noise import with_fixed_noise
+from lightning_logfix._verify.isolation.dropout_and_sampling import with_fixed_noise
 from lightning_logfix._verify.isolation.process_state import without_other_ranks
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject

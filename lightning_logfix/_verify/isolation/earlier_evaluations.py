@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._audit.observe.module_attributes import is_scalar, lists_and_numbers
 from lightning_logfix._batches.contents import Field, Path, code_for, part_at
-from lightning_logfix._metrics import state as metric_state
+from lightning_logfix._torchmetrics import state as metric_state
 
 _MOST_ENTRIES = 2**20
 

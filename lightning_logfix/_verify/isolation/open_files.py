@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from torch.nn import Module
 
-from lightning_logfix._lightning.helper_objects import is_helper
-from lightning_logfix._source.libraries import is_users_module
+from lightning_logfix._user_code.user_or_library import is_helper, is_users_module
 
 _MAX_DEPTH, _MAX_WIDTH = 5, 100
 _CSV_WRITER = type(csv.writer(io.StringIO()))

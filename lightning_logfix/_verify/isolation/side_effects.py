@@ -18,8 +18,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from lightning_logfix._lightning.call_stack import current_frames, module_of
-from lightning_logfix._patching.apply import replace
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._verify.isolation.open_files import set_aside
 
 _WITH_CACHES = ("torch.utils.data", "torch._inductor", "multiprocessing.util")  # they remember their files

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._patching.apply import nothing
+from lightning_logfix._patch_tools.apply import nothing
 
 
 class _Anything(str):

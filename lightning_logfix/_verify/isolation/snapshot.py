@@ -22,8 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
-from lightning_logfix._metrics.state import modules
-from lightning_logfix._source.libraries import is_installed_module
+from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._user_code.user_or_library import is_installed_module
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)

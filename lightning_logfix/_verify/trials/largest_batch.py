@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lightning_logfix._verify.data.batching import as_one, flat
-from lightning_logfix._verify.isolation.memory import MemoryWatch, is_out_of_memory
 from lightning_logfix._verify.result import CannotRun
+from lightning_logfix._verify.trials.memory import MemoryWatch, is_out_of_memory
 from lightning_logfix._verify.trials.recorder import Measurement
 from lightning_logfix._verify.trials.runner import Plan, TrialRunner
 

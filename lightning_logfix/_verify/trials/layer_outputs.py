@@ -1,4 +1,4 @@
-"""Notes what the model's layers give each sample, which shows the device's rounding, and outputs that mix samples."""
+"""Records each layer's outputs by sample, to measure rounding, and to see whether a batch's samples get mixed."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

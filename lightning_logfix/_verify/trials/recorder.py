@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_logfix._audit.observe.watcher import Context, Watcher
-from lightning_logfix._model import events
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.keys import Key
-from lightning_logfix._model.values import Number
-from lightning_logfix._reduce.device import fetch
+from lightning_logfix._audit.observe.base import Context, Watcher
+from lightning_logfix._reduce.device_transfers import fetch
 from lightning_logfix._reduce.reductions import REDUCTIONS
+from lightning_logfix._types import events
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.keys import Key
+from lightning_logfix._types.values import Number
 from lightning_logfix._verify.data.batch_size_candidates import entries
 from lightning_logfix._verify.data.batching import Batches
 from lightning_logfix._verify.trials.layer_outputs import LayerOutputs

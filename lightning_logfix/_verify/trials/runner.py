@@ -17,22 +17,22 @@ from torch.utils.data import BatchSampler
 from tqdm import tqdm
 
 from lightning_logfix._batches.masks import padding_values
-from lightning_logfix._metrics.state import modules
-from lightning_logfix._model.options import Options
-from lightning_logfix._model.randomness import seed_all
-from lightning_logfix._patching.apply import wrap
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._types.options import Options
+from lightning_logfix._utils.random_state import seed_all
 from lightning_logfix._verify.data.batch_size_candidates import possible_sizes
 from lightning_logfix._verify.data.batching import Batches, PlannedBatchSampler, Samples
 from lightning_logfix._verify.data.dataloaders import samples_of
-from lightning_logfix._verify.isolation import memory
+from lightning_logfix._verify.isolation.dropout_and_sampling import ConstantNoise, FreshNoise, WithoutDropout
 from lightning_logfix._verify.isolation.earlier_evaluations import Leftovers
-from lightning_logfix._verify.isolation.noise import ConstantNoise, WithoutDropout
-from lightning_logfix._verify.isolation.process_state import FreshNoise, without_other_ranks
+from lightning_logfix._verify.isolation.process_state import without_other_ranks
 from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked, writes_redirected
 from lightning_logfix._verify.isolation.snapshot import Snapshot, weights_of
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject
+from lightning_logfix._verify.trials import memory
 from lightning_logfix._verify.trials.callback_choice import may_reset
 from lightning_logfix._verify.trials.layer_outputs import LayerOutputs
 from lightning_logfix._verify.trials.recorder import Measurement, Recorder

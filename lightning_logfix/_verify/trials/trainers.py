@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_logfix._audit.observe.watcher import Context, Watcher
+from lightning_logfix._audit.observe.base import Context, Watcher
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._lightning.callback_state import CallbackState
 from lightning_logfix._lightning.compat.release_check import check
 from lightning_logfix._lightning.run.fix_mode import FixRun
+from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._model.errors import LogFixError
-from lightning_logfix._model.findings import Finding
-from lightning_logfix._model.options import Options
-from lightning_logfix._patching.apply import nothing, replace, switch_off
-from lightning_logfix._patching.inventory import Patch
+from lightning_logfix._patch_tools.apply import nothing, replace, switch_off
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.options import Options
 from lightning_logfix._verify.isolation.silent_loggers import discarding_logger
 from lightning_logfix._verify.subject import HOOKS, Subject
 from lightning_logfix._verify.trials.strategy import idle_strategy, use_idle_optimizers

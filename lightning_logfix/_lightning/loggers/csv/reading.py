@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 from operator import itemgetter, methodcaller
 from typing import IO, NamedTuple
 
-from lightning_logfix._output.files import Files
+from lightning_logfix._output.fsspec_files import Files
 
 Cells = dict[str, str]  # one row, without its empty cells
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 16

@@ -1,0 +1,126 @@
+"""Finds the Metric whose `compute()` gave a value that an epoch-end hook has logged."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._capture.skip_compile import is_tracing
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._torchmetrics.epoch_result_from_forward import memory_of
+from lightning_logfix._torchmetrics.state import is_in_forward
+
+_MOST_ENTRIES = 200  # among more, one matches by chance
+_CLOSE = 2e-6
+
+
+@dataclass(eq=False)
+class Result:
+    """A tensor that `compute()` has returned. `part` is its name in a dict."""
+
+    metric: Metric
+    part: object
+    tensor: Tensor
+    is_logged: bool = False
+
+
+class HookResults:
+    """Collects what `compute()` returns in the epoch-end hooks, to trace a logged value back to its Metric.
+
+    The cost of a look-up does not grow with the number of results.
+    """
+
+    def __init__(self) -> None:
+        self._undo, self._is_paused = ExitStack(), False
+        self.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record nothing inside this block, which is for the audit's own calls of `compute`."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def listen(self, metrics: Mapping[str, Metric]) -> None:
+        """Start to record the results of these Metrics, and forget the earlier ones."""
+        self.close()
+        for metric in metrics.values():
+            if "compute" in vars(metric):
+                wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._around_compute, metric), self._undo)
+
+    def _around_compute(
+        self, metric: Metric, compute: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        result = compute(*args, **kwargs)
+        if not (is_tracing() or is_in_forward(metric)):
+            self._add(metric, result)
+        return result
+
+    def close(self) -> None:
+        self._undo.close()
+        self.all: list[Result] = []
+        self._by_memory: dict[int, list[Result]] = {}
+        self._by_number: dict[str, deque[tuple[float, bool, Result]]] = {}
+        self._numbered = 0
+
+    def _add(self, metric: Metric, result: object) -> None:
+        for part, tensor in result.items() if isinstance(result, Mapping) else [(None, result)]:
+            # No subclass, because reading a DTensor is a collective.
+            if type(tensor) is Tensor and tensor.numel() and not (tensor.is_sparse or self._is_paused):
+                known = self._by_memory.setdefault(memory_of(tensor), [])
+                if not any(other.tensor is tensor for other in known):
+                    known.append(Result(metric, part, tensor))
+                    self.all.append(known[-1])
+
+    def by_identity(self, value: object) -> tuple[Result, bool] | None:
+        """Find the result whose memory the value shares. The flag is True for all of it, and False for one entry."""
+        known = self._by_memory.get(memory_of(value), []) if type(value) is Tensor else []
+        whole = next((result for result in known if result.tensor is value), None)
+        return (whole, True) if whole else (known[0], known[0].tensor.numel() == 1) if known else None
+
+    def by_number(self, number: float) -> tuple[Result, bool] | None:
+        """Find the result that has this number (flag True), or that plain arithmetic turns into it (flag False).
+
+        Reads the device.
+        """
+        for result in self.all[self._numbered :]:
+            for derived, is_same in _derived_numbers(result.tensor):
+                for label in {_rounded(derived * (1 + side * _CLOSE)) for side in (-1, 1)}:
+                    self._by_number.setdefault(label, deque()).append((derived, is_same, result))
+        self._numbered = len(self.all)
+        alike = self._by_number.get(_rounded(number), deque())
+        while len(alike) > 1 and alike[0][2].is_logged:  # of equal results, each key takes the next
+            alike.popleft()
+        found = (
+            (result, is_same) for derived, is_same, result in alike if math.isclose(number, derived, rel_tol=_CLOSE)
+        )
+        return next(found, None)
+
+
+def _rounded(number: float) -> str:
+    return f"{number:.4e}"
+
+
+def _derived_numbers(result: Tensor) -> Iterator[tuple[float, bool]]:
+    """Yield the numbers that a user may log from a result, each with whether it is the result itself.
+
+    The others are its entries, their mean, and forms of those such as a root or a percentage.
+    """
+    entries = result.flatten().tolist() if result.numel() <= _MOST_ENTRIES else [result.float().mean().item()]
+    if not (entries := [entry for entry in entries if math.isfinite(entry)]):
+        return
+    if result.numel() == 1:
+        yield entries[0], True
+    roots = [math.sqrt(abs(entry)) for entry in entries]
+    parts = (entries, roots, entries[1:] or entries)  # the first class is often the background
+    for n in dict.fromkeys([*entries, *(sum(part) / count for part in parts for count in (1, len(part)))]):
+        forms = (n, -n, 1 - n, math.sqrt(abs(n)), math.exp(min(n, 80))) if n not in (0, 1) else ()
+        yield from ((scale * form, False) for form in forms for scale in (1, 100))

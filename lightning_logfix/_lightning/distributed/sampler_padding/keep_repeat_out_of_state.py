@@ -1,0 +1,173 @@
+"""Keeps a repeated sample out of the Metrics and of the module's attributes, where its batch has to run whole."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torchmetrics import Metric, MetricCollection
+
+from lightning_logfix._patch_tools.apply import wrap
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._user_code.user_or_library import is_helper
+
+_MAX_DEPTH, _MAX_SIZE = 3, 1000  # of the dicts to look into, and of the tensors that may be tallies
+_TORCHS_OWN = frozenset(vars(Module())) - {"_buffers"}
+
+
+class AttributeSnapshot:
+    """A snapshot of some objects before a batch: their attributes, and the lists, dicts and small tensors there."""
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self._lists: list[tuple[list[Any], int]] = []
+        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        for owner in owners:
+            self._note(vars(owner), 0)
+
+    def _note(self, value: object, depth: int) -> None:
+        value = vars(value) if is_helper(value) else value
+        if isinstance(value, list):
+            self._lists.append((value, len(value)))
+        elif type(value) is Tensor and value.numel() <= _MAX_SIZE and value.layout is torch.strided:
+            self._tensors += [(value, value.clone())] if value.is_contiguous() and not value.is_meta else []
+        elif isinstance(value, dict) and depth <= _MAX_DEPTH:
+            self._dicts.append((value, dict(value)))
+            for name, entry in value.items() if len(value) <= _MAX_SIZE else ():
+                if name not in _TORCHS_OWN:
+                    self._note(entry, depth + 1)
+
+    def has_grown(self) -> bool:
+        """Tell whether a list that was there has more entries, or there is a new one with some."""
+        before = {id(entries): length for entries, length in self._lists}
+        held = (entry for now, _ in self._dicts for entry in now.values() if isinstance(entry, list))
+        return any(len(entries) > before.get(id(entries), 0) for entries in held)
+
+    def has_changed(self) -> bool:
+        """Tell whether a list has grown, or anything else that may hold the samples has changed."""
+        return self.has_grown() or self.has_changed_tally()
+
+    def has_changed_tally(self) -> bool:
+        """Tell whether a number, a tensor or an array has changed, or a dict has got one."""
+        pairs = ((new, before.get(name)) for now, before in self._dicts for name, new in now.items())
+        return any(new is not old for new, old in pairs if _is_tally(new)) or not all(
+            torch.allclose(now, old, 0, 0, equal_nan=True) for now, old in self._tensors
+        )
+
+    def has_longer_tensor(self) -> bool:
+        """Tell whether a tensor or an array has been replaced by one with more rows, as by `torch.cat`."""
+        pairs = ((new, before.get(name)) for now, before in self._dicts for name, new in now.items())
+        return any(
+            getattr(new, "shape", ())[:1] > getattr(old, "shape", ())[:1] for new, old in pairs if _is_tally(new)
+        )
+
+    def has_odd_entry(self) -> bool:
+        """Tell whether a list's new tensor has fewer dimensions than the one before.
+
+        `squeeze()` does that to a batch of one.
+        """
+        pairs = ((now[length - 1], now[-1]) for now, length in self._lists if 0 < length < len(now))
+        return any(a.ndim > b.ndim for old, new in pairs for a, b in zip(_tensors(old), _tensors(new), strict=False))
+
+    def put_back(self) -> None:
+        """Restore the objects to the snapshot."""
+        for entries, length in self._lists:
+            del entries[length:]
+        for now, before in self._dicts:
+            for name in now.keys() - before.keys():
+                del now[name]
+            now.update(before)
+        for tensor, old in self._tensors:
+            tensor.data.copy_(old)
+
+
+def _is_tally(value: object) -> bool:
+    return isinstance(value, int | float | Tensor | np.ndarray | np.number) and not isinstance(value, bool)
+
+
+def _tensors(entry: object) -> list[Tensor]:
+    parts = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple) else [entry]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def restorer(metrics: Iterable[Metric]) -> Callable[[], None]:
+    """Return a function that takes the Metrics back to their present state, also from the middle of a `forward`."""
+    before = [(metric, dict(vars(metric)), metric_state.snapshot(metric)) for metric in metrics]
+
+    def restore() -> None:
+        for metric, attributes, state in before:
+            vars(metric).update(attributes)
+            metric_state.load(metric, state)
+
+    return restore
+
+
+@contextmanager
+def without_last_sample(
+    module: Module, metrics: Mapping[str, Metric], size: int, spared: dict[str, bool], void: set[int]
+) -> Iterator[None]:
+    """Drop the last of `size` samples from each Metric update whose arguments have one entry for each sample.
+
+    `spared` gets, by each Metric's path, whether all its updates have. `void` gets the ids of those that have
+    been given nothing but that sample.
+    """
+    restorers = {path: restorer([metric]) for path, metric in metrics.items() if size == 1}
+    is_cut = False  # a wrapper passes its arguments on to the Metrics inside
+
+    def trimmed(path: str, metric: Metric, update: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        nonlocal is_cut
+        cut = None if is_cut else _cut(metric, args, kwargs, size)
+        if is_cut or cut or metric._defaults:
+            spared[path] = spared.get(path, True) and (is_cut or cut is not None)
+        if size == 1:
+            (void.add if spared.get(path) else void.discard)(id(metric))
+        if cut is None or size == 1:  # a Metric may not take no sample, so its state is put back instead
+            return update(*args, **kwargs)
+        is_cut = True
+        try:
+            return update(*cut[0], **cut[1])
+        finally:
+            is_cut = False
+
+    with ExitStack() as undo:
+        for path, metric in metrics.items():
+            wrap(Patch.METRIC_CALLS, metric, "update", partial(trimmed, path, metric), undo)
+        yield
+    paths = {id(metric): path for path, metric in metrics.items()}
+    for collection in metric_state.modules(module).values():
+        # The members of a compute group share the state of the first, which alone is updated.
+        for group in collection.compute_groups.values() if isinstance(collection, MetricCollection) else ():
+            first, *others = (paths.get(id(collection._modules[name]), "") for name in group)
+            spared |= {path: spared.get(path, spared[first]) for path in others if first in spared}
+    for path, restore in restorers.items():
+        if spared.get(path):
+            restore()
+
+
+def _cut(metric: Metric, args: Iterable[Any], kwargs: Mapping[str, Any], size: int) -> tuple[Any, Any] | None:
+    """Return the arguments without the last sample, or None if they do not show which that is."""
+    sized = [value for value in (*args, *kwargs.values()) if not _is_single(value)]
+    if not all(isinstance(value, list | tuple | Tensor) and len(value) == size for value in sized):
+        return None
+    # In a square tensor, either dimension may be the samples'.
+    if not sized or all(size > 1 and isinstance(value, Tensor) and value.shape[1:2] == (size,) for value in sized):
+        return None
+    cut = [v if _is_single(v) else v[:-1] for v in args], {n: v if _is_single(v) else v[:-1] for n, v in kwargs.items()}
+    if size == 2 and metric._enable_grad:  # `forward` scores the batch, which `R2Score` refuses for one sample
+        try:
+            probe = copy.deepcopy(metric)
+            probe.update(*cut[0], **cut[1])
+            metric_state.compute_aside(probe)
+        except Exception:
+            return None
+    return cut
+
+
+def _is_single(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str) or getattr(value, "ndim", None) == 0

@@ -1,1 +1,0 @@
-"""Plain data that all layers share: keys, values, options, events, findings and errors."""

@@ -1,0 +1,1 @@
+"""The types that all layers share: keys, values, options, events, findings and errors."""

@@ -14,5 +14,6 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
 def _progress(stored: dict[str, Any]) -> dict[str, Any]:
     tags, keys = stored.pop("unlogged"), (Key(**key) for key in stored["keys"])
     lacking = [key.id for key in keys if key.hook == "on_train_batch_end" and key.tag in tags]
-    sums = [{**part, "due": {}, "lost": []} for part in stored["sums"]]
+    # The sums of an epoch that was stopped early repeat the progress's count of batches.
+    sums = [{name: part[name] for name in part if name != "batches"} for part in stored["sums"]]
     return {**stored, "sums": sums, "withheld": [*stored["withheld"], *lacking]}

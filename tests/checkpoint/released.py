@@ -160,11 +160,21 @@ def write_objects(lab):
     return "objects.pickle"
 
 
+def write_stopped(lab):
+    """A checkpoint from the end of a fit that `max_steps` has stopped after four batches of its second epoch."""
+    saver = lab.checkpoint(every_n_epochs=2, save_on_train_epoch_end=True)
+    saver.dirpath = "."
+    options = {"step_values": "all", "epoch_axis": "epoch"}
+    lab.trainer(saver, logfix=options, max_epochs=EPOCHS, max_steps=BATCHES + 4).fit(model(lab), data(BATCHES), data(2))
+    return f"{BATCHES + 4}.ckpt"
+
+
 def main(target, *files):
     target.mkdir(parents=True, exist_ok=True)
     programs = {f"{name}.ckpt": (partial(write_checkpoint, name), cut.ranks) for name, cut in CUTS.items()}
     programs["logfix-report.json"] = write_report, 1
     programs["by_tokens"] = write_csv_folder, 1
+    programs["stopped.ckpt"] = write_stopped, 1
     programs["objects.pickle"] = write_objects, 1
     for file in files or programs:
         program, ranks = programs[file]

@@ -96,6 +96,17 @@ def test_checkpoint_resumes_as_if_never_stopped(lab, name, first_step, folder):
     assert_whole(name, first_step, *resume(name, folder, lab))
 
 
+@in_each_version
+@needs_torchmetrics_1
+def test_a_fit_that_max_steps_stopped_in_mid_epoch_resumes(lab, folder):
+    released.fit(lab, "mid_epoch", mode=None, ckpt_path=folder / "stopped.ckpt")
+    in_stock = len(lab.values("total"))
+    released.fit(lab, "mid_epoch", ckpt_path=folder / "stopped.ckpt")
+    totals = [point.value for point in lab.logfix.history["total"]]
+    assert len(lab.values("total")) == in_stock
+    assert (totals[:2], totals[-1]) == ([whole("total", 0), 11 + 12 + 13 + 14], whole("total", 2))
+
+
 @from_version_2
 def test_a_csv_folder_on_a_token_axis_is_rewound_and_goes_on(lab, folder):
     shutil.copytree(folder / "by_tokens", "by_tokens")

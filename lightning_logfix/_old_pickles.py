@@ -31,6 +31,7 @@ _OF_0_2 = {
     "_model.loop": ("_types.trainer_records", ("Weights",)),
     "_model.options": ("_types.options", ("Options",)),
     "_model.values": ("_types.values", ("NonFiniteCount", "StepValue", "Total")),
+    "_verification.api": ("_verify.api", ("verify",)),
     "_verification.result": ("_verify.result", ("Verification",)),
 }
 HOMES: dict[str, tuple[str, tuple[str, ...]]] = {**_OF_0_1, **_OF_0_2}  # by old module: the new one, and its classes

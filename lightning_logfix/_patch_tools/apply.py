@@ -114,6 +114,7 @@ class _Wrapper(StandIn):
 def wrap(patch: Patch, owner: object, name: str, around: Callable[..., object], undo: ExitStack | None) -> None:
     """Make `owner.name(...)` call `around(the method as it was, ...)`.
 
+    The caller's keywords are passed on, so `around` must end its own parameters with `/` where users call the method.
     Without `undo` it is for good, and in the owner's deep copies too.
     """
     _Wrapper(patch, owner, name, around, undo)

@@ -55,10 +55,33 @@ class Device:
 
 def fetch(holders: Iterable[Readable]) -> None:
     """Give each holder its values on the host, in one transfer."""
-    wanted = [(holder, tensor) for holder in dict.fromkeys(holders) if (tensor := holder.unread()) is not None]
-    if not wanted:
-        return
-    values = _joined([tensor for _, tensor in wanted]).tolist()
+    if wanted := _unread(holders):
+        _deliver(wanted, _joined([tensor for _, tensor in wanted]).tolist())
+
+
+class Transfer:
+    """A `fetch` in two halves, for two threads: the constructor starts the copy, and `finish` delivers the values.
+
+    Only CUDA can copy without blocking, so on other accelerators the first half waits.
+    """
+
+    def __init__(self, holders: Iterable[Readable]) -> None:
+        self._wanted = wanted = _unread(holders)
+        packed = torch.cat([tensor for _, tensor in wanted]) if wanted else torch.empty(0, device="cpu")
+        self._host = packed.to("cpu", non_blocking=packed.is_cuda)  # torch pins the target of such a copy
+        self._done = torch.cuda.current_stream(packed.device).record_event() if packed.is_cuda else None
+
+    def finish(self) -> None:
+        if self._done is not None:
+            self._done.synchronize()
+        _deliver(self._wanted, self._host.tolist())
+
+
+def _unread(holders: Iterable[Readable]) -> list[tuple[Readable, Tensor]]:
+    return [(holder, tensor) for holder in dict.fromkeys(holders) if (tensor := holder.unread()) is not None]
+
+
+def _deliver(wanted: list[tuple[Readable, Tensor]], values: list[float]) -> None:
     start = 0
     for holder, tensor in wanted:
         end = start + tensor.numel()

@@ -72,7 +72,7 @@ class _MetricMethod(StandIn):
 class _Compute(_MetricMethod):
     def __init__(self, calls: MetricCalls, metric: Metric) -> None:
         self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
-        self.can_merge = metric_state.can_merge(metric)
+        self.spares_states = metric_state.spares_states(metric)
         self.result: object = None
         self.reads = 0
         self.given: object = None  # to the last `update`
@@ -82,7 +82,7 @@ class _Compute(_MetricMethod):
     def __call__(self, *args: object, **kwargs: object) -> object:
         metric = self.metric
         if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
-            states = {name: _kept(getattr(metric, name), self.can_merge) for name in metric._defaults}
+            states = {name: _kept(getattr(metric, name), self.spares_states) for name in metric._defaults}
             result = self.method(*args, **kwargs)
             self.calls.results.append((metric, result, copied_tensors(result), states, self.given))
         else:
@@ -127,15 +127,12 @@ class _MeanUpdate(_Update):
         self.calls.means.append((self.metric, None if getattr(given, "ndim", 0) else given))
 
 
-def _kept(state: object, can_merge: bool) -> object:
-    """Copy a batch's state as far as needed to keep it. `forward` goes on to replace a tensor, and may empty a list.
+def _kept(state: object, is_spared: bool) -> object:
+    """Copy a batch's state, unless it is a tensor that `compute` is known to spare. `forward` only replaces those.
 
-    Where it does not merge the batch's states, `compute` is free to change them in place, as torchmetrics 0.11's
-    `PearsonCorrCoef` does.
+    A list's entries may be the step's own tensors, which it may go on to change.
     """
-    if isinstance(state, list):
-        return list(state)
-    return state if can_merge else copied_tensors(state)
+    return state if is_spared and not isinstance(state, list) else copied_tensors(state)
 
 
 def copied_tensors(value: Any) -> Any:

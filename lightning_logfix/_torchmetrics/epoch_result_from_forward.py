@@ -4,7 +4,7 @@ The mean of each batch's F1 is not the F1 of the data. So the batches' states ar
 stays as it is, and their result takes the place of the mean. The mean is still kept, for when that cannot be done.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,14 +19,12 @@ from lightning_logfix._torchmetrics.calls import Arguments, BatchResult, MetricC
 from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
 from lightning_logfix._torchmetrics.over_epoch_metric import Ranks
+from lightning_logfix._torchmetrics.value_in_result import Entry, ResultIndex, entry_in, number_at, tensors_in
 from lightning_logfix._types.errors import warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.rank_messages import Topic
 from lightning_logfix._types.values import MetricState
 from lightning_logfix._utils.random_state import random_state_kept
-
-_WITH_POINTERS = ("cpu", "cuda", "mps")
-Entry = tuple[Any, ...]  # the way to one number of a result: its labels or positions, then its index in the tensor
 
 
 class Source(NamedTuple):
@@ -53,66 +51,33 @@ class RankResult:
     needs_all: bool  # the value was computed over all ranks, also those that did not log it
 
 
-def _tensors(result: object, way: Entry = ()) -> Iterator[tuple[Entry, Tensor]]:
-    if type(result) is Tensor and not result.is_sparse:
-        yield way, result
-    elif isinstance(result, Mapping | tuple | list):
-        for label, inner in result.items() if isinstance(result, Mapping) else enumerate(result):
-            yield from _tensors(inner, (*way, label)) if type(label) in (str, int) else ()
-
-
-def entry_in(result: object, value: object) -> Entry | None:
-    """Find a value in a Metric's result, as that very object or as a view of its memory. None if it is not there."""
-    if type(value) is not Tensor:
-        return None
-    for way, tensor in _tensors(result):
-        if tensor is value:
-            return *way, 0
-        is_alike = (tensor.device, tensor.dtype) == (value.device, value.dtype) and tensor.is_contiguous()
-        if is_alike and value.device.type in _WITH_POINTERS:
-            index = (value.data_ptr() - tensor.data_ptr()) // tensor.element_size()
-            if 0 <= index < tensor.numel():
-                return *way, index
-    return None
-
-
-def _number_at(result: Any, entry: Entry) -> Tensor:
-    for label in entry[:-1]:
-        result = result[label]
-    return result.reshape(-1)[entry[-1]] if result.ndim else result
-
-
 def _is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
     """Tell whether the user has changed a result in place, as with `f1 *= 100`."""
-    logged, returned = value.reshape(()) if value.ndim else value, _number_at(copy, entry)
+    logged, returned = value.reshape(()) if value.ndim else value, number_at(copy, entry)
     return (logged < returned) | (logged > returned)
 
 
-def memory_of(tensor: Tensor) -> int:
-    """Return a number that identifies the tensor's storage, or the tensor itself on a device without pointers."""
-    return tensor.untyped_storage().data_ptr() if tensor.device.type in _WITH_POINTERS else id(tensor)
-
-
 class ComputedResults:
-    """Finds the Metric whose `compute()` has returned a value, at a cost that does not grow with the Metrics."""
+    """Finds the Metric whose `compute()` has returned a value that an epoch-level hook logs."""
 
     def __init__(self, calls: MetricCalls) -> None:
         self._calls = calls
-        self._by_memory: dict[int, tuple[Metric, object, object]] = {}
+        self._index: ResultIndex[tuple[Metric, object, object]] = ResultIndex()
 
     def source_of(self, value: object) -> Source | None:
         """Return the Metric and entry that a value came from, or None if unknown or changed since. Reads the device."""
         computed, self._calls.computed = self._calls.computed, []
         for found in computed:
-            for _, tensor in _tensors(found[1]):
-                self._by_memory.setdefault(memory_of(tensor), found)
-        if type(value) is not Tensor or (known := self._by_memory.get(memory_of(value))) is None:
+            for _, tensor in tensors_in(found[1]):
+                self._index.add(tensor, found)
+        if not isinstance(value, Tensor) or (known := self._index.find(value)) is None:
             return None
-        entry = entry_in(known[1], value)
-        return None if entry is None or _is_altered(value, known[2], entry) else Source(known[0], entry)
+        metric, result, copy = known
+        entry = entry_in(result, value)
+        return None if entry is None or _is_altered(value, copy, entry) else Source(metric, entry)
 
     def clear(self) -> None:
-        self._by_memory, self._calls.computed = {}, []
+        self._index, self._calls.computed = ResultIndex(), []
 
 
 class MergedBatchResults:
@@ -274,7 +239,7 @@ def own_numbers(
                         metric, [by[i] if i else None for by, i in zip(sent, labels, strict=True)]
                     )
                 results[labels] = _result(metric, states)
-            numbers[key_id] = float(_number_at(results[labels], entry))
+            numbers[key_id] = float(number_at(results[labels], entry))
         except Exception as error:
             _warn_of_mean(keys(key_id), error)
     if any(None in labels for labels in joint.values()):  # a rank without the key may lack the Metric too

@@ -12,7 +12,7 @@ from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._reduce.result_entries import expand
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
-from lightning_logfix._torchmetrics.logged import Entry, LoggedMetrics, SyncStatus
+from lightning_logfix._torchmetrics.logged_registry import Entry, LoggedMetrics, SyncStatus
 from lightning_logfix._torchmetrics.over_epoch_metric import OverEpochMetric, Ranks
 from lightning_logfix._types.errors import LogFixError, warn
 from lightning_logfix._types.key_table import KeyTable

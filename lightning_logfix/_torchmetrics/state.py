@@ -107,8 +107,8 @@ def keeps_extremes(metric: Metric) -> bool:
     return bool(kinds) and all(kind in (dim_zero_max, dim_zero_min) for kind in kinds)
 
 
-def may_use_collectives(metric: Metric) -> bool:
-    """Tell whether it or a Metric inside is not torchmetrics' own, and so may sync even with the sync turned off."""
+def has_users_code(metric: Metric) -> bool:
+    """Tell whether it or a Metric inside is not torchmetrics' own. It may then sync even with the sync turned off."""
     return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
 
 
@@ -137,6 +137,14 @@ def can_merge(metric: Metric) -> bool:
         and all(isinstance(part._defaults[name], list) or kind in _EXACT for name, kind in part._reductions.items())
         for part in parts(metric).values()
     )
+
+
+def spares_states(metric: Metric) -> bool:
+    """Tell whether `compute` is known to leave the states as they are.
+
+    A user's may change them in place, as that of torchmetrics 0.11's `PearsonCorrCoef` does.
+    """
+    return can_merge(metric) and not has_users_code(metric)
 
 
 class Mark:
@@ -294,7 +302,7 @@ def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool =
     with preserved(metric):
         if state is not None:
             load(metric, state)
-        elif not can_merge(metric):  # its `compute` may change the states in place
+        elif not spares_states(metric):
             for part in parts(metric).values():
                 vars(part).update({name: _copied(getattr(part, name), None) for name in part._defaults})
         for part in parts(metric).values():

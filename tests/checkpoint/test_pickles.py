@@ -63,7 +63,7 @@ def test_the_variables_callback_still_gives_way_to_another(lab, monkeypatch):
 @pytest.mark.parametrize("module", _old_pickles.HOMES)
 def test_each_old_name_of_a_class_leads_to_one(module):
     for name in _old_pickles.HOMES[module][1]:
-        assert isinstance(pickle.loads(f"clightning_logfix.{module}\n{name}\n.".encode()), type)
+        assert callable(pickle.loads(f"clightning_logfix.{module}\n{name}\n.".encode()))
 
 
 @pytest.mark.slow

@@ -37,8 +37,9 @@ def _portable(text, folder):
 
 def run_part(part, ranks, folder, task):
     """What each rank saw, or "hangs"."""
-    from lightning_logfix._known_faults import isolate
+    from differential.either_copy import helper
 
+    isolate = helper("isolate")
     (folder / "rendezvous").unlink(missing_ok=True)
     patience = task["patience"]
     job = isolate.Job(partial(checked, part, task["copy"]), task["namespace"], folder, ranks=ranks, patience=patience)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 from differential import generator, running  # noqa: F401
+from differential.either_copy import helper
 
 import lightning_logfix
-from lightning_logfix._known_faults.lab import Lab, data
 
+Lab, data = helper("lab").Lab, helper("lab").data
 torch.set_num_threads(1)
 for _name in lightning_logfix.__all__:
     getattr(lightning_logfix, _name)

@@ -10,6 +10,7 @@ from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecis
 from torchmetrics.retrieval import RetrievalMRR
 from torchmetrics.wrappers import ClasswiseWrapper
 
+from lightning_logfix import LogFixWarning
 from lightning_logfix._known_faults.lab import data
 from lightning_logfix._torchmetrics.state import compute_aside
 
@@ -233,3 +234,74 @@ def test_in_a_compiled_step(lab, backend):
     )
     expected = {"f1": RIGHT[2], "ratio": float(X.sum() / Y.sum()), "loss": float(X.mean())}
     assert {name: lab.values(name) for name in expected} == {n: pytest.approx([v] * 2) for n, v in expected.items()}
+
+
+class RootInPlace(Metric):
+    full_state_update = False
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0), "sum")
+        self.add_state("count", torch.tensor(0.0), "sum")
+
+    def update(self, batch):
+        self.total += batch.square().sum()
+        self.count += len(batch)
+
+    def compute(self, metric="rms"):
+        self.total /= self.count
+        return self.total.sqrt() if metric == "rms" else self.total
+
+
+def test_a_result_computed_aside_leaves_a_users_mergeable_states_as_they_were():
+    metric = RootInPlace()
+    metric.update(torch.tensor([1.0, 7.0]))
+    assert (compute_aside(metric), metric.total) == (5, 50)
+
+
+def test_a_compute_that_changes_its_state_spoils_no_result(lab):
+    result = validated(lab, lambda self, batch, i: self.log("v", self.m(batch)), data([1, 1, 7, 7], 2), m=RootInPlace())
+    assert result["v"] == pytest.approx(((1 + 1 + 49 + 49) / 4) ** 0.5)
+
+
+@pytest.mark.parametrize("mode", ["fix", "audit"])
+def test_compute_takes_a_keyword_of_any_name(lab, mode):
+    hooks = {
+        "validation_step": lambda self, batch, i: self.m.update(batch),
+        "on_validation_epoch_end": lambda self: self.log("v", self.m.compute(metric="mean square")),
+    }
+    trainer = lab.trainer(logfix={"mode": mode})
+    assert trainer.validate(lab.module(**hooks, m=RootInPlace()), data([1, 7]), verbose=False) == [{"v": 25}]
+
+
+def test_a_step_may_reuse_the_tensors_that_a_metric_keeps(lab):
+    scores = torch.zeros(4)
+
+    def step(self, batch, i):
+        self.log("auroc", self.auroc(scores.copy_(batch[0]), batch[1]))
+
+    class Keeps(BinaryAUROC):
+        def update(self, preds, target):
+            self.preds.append(preds)
+            self.target.append(target)
+
+    assert validated(lab, step, pairs(4, X, Y), auroc=Keeps())["auroc"] == pytest.approx(roc_auc_score(Y, X))
+
+
+def test_an_entry_that_the_whole_result_lacks_keeps_its_mean(lab):
+    class Commonest(Metric):
+        full_state_update = False
+
+        def __init__(self):
+            super().__init__()
+            self.add_state("counts", torch.zeros(4), "sum")
+
+        def update(self, batch):
+            self.counts += torch.bincount(batch.long(), minlength=4)
+
+        def compute(self):
+            return (self.counts == self.counts.max()).nonzero()[:, 0].float()
+
+    with pytest.warns(LogFixWarning, match="'v' stays as it was logged"):
+        result = validated(lab, lambda self, b, i: self.log("v", self.m(b)[1]), data([0, 1, 0, 3], 2), m=Commonest())
+    assert result["v"] == (1 + 3) / 2

@@ -19,8 +19,8 @@ class Samples(Metric):
     def update(self, batch):
         self.kept.append(batch)
 
-    def compute(self):
-        return dim_zero_cat(self.kept)
+    def compute(self, times=1):
+        return dim_zero_cat(self.kept) * times
 
 
 class Helper:
@@ -48,7 +48,7 @@ BESIDE_A_LIST = {
     ),
     "a Metric of the user's": (
         lambda m, batch: (m.outputs.append(batch), m.own.update(batch)),
-        lambda m: m.all_gather(torch.cat(m.outputs)).flatten().equal(m.own.compute()),
+        lambda m: m.all_gather(torch.cat(m.outputs)).flatten().equal(m.own.compute(times=2) / 2),
     ),
     "a tensor and a CatMetric": (
         lambda m, batch: (setattr(m, "joined", torch.cat([m.joined, batch])), m.cat.update(batch)),

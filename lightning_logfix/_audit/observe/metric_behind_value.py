@@ -13,8 +13,8 @@ from torchmetrics import Metric
 from lightning_logfix._capture.skip_compile import is_tracing
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._torchmetrics.epoch_result_from_forward import memory_of
 from lightning_logfix._torchmetrics.state import is_in_forward
+from lightning_logfix._torchmetrics.value_in_result import ResultIndex
 
 _MOST_ENTRIES = 200  # among more, one matches by chance
 _CLOSE = 2e-6
@@ -57,7 +57,7 @@ class HookResults:
                 wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._around_compute, metric), self._undo)
 
     def _around_compute(
-        self, metric: Metric, compute: Callable[..., object], *args: object, **kwargs: object
+        self, metric: Metric, compute: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         result = compute(*args, **kwargs)
         if not (is_tracing() or is_in_forward(metric)):
@@ -67,7 +67,7 @@ class HookResults:
     def close(self) -> None:
         self._undo.close()
         self.all: list[Result] = []
-        self._by_memory: dict[int, list[Result]] = {}
+        self._index: ResultIndex[Result] = ResultIndex()
         self._by_number: dict[str, deque[tuple[float, bool, Result]]] = {}
         self._numbered = 0
 
@@ -75,16 +75,13 @@ class HookResults:
         for part, tensor in result.items() if isinstance(result, Mapping) else [(None, result)]:
             # No subclass, because reading a DTensor is a collective.
             if type(tensor) is Tensor and tensor.numel() and not (tensor.is_sparse or self._is_paused):
-                known = self._by_memory.setdefault(memory_of(tensor), [])
-                if not any(other.tensor is tensor for other in known):
-                    known.append(Result(metric, part, tensor))
-                    self.all.append(known[-1])
+                found = Result(metric, part, tensor)
+                self.all += [found] if self._index.add(tensor, found) else []
 
     def by_identity(self, value: object) -> tuple[Result, bool] | None:
         """Find the result whose memory the value shares. The flag is True for all of it, and False for one entry."""
-        known = self._by_memory.get(memory_of(value), []) if type(value) is Tensor else []
-        whole = next((result for result in known if result.tensor is value), None)
-        return (whole, True) if whole else (known[0], known[0].tensor.numel() == 1) if known else None
+        found = self._index.find(value)
+        return None if found is None else (found, found.tensor is value or found.tensor.numel() == 1)
 
     def by_number(self, number: float) -> tuple[Result, bool] | None:
         """Find the result that has this number (flag True), or that plain arithmetic turns into it (flag False).

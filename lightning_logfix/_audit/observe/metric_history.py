@@ -288,7 +288,7 @@ class MetricHistory(Watcher):
 
         None if that fails, may start a collective, or does not give one number.
         """
-        if self.trainer.world_size > 1 and metric_state.may_use_collectives(metric):
+        if self.trainer.world_size > 1 and metric_state.has_users_code(metric):
             return None
         device = self.trainer.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.

@@ -12,13 +12,13 @@ from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MinMetric
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.fixes import metric_edits
+from lightning_logfix._audit.fixes import add_reset_or_swap_arguments
 from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.first_update import FirstUpdate, Update
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._batches.contents import code_for, parts_of
 from lightning_logfix._torchmetrics import state as metric_state
-from lightning_logfix._torchmetrics.epoch_result_from_forward import memory_of
+from lightning_logfix._torchmetrics.value_in_result import memory_of
 from lightning_logfix._types import events
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key, Location
@@ -180,7 +180,7 @@ class SwappedArguments(Rule):
                     f"{keys[0].tag!r} has predictions and targets swapped:"
                     f" `self.{path}` gets a part of the batch as `preds`, and something else as `target`."
                 )
-                fix = metric_edits.with_arguments_swapped(self.fixes, keys[0], path, pair.stack)
+                fix = add_reset_or_swap_arguments.with_arguments_swapped(self.fixes, keys[0], path, pair.stack)
                 yield self.finding(keys[0], message, fix, event.published.get(keys[0]))
 
     def close(self) -> None:
@@ -193,7 +193,7 @@ def _takes_preds_first(metric: Metric) -> bool:
 
     Its arguments then mean what they are called, and a copy is safe to compute.
     """
-    if metric_state.may_use_collectives(metric) or not metric_state.is_single(metric):
+    if metric_state.has_users_code(metric) or not metric_state.is_single(metric):
         return False
     return list(inspect.signature(type(metric).update).parameters)[1:3] == ["preds", "target"]
 

@@ -7,14 +7,14 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit import names
-from lightning_logfix._audit.fixes import metric_edits
+from lightning_logfix._audit.fixes import add_reset_or_swap_arguments
 from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.metric_history import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.compute_groups import ParallelCopy, can_copy
-from lightning_logfix._torchmetrics.epoch_result_from_forward import entry_in
 from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._torchmetrics.value_in_result import entry_in
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._types.findings import Finding
@@ -135,7 +135,7 @@ class MetricNeverReset(_Postponed):
         elif span.from_sanity_check or span.start >= self._counts.get(id(metric), span.start + 1):
             source = "the sanity check" if span.from_sanity_check else "earlier epochs"
             message = f"{includes} data from {source}, because `self.{path}` is not reset."
-            fix = metric_edits.reset_each_epoch(self.fixes, key, path, is_submodule, span.user[0])
+            fix = add_reset_or_swap_arguments.reset_each_epoch(self.fixes, key, path, is_submodule, span.user[0])
             self._reset_after |= {id(metric): key} if fix.edits else {}
             self.postpone(key, message, fix, use.alone, use.certain)
 

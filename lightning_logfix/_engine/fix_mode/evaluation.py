@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torchmetrics import Metric
 
+from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections
 from lightning_logfix._engine.fix_mode.stage import FixingStage
 from lightning_logfix._engine.fix_mode.training import FixingTraining
 from lightning_logfix._engine.publish.publisher import Publisher
 from lightning_logfix._engine.stages.epoch_state import Phase, Rollback
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
-from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics import state as metric_state

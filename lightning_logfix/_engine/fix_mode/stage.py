@@ -2,9 +2,9 @@
 
 from torchmetrics import Metric
 
+from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections
 from lightning_logfix._engine.stages.base import Stage
 from lightning_logfix._engine.stages.epoch_state import Phase
-from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
 from lightning_logfix._over_epoch import OverEpoch
 from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies
 from lightning_logfix._types.keys import Key

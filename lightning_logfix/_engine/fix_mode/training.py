@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections, RunMetrics
 from lightning_logfix._engine.fix_mode.stage import FixingStage
 from lightning_logfix._engine.publish.background_write import BackgroundWrite
 from lightning_logfix._engine.publish.publisher import Publisher
@@ -17,7 +18,6 @@ from lightning_logfix._engine.stages.base import Wanted
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections, RunMetrics
 from lightning_logfix._output.background import BackgroundWriter
 from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.counters import CounterUpdate, OwnCounters

@@ -6,7 +6,7 @@ from lightning_logfix._engine.publish.running_totals import Counters
 from lightning_logfix._engine.publish.x_axis import XAxis
 from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._output.writer import CallbackRows, RowWriter
-from lightning_logfix._reduce.background_transfer import Transfer
+from lightning_logfix._reduce.device_transfers import Transfer
 from lightning_logfix._types.events import Event, StepsWritten
 
 

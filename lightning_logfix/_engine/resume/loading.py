@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
+from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections
 from lightning_logfix._engine.publish.running_totals import Counters, shown_name
 from lightning_logfix._engine.publish.x_axis import axis_names
 from lightning_logfix._engine.resume.restored_values import RestoredValues
 from lightning_logfix._engine.stages.epoch_state import Rollback, TrainingEpoch
 from lightning_logfix._engine.stages.interfaces import Outputs
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
 from lightning_logfix._reduce.batches_to_steps import Step
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean

@@ -18,10 +18,10 @@ from lightning_logfix._checkpoint.state import (
     RankSteps,
     RankSums,
 )
+from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._engine.weight_and_metric_corrections import MetricCorrections
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._reduce.batches_to_steps import newest, to_step_values
 from lightning_logfix._reduce.device_transfers import Device

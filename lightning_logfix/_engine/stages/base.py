@@ -17,7 +17,7 @@ from lightning_logfix._reduce.reductions import REDUCTIONS, FirstNonFinite, Redu
 from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._reduce.unwritten import UnwrittenSteps
 from lightning_logfix._torchmetrics import state as metric_state
-from lightning_logfix._torchmetrics.logged import LoggedMetrics
+from lightning_logfix._torchmetrics.logged_registry import LoggedMetrics
 from lightning_logfix._types import events
 from lightning_logfix._types.changes import Kind
 from lightning_logfix._types.errors import report_fault, warn

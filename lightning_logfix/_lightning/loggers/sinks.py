@@ -1,4 +1,4 @@
-"""Writes rows and reports to each kind of logger. All quirks of a logger are in its subclass of `LoggerSink`."""
+"""Writes rows and reports to each kind of logger. How a logger wants them is in its subclass of `LoggerSink`."""
 
 import re
 import textwrap

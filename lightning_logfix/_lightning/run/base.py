@@ -18,7 +18,7 @@ from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
 from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._lightning.call_stack import current_frames, module_of, present_moment, running_callback
 from lightning_logfix._lightning.callbacks.early_metric_reads import MetricReads
-from lightning_logfix._lightning.loggers.csv_and_hp_metric_on_resume import LoggerUpkeep
+from lightning_logfix._lightning.loggers.rewind_csv_and_show_best_score import LoggerUpkeep
 from lightning_logfix._lightning.loggers.sinks import Loggers
 from lightning_logfix._lightning.patching import trainer_hooks
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks

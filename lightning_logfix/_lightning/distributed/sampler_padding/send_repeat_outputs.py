@@ -55,8 +55,10 @@ class Refiller:
         for metric in _own_metrics(self._view):
             wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._with_repeats, [*paddings.values()]), undo)
 
-    def _with_repeats(self, paddings: list[Padding], compute: Callable[[], object]) -> object:
-        result = compute()
+    def _with_repeats(
+        self, paddings: list[Padding], compute: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        result = compute(*args, **kwargs)
         for padding in paddings:
             result = restore_outputs.with_repeats(result, padding, self._view.mesh.count)
         return result

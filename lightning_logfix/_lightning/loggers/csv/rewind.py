@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_logfix._lightning.loggers.csv.append_to_existing import CsvWriter
-from lightning_logfix._lightning.loggers.csv.files import FOUND, Note
+from lightning_logfix._lightning.loggers.csv.crash_safe_writes import FOUND, Note
 from lightning_logfix._lightning.loggers.csv.reading import Cells, Rows, cells, cut
 from lightning_logfix._lightning.loggers.trainer_at_queue_time import write_state
 from lightning_logfix._lightning.trainer.view import TrainerView

@@ -1,4 +1,4 @@
-"""Syncs the step values logged with `sync_dist=True`, in one collective a step whatever the number of keys."""
+"""Gathers the `sync_dist=True` step values in one collective a step, so that a read of them needs none."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

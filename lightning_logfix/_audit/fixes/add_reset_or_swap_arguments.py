@@ -1,4 +1,4 @@
-"""Builds fixes that change how a Metric is reset or updated."""
+"""Builds the two fixes that edit a Metric's use: add a `reset()`, or swap its predictions and targets."""
 
 from collections.abc import Sequence
 

@@ -1,14 +1,13 @@
 """`over_epoch`, and the value that it hands to `self.log`. `torch.compile` can trace it."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lightning_logfix._utils.compile_tracing import is_tracing
+from lightning_logfix._utils.nested_values import mapped
 
 Arguments = dict[str, Any]  # keywords by their names, and positional ones by "0", "1" and so on
 
@@ -74,26 +73,3 @@ def _copy(leaf: Any) -> Any:
         whole = leaf.full_tensor() if type(leaf) is not Tensor and hasattr(leaf, "full_tensor") else leaf  # a DTensor
         return whole.detach().clone()
     return leaf.copy() if isinstance(leaf, (np.ndarray, set)) else leaf
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild nested lists, tuples, dicts and dataclasses, with `change` applied to all else that they hold."""
-    kind = type(value)
-    if isinstance(value, (Tensor, np.ndarray, str, int, float)) or value is None:
-        return change(value)
-    if kind is list or kind is tuple:
-        return kind([mapped(entry, change) for entry in value])
-    if kind is dict:
-        return {name: mapped(entry, change) for name, entry in value.items()}
-    if isinstance(value, tuple) and hasattr(kind, "_make"):
-        return kind._make([mapped(entry, change) for entry in value])
-    if isinstance(value, dict):
-        new = copy.copy(value)
-        for name, entry in value.items():
-            new[name] = mapped(entry, change)
-        return new
-    if is_dataclass(kind) and hasattr(value, "__dict__"):
-        new = copy.copy(value)
-        vars(new).update(mapped(vars(value), change))
-        return new
-    return change(value)

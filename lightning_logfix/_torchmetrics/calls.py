@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._patch_tools.apply import StandIn
@@ -16,6 +15,7 @@ from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
 from lightning_logfix._types.values import MetricState
+from lightning_logfix._utils.nested_values import copied_tensors
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 # The Metric, what it returned and a copy of that; its states after that batch alone, and what `_Update` has noted.
@@ -84,7 +84,7 @@ class _Compute(_MetricMethod):
         if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
             states = {name: _kept(getattr(metric, name), self.spares_states) for name in metric._defaults}
             result = self.method(*args, **kwargs)
-            self.calls.results.append((metric, result, copied_tensors(result), states, self.given))
+            self.calls.results.append((metric, result, _copied_result(result), states, self.given))
         else:
             if self.before_empty_read is not None and not metric._update_count:
                 self.before_empty_read()
@@ -92,7 +92,7 @@ class _Compute(_MetricMethod):
             if not self.calls.in_batch:  # in a compiled step, a count would compile again
                 self.reads += 1
             if self.calls.between_batches and metric._should_unsync and self.is_single:
-                self.calls.computed.append((metric, result, copied_tensors(result)))
+                self.calls.computed.append((metric, result, _copied_result(result)))
                 if is_plain_mean(metric):
                     self.calls.computed_means[id(metric)] = metric_state.snapshot(metric)
         if not self.caches:
@@ -135,13 +135,10 @@ def _kept(state: object, is_spared: bool) -> object:
     return state if is_spared and not isinstance(state, list) else copied_tensors(state)
 
 
-def copied_tensors(value: Any) -> Any:
-    """Copy the tensors in a value, since the caller may go on to change them in place."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if type(value) is list or type(value) is tuple:
-        return type(value)([copied_tensors(entry) for entry in value])
-    return {name: copied_tensors(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
+def _copied_result(result: object) -> object:
+    if isinstance(result, Mapping):  # of any class
+        return {label: _copied_result(entry) for label, entry in result.items()}
+    return copied_tensors(result)
 
 
 def caches_result(metric: Metric) -> bool:

@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_logfix._patch_tools.apply import StandIn
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics import state as metric_state
-from lightning_logfix._torchmetrics.calls import copied_tensors
+from lightning_logfix._utils.nested_values import copied_tensors
 
 # These change only how a result is computed, or what is checked.
 _IDLE_SETTINGS = {"average", "beta", "eps", "normalize", "squared", "training", "validate_args", "zero_division"}

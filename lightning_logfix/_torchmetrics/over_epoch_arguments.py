@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_logfix._over_epoch import Arguments, copied, mapped, name_of
+from lightning_logfix._over_epoch import Arguments, copied, name_of
+from lightning_logfix._utils.nested_values import mapped
 
 # A batch's arguments, and its size if its last sample is `DistributedSampler`'s repeat, or else 0.
 Batch = tuple[Arguments, int]

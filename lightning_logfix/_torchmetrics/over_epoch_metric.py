@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_logfix._over_epoch import Arguments, OverEpoch, is_data, mapped, name_of
+from lightning_logfix._over_epoch import Arguments, OverEpoch, is_data, name_of
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.device_transfers import moved
@@ -33,6 +33,7 @@ from lightning_logfix._types.errors import LogFixError, warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.rank_messages import Body, Topic
 from lightning_logfix._types.values import MetricState
+from lightning_logfix._utils.nested_values import mapped
 from lightning_logfix._utils.random_state import random_state_kept
 
 

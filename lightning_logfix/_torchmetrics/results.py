@@ -63,7 +63,7 @@ class MetricResults:
             statuses = [by_id[key_id] for by_id in due if key_id in by_id]
             with _lenient_if_nested(entry.key):
                 if not isinstance(score := entry.metric, OverEpochMetric):
-                    results[entry.key] = self._compute(entry, statuses, together=len(statuses) == ranks.size)
+                    results[entry.key] = self._compute(entry, statuses, len(statuses) == ranks.size, final)
                 elif (result := self._finish(score, statuses, is_sanity_check)) is not None:
                     results[entry.key] = result
             entry.stale = not final
@@ -110,7 +110,7 @@ class MetricResults:
             self.failure = self.failure or error
             return None
 
-    def _compute(self, entry: Entry, statuses: list[SyncStatus], together: bool) -> object:
+    def _compute(self, entry: Entry, statuses: list[SyncStatus], together: bool, final: bool = True) -> object:
         metric = entry.metric
         if not together:
             return metric_state.compute_aside(metric, entry.held)
@@ -121,8 +121,10 @@ class MetricResults:
             has_idle_rank = True
             if entry.filled is False:  # what it holds is another stage's or dataloader's
                 entry.held = metric_state.empty(metric)
+        # A preview must leave the states as they are. With data outside them, the cache spares a second `compute`.
+        is_live = entry.held is None and (final or not metric_state.has_only_states(metric))
         with metric_state.gathering_with(metric, self._gather_ragged) if has_idle_rank else nullcontext():
-            return metric.compute() if entry.held is None else metric_state.compute_aside(metric, entry.held, sync=True)
+            return metric.compute() if is_live else metric_state.compute_aside(metric, entry.held, sync=True)
 
     def _gather_ragged(self, tensor: Tensor, group: object = None) -> list[Tensor]:
         """Gather tensors of any shape, as a `dist_sync_fn`.

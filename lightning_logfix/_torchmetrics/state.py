@@ -17,6 +17,7 @@ from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.device_transfers import moved
 from lightning_logfix._types.values import MetricState
+from lightning_logfix._utils.nested_values import copied_tensors
 from lightning_logfix._utils.random_state import random_state_kept
 
 # What Running and MinMaxMetric keep outside their registered states.
@@ -170,9 +171,10 @@ class Mark:
 
 
 def elements(metric: Metric) -> int:
-    """Return the number of elements in the tensors that `snapshot` would copy."""
-    states = (getattr(part, name) for part in parts(metric).values() for name in part._defaults)
-    return sum(state.numel() for state in states if isinstance(state, Tensor))
+    """Return the number of elements in the tensors that a `snapshot` would keep alive, also those in lists."""
+    states = [getattr(part, name) for part in parts(metric).values() for name in part._defaults]
+    entries = (entry for state in states for entry in (state if isinstance(state, list) else [state]))
+    return sum(entry.numel() for entry in entries if isinstance(entry, Tensor))
 
 
 def snapshot(metric: Metric, device: str | None = None) -> MetricState:
@@ -306,6 +308,9 @@ def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool =
             for part in parts(metric).values():
                 vars(part).update({name: _copied(getattr(part, name), None) for name in part._defaults})
         for part in parts(metric).values():
+            if has_users_code(part):  # it may even change a list's entries, which copies of a state share
+                lists = {name: own for name in part._defaults if isinstance(own := getattr(part, name), list)}
+                vars(part).update(copied_tensors(lists))
             part._to_sync = part._to_sync and sync
         return metric.compute()
 

@@ -1,5 +1,8 @@
 """A Metric's batch values, logged as an epoch value, give the Metric's result over all the data."""
 
+import weakref
+from collections import Counter
+
 import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
@@ -305,3 +308,64 @@ def test_an_entry_that_the_whole_result_lacks_keeps_its_mean(lab):
     with pytest.warns(LogFixWarning, match="'v' stays as it was logged"):
         result = validated(lab, lambda self, b, i: self.log("v", self.m(b)[1]), data([0, 1, 0, 3], 2), m=Commonest())
     assert result["v"] == (1 + 3) / 2
+
+
+def test_a_validation_does_not_make_a_training_metric_compute_twice_on_one_state(lab):
+    def training_step(self, batch, i):
+        self.m.update(batch)
+        self.log("t", self.m, **EPOCH_ONLY)
+
+    module = lab.module(training_step=training_step, validation_step=lambda *_: None, m=RootInPlace())
+    lab.trainer(max_epochs=2).fit(module, data([1, 7]), data(1))
+    assert lab.values("t") == [5, 5]
+
+
+class Entries(Metric):
+    full_state_update = False
+
+    def __init__(self, entry, result):
+        super().__init__()
+        self.entry, self.result = entry, result
+        self.add_state("entries", [], None)
+
+    __hash__ = object.__hash__
+
+    def update(self, batch):
+        self.entries.append(self.entry(batch))
+
+    def compute(self):
+        return self.result(self.entries)
+
+
+def test_the_entries_of_a_list_state_keep_their_class(lab):
+    def step(self, batch, i):
+        self.log("v", self.m(batch))
+        self.m.reset()
+
+    metric = Entries(lambda batch: Counter(batch.tolist()), lambda seen: torch.tensor(len(sum(seen, Counter())) / 1))
+    assert validated(lab, step, data([1, 2, 2, 3], 2), m=metric) == {"v": 3}
+
+
+def test_one_keys_result_does_not_change_the_entries_of_anothers(lab):
+    def step(self, batch, i):
+        self.log("all", value := self.m(batch))
+        if i:
+            self.log("later", value)
+
+    metric = Entries(torch.clone, lambda entries: torch.cat([entry.square_() for entry in entries]).mean().sqrt())
+    assert validated(lab, step, data([1, 1, 1, 7, 7, 7], 2), m=metric) == pytest.approx({"all": 5, "later": 37**0.5})
+
+
+def test_a_large_list_state_that_is_never_reset_is_not_kept_twice(lab):
+    first = []
+
+    def step(self, batch, i):
+        if not self.current_epoch:
+            return self.m.update(batch)
+        first.append(weakref.ref(self.m.entries[0]))
+        self.m.entries[0] = self.m.entries[0].clone()  # as `forward` does
+        first.append(first[0]() is None)
+
+    metric = Entries(lambda batch: torch.zeros(2_000_000), len)
+    lab.trainer(logfix={"mode": "audit"}, max_epochs=2).fit(lab.module(training_step=step, m=metric), data(1))
+    assert first[1]

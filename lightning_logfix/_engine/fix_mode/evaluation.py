@@ -186,7 +186,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         elif one_of_several:
             self.metrics.hold(lambda entry: entry.key.per_batch)
 
-    def finish_loaders(self) -> None:
+    def settle_batch_values(self) -> None:
         epoch = self.epoch
         self.unwritten.read(None if self.at.sanity else self.publisher.wanted_steps())
         own = _LoadersEnd(dict(epoch.batch_counts), dict(epoch.loaders_of), self.repeats)

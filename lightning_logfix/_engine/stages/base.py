@@ -54,7 +54,7 @@ class Stage(ABC):
     | where stock writes epoch values          | `write_epoch`      | WRITTEN         |
     | when no hook needs them any more         | `end_epoch`        |                 |
 
-    (*) An evaluation gets there with `end_loaders`.
+    (*) An evaluation is BETWEEN_LOADERS after each dataloader, and gets there with `end_loaders`.
     """
 
     training: ClassVar[bool]

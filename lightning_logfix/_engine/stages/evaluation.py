@@ -59,17 +59,20 @@ class EvaluationStage(Stage):
         self.end_loader()
 
     def end_loader(self) -> None:
+        """End one dataloader, if it has had a batch."""
         if self.phase is Phase.BETWEEN_BATCHES:
             self.move_to(Phase.BETWEEN_LOADERS)
             self.audit.emit(events.BatchesEnded(self.at, self.epoch.loader, self.metrics.in_epoch()))
 
     def end_loaders(self) -> None:
+        """End the batches of all dataloaders. The epoch-end hooks follow."""
         self.epoch.loader = None
         self.capture.enter(self, False, None)
         self.steps.seal()
-        self.finish_loaders()
+        self.settle_batch_values()
 
-    def finish_loaders(self) -> None:
+    def settle_batch_values(self) -> None:
+        """Make the epoch values of what the batches have logged. Only fix mode has any to publish."""
         self.move_to(Phase.END_HOOKS)
 
     def end_epoch(self) -> None:

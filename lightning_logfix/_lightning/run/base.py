@@ -26,7 +26,7 @@ from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
 from lightning_logfix._lightning.run.reporting import Reporting
 from lightning_logfix._lightning.state_between_runs import CallbackState
-from lightning_logfix._lightning.trainer import monitors, silenced_profiler
+from lightning_logfix._lightning.trainer import monitors, show_profiler_report
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._output.writer import Row
 from lightning_logfix._sync.exchange import Exchange
@@ -300,7 +300,7 @@ class Run(ABC):
             self.reporting.warn_of_comments()
             self.reporting.save()
         with contained("show the profiler's report"):
-            silenced_profiler.print_if_silenced(view)
+            show_profiler_report.print_if_silenced(view)
         call()
         self._remember()
         self.detach()
@@ -344,7 +344,7 @@ class Run(ABC):
                 self._remember()
             self.detach()
             with contained("finish its report after the exception"):
-                silenced_profiler.print_if_silenced(self.view)
+                show_profiler_report.print_if_silenced(self.view)
                 self.view.trainer.profiler.describe()
                 self.engine.active.nonfinite.warn_of_skipped(final=True)
             self.reporting.save()

@@ -18,9 +18,9 @@ from torchmetrics import CatMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import placed
-from lightning_logfix._over_epoch import mapped
 from lightning_logfix._types.trainer_records import Padding
 from lightning_logfix._user_code.user_or_library import is_helper
+from lightning_logfix._utils.nested_values import mapped
 
 _MAX_DEPTH, _MAX_WIDTH = 3, 100  # of the dicts and lists in which to look for lists
 _Path = tuple[object, ...]

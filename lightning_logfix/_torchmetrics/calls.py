@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from torchmetrics import Metric
+from torchmetrics.aggregation import BaseAggregator
+from torchmetrics.retrieval.base import RetrievalMetric
 
 from lightning_logfix._patch_tools.apply import StandIn
 from lightning_logfix._patch_tools.inventory import Patch
@@ -72,7 +74,9 @@ class _MetricMethod(StandIn):
 class _Compute(_MetricMethod):
     def __init__(self, calls: MetricCalls, metric: Metric) -> None:
         self.caches, self.is_single = caches_result(metric), metric_state.is_single(metric)
+        self.gives_scores = self.is_single and _gives_scores(metric)
         self.spares_states = metric_state.spares_states(metric)
+        self.is_mean = is_plain_mean(metric)
         self.result: object = None
         self.reads = 0
         self.given: object = None  # to the last `update`
@@ -81,7 +85,9 @@ class _Compute(_MetricMethod):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         metric = self.metric
-        if self.calls.in_batch and self.is_single and not metric._should_unsync:  # inside `forward`
+        # A `MeanMetric` that was given one number only passes it through.
+        is_score = self.gives_scores and not (self.is_mean and _is_one_number(self.given))
+        if is_score and self.calls.in_batch and not metric._should_unsync:  # inside `forward`
             states = {name: _kept(getattr(metric, name), self.spares_states) for name in metric._defaults}
             result = self.method(*args, **kwargs)
             self.calls.results.append((metric, result, _copied_result(result), states, self.given))
@@ -93,7 +99,7 @@ class _Compute(_MetricMethod):
                 self.reads += 1
             if self.calls.between_batches and metric._should_unsync and self.is_single:
                 self.calls.computed.append((metric, result, _copied_result(result)))
-                if is_plain_mean(metric):
+                if self.is_mean:
                     self.calls.computed_means[id(metric)] = metric_state.snapshot(metric)
         if not self.caches:
             self.result = result
@@ -125,6 +131,20 @@ class _MeanUpdate(_Update):
         given = self.compute.given = copied_tensors(value) if is_one and weight is None else None
         # With a dimension, it may be the one sample that a mask has picked.
         self.calls.means.append((self.metric, None if getattr(given, "ndim", 0) else given))
+
+
+def _gives_scores(metric: Metric) -> bool:
+    """Tell whether the Metric's result over all the data should replace the mean of its batch results.
+
+    Not for an aggregation other than a mean, which only passes a value through, nor for retrieval, whose indexes often
+    start anew in each batch.
+    """
+    is_other = isinstance(metric, BaseAggregator | RetrievalMetric) or not metric_state.has_only_states(metric)
+    return is_plain_mean(metric) or not is_other
+
+
+def _is_one_number(value: object) -> bool:
+    return isinstance(value, (int, float)) or getattr(value, "ndim", 1) == 0
 
 
 def _kept(state: object, is_spared: bool) -> object:

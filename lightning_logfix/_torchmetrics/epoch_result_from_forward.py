@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.aggregation import BaseAggregator
-from torchmetrics.retrieval.base import RetrievalMetric
 
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.calls import Arguments, BatchResult, MetricCalls
@@ -129,7 +127,7 @@ class MergedBatchResults:
             at = (self._looked_at + offset) % len(results)
             if (entry := entry_in(results[at][1], value)) is not None:
                 self._looked_at = at
-                return (entry, results[at]) if _is_a_score(results[at]) else None
+                return entry, results[at]
         return None
 
     def end_batch(self) -> None:
@@ -159,18 +157,6 @@ class MergedBatchResults:
 
     def end_epoch(self) -> None:
         self.sources, self.partial, self._open, self._altered = {}, set(), [], {}
-
-
-def _is_a_score(result: BatchResult) -> bool:
-    """Tell whether the Metric's result over all the data should replace the mean of such batch results.
-
-    Not for an aggregation, which only passes a value through, nor for retrieval, whose indexes often start anew in each
-    batch.
-    """
-    metric, unweighted_value = result[0], result[4]
-    if is_plain_mean(metric):
-        return not isinstance(unweighted_value, int | float) and getattr(unweighted_value, "ndim", 1) > 0
-    return not isinstance(metric, BaseAggregator | RetrievalMetric) and metric_state.has_only_states(metric)
 
 
 def _with_batch(source: Source, states: dict[str, Any], arguments: Arguments | None) -> MetricState:

@@ -13,7 +13,7 @@ class MetricUsage:
         self.trained: set[str] = set()  # up to the last validation
         self._counts: dict[str, int] = {}  # when training last took over
         self._counts_at_batch: dict[str, int] = {}
-        self._last_batch: dict[str, int] | None = None  # the updates that the batch before this one made
+        self._around_last_batch: tuple[dict[str, int], dict[str, int]] = {}, {}  # the counts before and after it
         self._empty_before_validation: list[str] = []
 
     def watch(self, metrics: dict[str, Metric]) -> None:
@@ -25,7 +25,7 @@ class MetricUsage:
     def start_batch(self) -> None:
         before, self._counts_at_batch = self._counts_at_batch, self._count()
         if before:
-            self._last_batch = {path: count - before.get(path, 0) for path, count in self._counts_at_batch.items()}
+            self._around_last_batch = before, self._counts_at_batch
 
     def pause_for_validation(self) -> None:
         self.trained, self._counts = self.all_trained(), {}
@@ -39,7 +39,8 @@ class MetricUsage:
 
     def unfinished(self) -> set[str]:
         """Return the Metrics that this batch has not updated as often as the last one did."""
-        last = self._last_batch or {}
+        before, after = self._around_last_batch
+        last = {path: count - before.get(path, 0) for path, count in after.items()}
         return {path for path, added in self._in_batch().items() if added != last.get(path, added)}
 
     def _in_batch(self) -> dict[str, int]:

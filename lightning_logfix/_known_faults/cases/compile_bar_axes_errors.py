@@ -91,7 +91,7 @@ def non_scalar_message(lab: Lab) -> object:
     try:
         lab.trainer().fit(model, data(1))
     except ValueError as error:
-        wanted = {"key": "per_class", "shape": "(37, 5)", "hook": "training_step", "line": "most_reported.py:"}
+        wanted = {"key": "per_class", "shape": "(37, 5)", "hook": "training_step", "line": f"{__file__}:"}
         return ", ".join(name for name, text in wanted.items() if text in str(error))
     return "no error"
 

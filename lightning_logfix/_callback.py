@@ -16,13 +16,13 @@ from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.compat.release_check import check
 from lightning_logfix._lightning.distributed import spawn
 from lightning_logfix._lightning.loggers import protect_csv_before_setup
-from lightning_logfix._lightning.patching.log_routing import trainer_of
 from lightning_logfix._lightning.patching.trainer_hooks import run_of
 from lightning_logfix._lightning.run.audit_mode import AuditRun
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.run.fix_mode import FixRun
 from lightning_logfix._lightning.run.tested_weights import tested_weights
 from lightning_logfix._lightning.state_between_runs import CallbackState
+from lightning_logfix._lightning.trainer.private_attributes import trainer_of
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._types.changes import Change, Changes
 from lightning_logfix._types.epoch_history import History, HistoryPoint
@@ -145,7 +145,7 @@ class LogFix(Callback):
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         # Lightning binds `log` as a run starts. No hook comes before it has had CSVLogger erase its file.
-        trainer = trainer_of(value) if name == "log" else None
+        trainer = trainer_of(getattr(value, "__self__", None)) if name == "log" else None
         if trainer is not None and self._options.fixes and _in_charge(trainer) is self:
             protect_csv_before_setup.before_setup(trainer)
 

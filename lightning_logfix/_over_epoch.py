@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_logfix._utils.compile_tracing import is_tracing
-from lightning_logfix._utils.nested_values import mapped
+from lightning_logfix._utils.nested_values import copied_tensors, mapped
 
 Arguments = dict[str, Any]  # keywords by their names, and positional ones by "0", "1" and so on
 
@@ -69,7 +69,6 @@ def copied(value: Any) -> Any:
 
 
 def _copy(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        whole = leaf.full_tensor() if type(leaf) is not Tensor and hasattr(leaf, "full_tensor") else leaf  # a DTensor
-        return whole.detach().clone()
-    return leaf.copy() if isinstance(leaf, (np.ndarray, set)) else leaf
+    if isinstance(leaf, Tensor) and type(leaf) is not Tensor and hasattr(leaf, "full_tensor"):  # a DTensor
+        leaf = leaf.full_tensor()
+    return leaf.copy() if isinstance(leaf, set) else copied_tensors(leaf)

@@ -87,7 +87,7 @@ class _Compute(_MetricMethod):
         metric = self.metric
         # A `MeanMetric` that was given one number only passes it through.
         is_score = self.gives_scores and not (self.is_mean and _is_one_number(self.given))
-        if is_score and self.calls.in_batch and not metric._should_unsync:  # inside `forward`
+        if is_score and self.calls.in_batch and metric_state.is_in_forward(metric):
             states = {name: _kept(getattr(metric, name), self.spares_states) for name in metric._defaults}
             result = self.method(*args, **kwargs)
             self.calls.results.append((metric, result, _copied_result(result), states, self.given))
@@ -97,7 +97,7 @@ class _Compute(_MetricMethod):
             result = self.method(*args, **kwargs)
             if not self.calls.in_batch:  # in a compiled step, a count would compile again
                 self.reads += 1
-            if self.calls.between_batches and metric._should_unsync and self.is_single:
+            if self.calls.between_batches and self.is_single and not metric_state.is_in_forward(metric):
                 self.calls.computed.append((metric, result, _copied_result(result)))
                 if self.is_mean:
                     self.calls.computed_means[id(metric)] = metric_state.snapshot(metric)
@@ -114,7 +114,7 @@ class _Update(_MetricMethod):
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         metric = self.metric
         updates_twice = metric.full_state_update is not False or metric.dist_sync_on_step  # in each `forward`
-        if self.calls.in_batch and (metric._should_unsync or not updates_twice):
+        if self.calls.in_batch and not (updates_twice and metric_state.is_in_forward(metric)):
             self.note(args, kwargs)
         return self.method(*args, **kwargs)
 

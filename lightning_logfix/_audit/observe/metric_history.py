@@ -95,7 +95,7 @@ class MetricHistory(Watcher):
         self._dotted: dict[int, str] = {}  # each one's name among the submodules
         self._all: list[Metric] = []
         self._paths: dict[int, str] = {}
-        self._results = HookResults()
+        self._hook_results = HookResults()
         self._unexplained: dict[Key, int] = {}  # the hooks' other keys, each with the number of results ahead of it
         self._searches: Counter[Key] = Counter()
         self._numbers: dict[Key, object] = {}  # the first of each of those keys
@@ -113,7 +113,7 @@ class MetricHistory(Watcher):
         self._paused: dict[int, int] = {}
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
-        self._results.close()
+        self._hook_results.close()
         found, self.metrics, self._paths = self.trainer.all_metrics(), {}, {}
         self._dotted = {id(metric): dotted for dotted, metric in found.items()}
         for dotted, metric in found.items():
@@ -162,7 +162,7 @@ class MetricHistory(Watcher):
             if (span := self.spans[event.at.training].get(id(metric))) is not None:
                 span.end = updates(metric)
         self._note_user(event.at.training)
-        self._results.listen(self.metrics)
+        self._hook_results.listen(self.metrics)
 
     def _note_user(self, training: bool) -> None:
         for metric in self.metrics.values():
@@ -191,17 +191,17 @@ class MetricHistory(Watcher):
             if key.per_batch and (origin := self.origin(value)):
                 self._batch_origins[key] = origin
             return
-        found = self._results.by_identity(value)
+        found = self._hook_results.by_identity(value)
         if found is None and (origin := self.origin(value, all_of_them=False)) and origin.computed:
             found = Result(origin.metric, origin.part, cast(Tensor, value)), True  # from before these hooks
-        if found is None and self._results.all and self._searches[key] < _MAX_SEARCHES:
+        if found is None and self._hook_results.all and self._searches[key] < _MAX_SEARCHES:
             self._searches[key] += 1
             number = self.trainer.device.read([value])[0] if type(value) is Tensor else value
-            found = self._results.by_number(number) if isinstance(number, float) else None
+            found = self._hook_results.by_number(number) if isinstance(number, float) else None
             # Too many constants are these.
             found = None if number in (0, 1, 100) and not (found and found[1]) else found
             if found is None and self._numbers.setdefault(key, number) != number:  # a constant comes from no Metric
-                self._unexplained[key] = len(self._results.all)
+                self._unexplained[key] = len(self._hook_results.all)
         if found is not None:
             self._use(key, found[0], "result" if found[1] else "derived")
 
@@ -228,17 +228,17 @@ class MetricHistory(Watcher):
         known = {id(use.origin.metric) for use in self._uses} | self.logged_as_objects
         start = 0
         for key, stop in unexplained.items():
-            for result in self._results.all[start:stop] if names.is_about_the_data(key.name) else ():
+            for result in self._hook_results.all[start:stop] if names.is_about_the_data(key.name) else ():
                 if id(result.metric) not in known:
                     known.add(id(result.metric))
                     self._use(key, result, "guessed")
                 start = stop
 
     def on_epoch_end(self, event: events.EpochEnded) -> None:
-        self._results.close()
+        self._hook_results.close()
 
     def close(self) -> None:
-        self._results.close()
+        self._hook_results.close()
 
     def uses(self, training: bool) -> list[Use]:
         """Return the Metric results that this stage's epoch-end hooks have logged as plain values."""
@@ -295,7 +295,7 @@ class MetricHistory(Watcher):
         with random_state_kept(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                with self._results.paused():
+                with self._hook_results.paused():
                     result = metric_state.compute_aside(metric, state or metric_state.snapshot(metric))
             except Exception:
                 return None

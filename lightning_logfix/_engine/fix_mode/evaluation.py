@@ -58,7 +58,7 @@ class FixingEvaluation(FixingStage, EvaluationStage):
         self._noted_layout: Layout | None = None
         self._tracked = TrackerSteps(())
         self._waiting = 0  # batches with step values since the last write
-        self._last_waiting = 0, 0  # its dataloader and index
+        self._last_waiting = 0, 0  # the dataloader and index of the last of those
 
     def locate(self) -> LoopPosition:
         if not super().locate().fitting:

@@ -261,9 +261,8 @@ class FixingTraining(FixingStage, TrainingStage):
         self._expire_restored("training batches")
         epoch.late_hooks, epoch.row_at = any(end.late_hooks for end in ends), self.row_position()
         self.move_to(Phase.END_HOOKS)
-        epoch_history.record(
-            self.history, epoch.numbers(), *epoch.row_at
-        )  # now, for a checkpoint from a callback's hook
+        # Already now, for a checkpoint from a callback's hook.
+        epoch_history.record(self.history, epoch.numbers(), *epoch.row_at)
         return points
 
     def _expire_restored(self, source: Source) -> None:

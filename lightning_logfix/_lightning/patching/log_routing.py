@@ -49,11 +49,6 @@ _RESULTS_DEFAULTS = {
 }
 
 
-def trainer_of(log: object) -> Any:
-    """Return the Trainer of the module that this `log` is bound to, or None."""
-    return getattr(getattr(log, "__self__", None), "_trainer", None)
-
-
 # These two run with the globals of Lightning's module, so they import what they need of this one.
 @never_compiled
 def log(

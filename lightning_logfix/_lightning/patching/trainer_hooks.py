@@ -70,7 +70,7 @@ def _callback_hooks(stock: Callable[..., None], undo: ExitStack) -> Function:
         if (idle := run.idle.get(hook_name)) is not None and not kwargs:
             # Calling the empty batch hooks would cost as much as all of LogFix's other work in a step.
             go: Call = nothing
-            left_out = idle.always if idle.bar is None else idle.for_call(*args)
+            left_out = idle.for_call(*args)
             for callback in trainer.callbacks:
                 if id(callback) not in left_out:
                     go = partial(call_with, trainer, left_out, stock, trainer, hook_name, *args)

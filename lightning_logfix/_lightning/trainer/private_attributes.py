@@ -1,6 +1,6 @@
-"""Reads and calls the private parts of a Trainer, its loops and its module, for `verify` and the command.
+"""Reads and calls the private parts of a Trainer, its loops and its module, for the layers above.
 
-They work outside a run, where there is no `TrainerView`.
+These functions work outside a run, where there is no `TrainerView`.
 """
 
 from typing import Any

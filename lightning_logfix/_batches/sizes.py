@@ -1,9 +1,11 @@
 """Tells how many samples each batch of a dataloader holds, where Lightning only looks at the first tensor."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
@@ -55,6 +57,13 @@ def likely_samples(batch: object) -> int | None:
     labels = [len(part) for part in tensors[1:] if part.ndim == 1]
     is_time_major = bool(labels) and tensors[0].shape[1:2] == (labels[0],) and len(tensors[0]) not in labels
     return labels[0] if is_time_major else None
+
+
+def stacked_samples(batch: object) -> int | None:
+    """Guess the number of samples as the commonest first dimension of the batch's tensors and arrays."""
+    arrays = (part for _, part in parts_of(batch) if isinstance(part, Tensor | np.ndarray))
+    lengths = Counter(len(part) for part in arrays if part.ndim and not attribute_or_none(part, "is_nested"))
+    return max(lengths, key=lengths.__getitem__, default=None)
 
 
 class BatchSizes:

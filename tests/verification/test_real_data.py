@@ -64,6 +64,43 @@ def test_batches_that_are_split_along_time_are_no_finding(lab):
     assert result.findings == [] and "cannot be split" in result.reasons["loss"]
 
 
+def time_major(count):
+    return torch.randn(7, count, 4), torch.randn(count)
+
+
+def images(count):
+    return [torch.randn(3, 6, 6) for _ in range(count)], torch.randn(count)
+
+
+def graphs(count):
+    nodes = {"x": torch.randn(3 * count), "graph": torch.arange(count).repeat_interleave(3)}
+    return {**nodes, "ptr": torch.arange(count + 1) * 3}, torch.randn(count)
+
+
+def packed(count):
+    return (torch.randn(2 * count), torch.full((count,), 2)), torch.randn(count)
+
+
+@pytest.mark.parametrize("counts", [[5, 5, 5, 2], [3, 3, 3], [5]], ids=str)
+@pytest.mark.parametrize(
+    ("make", "predict"),
+    [
+        (time_major, lambda x: x.mean((0, 2))),
+        (images, lambda x: torch.stack([image.mean() for image in x])),
+        (graphs, lambda x: torch.zeros(len(x["ptr"]) - 1).index_add(0, x["graph"], x["x"])),
+        (packed, lambda x: x[0][x[1].cumsum(0) - 1]),
+    ],
+    ids=["time-major", "images", "graphs", "packed"],
+)
+def test_ready_made_batches_that_hold_their_samples_in_another_way_are_no_finding(lab, make, predict, counts):
+    def validation_step(self, batch, batch_idx):
+        self.log("mse", (predict(batch[0]) - batch[1]).square().mean(), batch_size=len(batch[1]))
+
+    torch.manual_seed(0)
+    result = verify(lab.module(validation_step=validation_step), DataLoader([make(count) for count in counts], None))
+    assert result.findings == [] and "one row for each sample" in result.reasons["mse"]
+
+
 def test_samples_that_the_dataloader_drops(lab):
     module = evaluating(lab, lambda self, batch: self.log("mean", batch.mean()))
     result = verify(module, numbers(3, [3, 3, 3, 12], drop_last=True))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_logfix._batches.sizes import likely_samples, stacked_samples
 from lightning_logfix._lightning.distributed.sampler_padding.restore_outputs import rebuilt
 from lightning_logfix._verify.result import CannotRun
 
@@ -53,7 +54,9 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
     with suppress(TypeError, NotImplementedError):  # it has no length
         limit = min(limit, len(loader))  # Lightning reads no further
     for batch in islice(loader, int(min(limit, 2**62))):
-        count += (size := _size(batch))
+        if (size := stacked_samples(batch)) is None:
+            raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
+        count += size
         if not (is_all := not batches or count <= most):
             break
         batches.append(copy.deepcopy(batch))
@@ -65,18 +68,21 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
         samples_of[shape] += size
     commonest = max(samples_of, key=samples_of.__getitem__, default=None)
     kept = [index for index, shape in enumerate(shapes) if shape == commonest]
+    if kept and not _can_be_split([batches[index] for index in kept], sizes[kept[0]]):
+        raise CannotRun("its ready-made batches cannot be split, as some tensor does not have one row for each sample")
     rows = [(batches[index], sizes[index], row) for index in kept for row in range(sizes[index])]
     bounds = pairwise(accumulate((sizes[index] for index in kept), initial=0))
     own = DataLoader(rows, batch_sampler=[list(range(*pair)) for pair in bounds], collate_fn=_joined)  # type: ignore[arg-type, var-annotated]
     return Collected(own, is_all and len(kept) == len(batches), True)
 
 
-def _size(batch: object) -> int:
-    """Return a batch's number of samples: the commonest first dimension of its tensors."""
-    lengths = Counter(len(leaf) for leaf in _leaves(batch) if _is_array(leaf) and leaf.ndim)
-    if not lengths:
-        raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
-    return lengths.most_common(1)[0][0]
+def _can_be_split(alike: list[object], size: int) -> bool:
+    """Tell whether these batches of one `_shape` have their samples along the first dimension. `size` is the first's.
+
+    A tensor of another length is passed on whole. So a second batch must show that it does not belong to the samples.
+    """
+    has_others = any(_is_array(leaf) and leaf.ndim and len(leaf) != size for leaf in _leaves(alike[0]))
+    return likely_samples(alike[0]) is None and (len(alike) > 1 or not has_others)
 
 
 def _is_array(part: object) -> bool:

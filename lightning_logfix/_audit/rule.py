@@ -30,6 +30,11 @@ def certain_finding(
     return Finding(rule, tag, message, fix_text(fix), location, logged, correct, edits=fix.edits)
 
 
+def asks_for_verify(finding: Finding) -> bool:
+    """Tell whether it is a hint that `verify=True` can measure."""
+    return finding.fix == fix_text(Fix(advice=BY_VERIFY))
+
+
 class Rule(Watcher):
     """Watches a run for one mistake. Any subclass with a `name`, in any module of `rules`, is found by itself.
 
@@ -59,9 +64,8 @@ class Rule(Watcher):
 
     def hint(self, key: Key, message: str, how_to_measure: str = BY_VERIFY) -> Finding:
         """Make a hint: a guess from a name, or from what a batch holds. It has no numbers and no code."""
-        return Finding(
-            self.name, key.tag, f"{message} {how_to_measure}", f"# {how_to_measure}", key.location, certain=False
-        )
+        fix = fix_text(Fix(advice=how_to_measure))
+        return Finding(self.name, key.tag, f"{message} {how_to_measure}", fix, key.location, certain=False)
 
     def is_open(self, key: Key) -> bool:
         """Tell whether the key is neither reported nor ignored yet, so that a measurement is worth its cost."""

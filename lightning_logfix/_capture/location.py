@@ -4,11 +4,9 @@ import inspect
 import sys
 from types import CodeType, FrameType, FunctionType
 
+from lightning_logfix._types.errors import is_framework
 from lightning_logfix._types.keys import Location
 from lightning_logfix._user_code import calls
-
-_LIBRARIES = ("lightning_logfix.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "torch.")
-_PROGRAMS = "lightning_logfix._known_faults."
 
 
 def caller(module: object) -> Location | None:
@@ -23,7 +21,7 @@ def caller(module: object) -> Location | None:
         code = frame.f_code
         if id(code) in entries or code.co_name in ("log", "log_dict"):
             found = None
-        elif found is None and _is_users(name):
+        elif found is None and not is_framework(name):
             found = Location(f"{code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
     return found
@@ -37,7 +35,7 @@ def search(module: object, hook: str, name: str) -> Location | None:
     """
     if (own := _code_of(getattr(type(module), hook, None))) is None:
         return None
-    bases = (base for base in type(module).__mro__ if _is_users(base.__module__))
+    bases = (base for base in type(module).__mro__ if not is_framework(base.__module__))
     methods = [own, *filter(None, (_code_of(member) for base in bases for member in vars(base).values()))]
     files = filter(None, map(calls.read, dict.fromkeys(code.co_filename for code in methods)))
     everywhere = [call for file in files for call in file.logging_calls if call.fit(name)]
@@ -53,13 +51,8 @@ def first_return(module: object, hook: str) -> Location | None:
     """Find a hook's first line that returns a value, or else its first line."""
     if (code := _code_of(getattr(type(module), hook, None))) is None:
         return None
-    lines = dict(enumerate(file.lines, 1)) if (file := calls.read(code.co_filename)) else {}
-    returns = (line for line in _lines(code) if "return " in lines.get(line, ""))
-    return Location(f"{code.co_filename}:{next(returns, code.co_firstlineno)}")
-
-
-def _is_users(module_name: str) -> bool:
-    return not module_name.startswith(_LIBRARIES) or module_name.startswith(_PROGRAMS)
+    returns = file.return_lines() if (file := calls.read(code.co_filename)) else []
+    return Location(f"{code.co_filename}:{next(filter(_lines(code).__contains__, returns), code.co_firstlineno)}")
 
 
 def _code_of(member: object) -> CodeType | None:

@@ -5,11 +5,13 @@ import sys
 from functools import cache
 from importlib import import_module
 from traceback import walk_stack
-from typing import Any, cast
+from typing import Any
 
 from lightning_utilities.core import rank_zero
 from packaging.version import Version
 
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._types.errors import LogFixError
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
@@ -57,7 +59,7 @@ def installed() -> dict[str, Namespace]:
     if not found:
         raise ImportError(f"LogFix needs Lightning 2.0 or later: pip install lightning ({'; '.join(failures)})")
     if unused and len(found) > 1:
-        rank_zero.log = cast(logging.Logger, _CallersLogger(min(found, key=unused.__contains__)))
+        replace(Patch.RANK_ZERO_LOG, rank_zero, "log", _CallersLogger(min(found, key=unused.__contains__)), None)
     return found
 
 

@@ -17,7 +17,14 @@ from lightning_logfix._torchmetrics.calls import Arguments, BatchResult, MetricC
 from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
 from lightning_logfix._torchmetrics.over_epoch_metric import Ranks
-from lightning_logfix._torchmetrics.value_in_result import Entry, ResultIndex, entry_in, number_at, tensors_in
+from lightning_logfix._torchmetrics.value_in_result import (
+    Entry,
+    ResultIndex,
+    entry_in,
+    is_altered,
+    number_at,
+    tensors_in,
+)
 from lightning_logfix._types.errors import warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.rank_messages import Topic
@@ -49,12 +56,6 @@ class RankResult:
     needs_all: bool  # the value was computed over all ranks, also those that did not log it
 
 
-def _is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
-    """Tell whether the user has changed a result in place, as with `f1 *= 100`."""
-    logged, returned = value.reshape(()) if value.ndim else value, number_at(copy, entry)
-    return (logged < returned) | (logged > returned)
-
-
 class ComputedResults:
     """Finds the Metric whose `compute()` has returned a value that an epoch-level hook logs."""
 
@@ -72,7 +73,7 @@ class ComputedResults:
             return None
         metric, result, copy = known
         entry = entry_in(result, value)
-        return None if entry is None or _is_altered(value, copy, entry) else Source(metric, entry)
+        return None if entry is None or is_altered(value, copy, entry) else Source(metric, entry)
 
     def clear(self) -> None:
         self._index, self._calls.computed = ResultIndex(), []
@@ -105,7 +106,7 @@ class MergedBatchResults:
             return False
         if counts and isinstance(value, Tensor):
             entry, result = found
-            metric, altered = result[0], _is_altered(value, result[2], entry)
+            metric, altered = result[0], is_altered(value, result[2], entry)
             self._altered[key.id] = altered | self._altered[key.id] if key.id in self._altered else altered
             self.sources.setdefault(key.id, Source(metric, entry))
             self._open.append(_Call(key, result))

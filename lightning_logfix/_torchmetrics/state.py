@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mea
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.device_transfers import moved
+from lightning_logfix._torchmetrics.value_in_result import Entry, entry_in
 from lightning_logfix._types.values import MetricState
 from lightning_logfix._utils.nested_values import copied_tensors
 from lightning_logfix._utils.random_state import random_state_kept
@@ -76,16 +77,14 @@ def is_in_forward(metric: Metric) -> bool:
     return not metric._should_unsync
 
 
-def find_in_last_results(metric: Metric, value: object) -> tuple[bool, object] | None:
-    """Find this very object in what the Metric's `forward` or `compute` has last returned, or return None.
+def find_in_last_results(metric: Metric, value: object) -> tuple[bool, Entry] | None:
+    """Find a value in what the Metric's `forward` or `compute` has last returned, or return None.
 
-    The answer is whether `compute` returned it, and its label if it is an entry of a dict.
+    The answer is whether `compute` returned it, and its place in that result, which is empty for all of it.
     """
     for is_computed, result in ((False, metric._forward_cache), (True, metric._computed)):
-        entries: Any = result.items() if isinstance(result, Mapping) else [(None, result)]
-        for label, entry in entries:
-            if entry is value:
-                return is_computed, label
+        if result is not None and (entry := entry_in(result, value)) is not None:
+            return is_computed, () if isinstance(result, Tensor) and result.numel() == 1 else entry
     return None
 
 

@@ -41,6 +41,12 @@ def number_at(result: Any, entry: Entry) -> Tensor:
     return result.reshape(-1)[entry[-1]] if result.ndim or entry[-1] else result
 
 
+def is_altered(value: Tensor, copy: object, entry: Entry) -> Tensor:
+    """Tell whether the user has changed a result in place since it was copied, as with `f1 *= 100`."""
+    logged, returned = value.reshape(()) if value.ndim else value, number_at(copy, entry)
+    return (logged < returned) | (logged > returned)
+
+
 def memory_of(tensor: Tensor) -> int:
     """Return a number that identifies the tensor's storage, or the tensor itself on a device without pointers."""
     return tensor.untyped_storage().data_ptr() if tensor.device.type in _WITH_POINTERS else id(tensor)

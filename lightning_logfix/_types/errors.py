@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from lightning_logfix._types.keys import Location
 
-FRAMEWORKS = {"lightning_logfix", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-FRAMEWORKS |= {"torch", "torchmetrics"}
-_NOT_USERS = {*FRAMEWORKS, "contextlib", "functools"}
+_FRAMEWORKS = {"lightning_logfix", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+_FRAMEWORKS |= {"torch", "torchmetrics", "contextlib", "functools"}
+_PROGRAMS = "lightning_logfix._known_faults."  # the cases of `check` stand for a user's code
 
 
 class LogFixError(RuntimeError):
@@ -60,9 +60,14 @@ def _own_line() -> Iterator[None]:
         yield
 
 
+def is_framework(module: str) -> bool:
+    """Tell whether the Python module of that name is part of LogFix, Lightning, torch or their helpers."""
+    return module.partition(".")[0] in _FRAMEWORKS and not module.startswith(_PROGRAMS)
+
+
 def is_users(frame: FrameType) -> bool:
-    """Tell whether a stack frame is the user's code, and not that of LogFix, Lightning, torch or their helpers."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS
+    """Tell whether a stack frame is outside the frameworks. It may be that of a library which is built on them."""
+    return not is_framework(str(frame.f_globals.get("__name__")))
 
 
 def report_fault(message: str) -> None:

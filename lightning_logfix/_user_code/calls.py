@@ -46,6 +46,10 @@ class SourceFile:
         """Return the calls that have a part on this line, the outer ones first."""
         return self._by_line.get(line, [])
 
+    def return_lines(self) -> list[int]:
+        """Return the lines that return a value, in order."""
+        return sorted(node.lineno for node in self.parents if isinstance(node, ast.Return) and node.value)
+
     def text(self, start: Position, end: Position) -> str:
         """Return the source between two positions, whose columns count bytes, as in `ast`."""
         rows = [line.encode() for line in self.lines[start[0] - 1 : end[0]]]

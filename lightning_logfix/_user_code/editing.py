@@ -5,6 +5,7 @@ import io
 import re
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_logfix._types.edits import (
@@ -19,6 +20,7 @@ from lightning_logfix._types.edits import (
     SetArgument,
     SetOption,
 )
+from lightning_logfix._types.findings import Finding
 from lightning_logfix._user_code.calls import Call, SourceFile, end_of, read, start_of
 
 _LAYOUT = (tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.ENDMARKER, tokenize.INDENT, tokenize.DEDENT)
@@ -58,6 +60,11 @@ def fix_text(fix: Fix) -> str:
         options.setdefault(("LogFix", note), []).append(f"keys={keys!r}")
     lines += [f"{owner}({', '.join(given)})" + f"  # {note}" * bool(note) for (owner, note), given in options.items()]
     return "\n".join(lines)
+
+
+def with_fix(finding: Finding, fix: Fix) -> Finding:
+    """Return the finding with another fix."""
+    return replace(finding, fix=fix_text(fix), edits=fix.edits)
 
 
 def overrides(edits: Iterable[Edit]) -> dict[str, dict[str, object]]:

@@ -10,14 +10,15 @@ from types import SimpleNamespace
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_logfix._types.errors import FRAMEWORKS
+from lightning_logfix._types.errors import is_framework
 
-_NOT_USERS = {*sys.stdlib_module_names, *FRAMEWORKS} - {"__main__"}  # Lightning may be run from a checkout
+_PYTHONS = sys.stdlib_module_names - {"__main__"}
 
 
 def is_users_module(name: str) -> bool:
     """Tell whether the Python module of that name is the user's, and not Python's or an installed library's."""
-    return name.partition(".")[0] not in _NOT_USERS and not is_installed_module(name)
+    # Lightning may be run from a checkout.
+    return not (name.partition(".")[0] in _PYTHONS or is_framework(name) or is_installed_module(name))
 
 
 def is_helper(value: object) -> bool:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from lightning_logfix._audit.report.text import show
-from lightning_logfix._audit.rule import BY_VERIFY
+from lightning_logfix._audit.rule import BY_VERIFY, asks_for_verify
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.run.base import Run
+from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.findings import Finding, Revision
 from lightning_logfix._types.options import Options
+from lightning_logfix._user_code.editing import with_fix
 from lightning_logfix._verify.procedure import SAMPLES, check, leave_unchecked
 from lightning_logfix._verify.result import Outcome
 from lightning_logfix._verify.subject import Subject, from_run
@@ -52,10 +54,11 @@ def revise(run: Run, outcome: Outcome, revision: Revision) -> None:
                 revision.withdrawn.append(finding)
                 outcome.notes.append(f"Withdrawn: the {finding.rule} hint for {key.tag!r}, which is stable.")
         elif judgement.finding is None:
-            for hint in (f for f in of_key if BY_VERIFY in f.message):
+            for hint in filter(asks_for_verify, of_key):
                 why = f"`verify` could not measure it: {judgement.reason or 'it is the same in every batch'}."
                 revision.withdrawn.append(hint)
-                revision.added.append(replace(hint, message=hint.message.replace(BY_VERIFY, why), fix=f"# {why}"))
+                reworded = replace(hint, message=hint.message.replace(BY_VERIFY, why))
+                revision.added.append(with_fix(reworded, Fix(advice=why)))
         for new in (f for f in measured if (f.key, f.location) == (key.tag, key.location) and f not in placed):
             placed.append(new)
             _put_in_place(new, _varying_with(RULES[new.rule].varies_with, of_key), revision)

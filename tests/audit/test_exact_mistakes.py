@@ -56,6 +56,78 @@ def test_a_value_made_from_a_metric_that_is_never_reset(lab, mode, training, val
     assert (before.values("v")[1], after.values("v")[1]) == pytest.approx((stale, right))
 
 
+ROOT_OF_SQUARES = """
+class Root(Metric):
+    full_state_update = False
+    def __init__(self):
+        super().__init__()
+        self.add_state("squares", torch.tensor(0.0), "sum")
+        self.add_state("count", torch.tensor(0.0), "sum")
+    def update(self, x):
+        self.squares, self.count = self.squares + x.square().sum(), self.count + x.numel()
+    def compute(self):
+        COMPUTED.append(None)
+        root = (self.squares / self.count).sqrt()
+        return {}
+COMPUTED = []
+"""
+RESULTS = pytest.mark.parametrize(
+    ("result", "pick"),
+    [
+        ("root", ""),
+        ("root + 1, root", "[1]"),
+        ("dict(a=root + 1, b=dict(c=root))", "['b']['c']"),
+        ("torch.stack([root + 1, root])", "[1]"),
+    ],
+    ids=["a number", "a tuple", "a dict in a dict", "a vector"],
+)
+
+
+def roots(result, step, end, epochs=1):
+    """The batches have the numbers 1 and 7, times the epoch's number."""
+    step = f"x = torch.tensor([1.0 + 6 * i]) * (self.current_epoch + 1)\n{step}"
+    fit = f"Trainer(max_epochs={epochs}).fit(Model(), data(2), DataLoader(torch.zeros(4), 2))"
+    source = script("self.m = Root()", fit, validation_step=step, on_validation_epoch_end=end)
+    return source.replace("class Model", ROOT_OF_SQUARES.format(result) + "class Model")
+
+
+def numbers(lab, source, mode):
+    return [(f.rule, f.certain, f.logged, f.correct) for f in Script(source, mode)(lab).findings]
+
+
+@RESULTS
+@BOTH_MODES
+def test_any_part_of_a_result_shows_a_missing_reset(lab, mode, result, pick):
+    source = roots(result, "self.m.update(x)", f"v = self.m.compute(){pick}\nself.log('v', v)", epochs=2)
+    assert numbers(lab, source, mode) == [("metric-never-reset", True, pytest.approx(62.5**0.5), pytest.approx(10))]
+    in_percent = source.replace("self.log(", "v *= 100; self.log(")  # the right result is not the right value
+    assert numbers(lab, in_percent, mode) == [("metric-never-reset", True, pytest.approx(100 * 62.5**0.5), None)]
+
+
+@RESULTS
+def test_audit_mode_reports_each_batch_result_that_fix_mode_corrects(lab, result, pick):
+    source = roots(result, f"v = self.m(x){pick}\nself.log('v', v)", "self.m.reset()")
+    assert Script(source, "fix")(lab).values("v") == pytest.approx([5])
+    assert numbers(lab, source, "audit") == [("batch-averaged-metric", True, pytest.approx(4), pytest.approx(5))]
+
+
+@BOTH_MODES
+def test_a_mean_that_is_turned_into_percent_in_place_is_right(lab, mode):
+    step = "acc = self.m(torch.tensor([1, i]), torch.tensor([1, 1]))\nacc *= 100\nself.log('acc', acc)"
+    source = script("self.m = BinaryAccuracy()", "Trainer().validate(Model(), data(2))", validation_step=step)
+    outcome = Script(source, mode)(lab)
+    assert (outcome.values("acc"), outcome.findings) == ([75], [])
+
+
+def test_the_entries_of_a_result_are_measured_together(lab):
+    def computes(keys):
+        step = f"v = self.m(x)\nfor at in range({keys}): self.log(f'v{{at}}', v[at])"
+        source = roots("root + torch.arange(50)", step, "self.m.reset()\nself.log('computes', float(len(COMPUTED)))")
+        return Script(source, "audit")(lab).values("computes")
+
+    assert computes(50) == computes(1)
+
+
 def test_a_metric_that_lasts_is_not_blamed_for_other_keys(lab):
     assert not Script(errors("print(self.m.compute())\nself.log('v', 1.0)"))(lab).findings
 

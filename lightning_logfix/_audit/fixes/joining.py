@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lightning_logfix._types.edits import Edit, Fix, contradict
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._user_code.editing import fix_text
+from lightning_logfix._user_code.editing import fix_text, with_fix
 
 
 def joined(findings: Sequence[Finding]) -> list[Finding]:
@@ -21,8 +21,8 @@ def joined(findings: Sequence[Finding]) -> list[Finding]:
         if rival := next(
             (owners[other] for edit in finding.edits for other in owners if contradict(edit, other)), None
         ):
-            first = f"# First apply the fix of {rival.rule} for {rival.key!r}, which edits the same argument."
-            waiting[at] = replace(finding, fix=first, edits=())
+            first = f"First apply the fix of {rival.rule} for {rival.key!r}, which edits the same argument."
+            waiting[at] = with_fix(finding, Fix(advice=first))
         else:
             owners |= {edit: finding for edit in finding.edits if edit not in owners}
     edits, text = tuple(owners), fix_text(Fix(tuple(owners)))

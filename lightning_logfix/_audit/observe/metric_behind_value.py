@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -14,7 +15,7 @@ from lightning_logfix._capture.skip_compile import is_tracing
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics.state import is_in_forward
-from lightning_logfix._torchmetrics.value_in_result import ResultIndex
+from lightning_logfix._torchmetrics.value_in_result import Entry, ResultIndex, entry_in, is_altered, tensors_in
 
 _MOST_ENTRIES = 200  # among more, one matches by chance
 _CLOSE = 2e-6
@@ -22,12 +23,20 @@ _CLOSE = 2e-6
 
 @dataclass(eq=False)
 class Result:
-    """A tensor that `compute()` has returned. `part` is its name in a dict."""
+    """A tensor that `compute()` has returned, and a copy of it. `labels` lead to it in a dict or a tuple."""
 
     metric: Metric
-    part: object
+    labels: Entry
     tensor: Tensor
+    copy: Tensor
     is_logged: bool = False
+
+    def entry(self, index: int) -> Entry:
+        """Return the place of one of the tensor's numbers in the Metric's result. It is empty for all of that."""
+        return (*self.labels, index) if self.labels or self.tensor.numel() > 1 else ()
+
+
+Match = tuple[Result, Entry | None]  # the entry is None for a value that was worked out from the result
 
 
 class HookResults:
@@ -60,7 +69,7 @@ class HookResults:
         self, metric: Metric, compute: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         result = compute(*args, **kwargs)
-        if not (is_tracing() or is_in_forward(metric)):
+        if not (is_tracing() or is_in_forward(metric) or self._is_paused):
             self._add(metric, result)
         return result
 
@@ -72,34 +81,32 @@ class HookResults:
         self._numbered = 0
 
     def _add(self, metric: Metric, result: object) -> None:
-        for part, tensor in result.items() if isinstance(result, Mapping) else [(None, result)]:
-            # No subclass, because reading a DTensor is a collective.
-            if type(tensor) is Tensor and tensor.numel() and not (tensor.is_sparse or self._is_paused):
-                found = Result(metric, part, tensor)
-                self.all += [found] if self._index.add(tensor, found) else []
+        for labels, tensor in tensors_in(result):
+            found = Result(metric, labels, tensor, tensor.detach().clone())
+            self.all += [found] if tensor.numel() and self._index.add(tensor, found) else []
 
-    def by_identity(self, value: object) -> tuple[Result, bool] | None:
-        """Find the result whose memory the value shares. The flag is True for all of it, and False for one entry."""
-        found = self._index.find(value)
-        return None if found is None else (found, found.tensor is value or found.tensor.numel() == 1)
+    def by_identity(self, value: object) -> Match | None:
+        """Find the result whose memory the value shares. Reads the device."""
+        if (found := self._index.find(value)) is None:
+            return None
+        entry = entry_in(found.tensor, value)
+        is_same = entry is not None and not is_altered(cast(Tensor, value), found.copy, entry)
+        return found, found.entry(entry[-1]) if entry and is_same else None
 
-    def by_number(self, number: float) -> tuple[Result, bool] | None:
-        """Find the result that has this number (flag True), or that plain arithmetic turns into it (flag False).
-
-        Reads the device.
-        """
+    def by_number(self, number: float) -> Match | None:
+        """Find the result that has this number, or that plain arithmetic turns into it. Reads the device."""
         for result in self.all[self._numbered :]:
-            for derived, is_same in _derived_numbers(result.tensor):
+            for derived, is_same in _derived_numbers(result.copy):
                 for label in {_rounded(derived * (1 + side * _CLOSE)) for side in (-1, 1)}:
                     self._by_number.setdefault(label, deque()).append((derived, is_same, result))
         self._numbered = len(self.all)
         alike = self._by_number.get(_rounded(number), deque())
         while len(alike) > 1 and alike[0][2].is_logged:  # of equal results, each key takes the next
             alike.popleft()
-        found = (
-            (result, is_same) for derived, is_same, result in alike if math.isclose(number, derived, rel_tol=_CLOSE)
-        )
-        return next(found, None)
+        for derived, is_same, result in alike:
+            if math.isclose(number, derived, rel_tol=_CLOSE):
+                return result, result.entry(0) if is_same else None
+        return None
 
 
 def _rounded(number: float) -> str:

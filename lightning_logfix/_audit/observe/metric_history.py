@@ -3,22 +3,23 @@
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Watcher
-from lightning_logfix._audit.observe.metric_behind_value import HookResults, Result
+from lightning_logfix._audit.observe.metric_behind_value import HookResults
 from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.state import updates
+from lightning_logfix._torchmetrics.value_in_result import Entry, number_at
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.values import MetricState, differs
 from lightning_logfix._utils.random_state import random_state_kept
 
 _MAX_COPIED = 1_000_000
@@ -34,7 +35,7 @@ class Origin(NamedTuple):
     path: str  # the code after `self.`
     metric: Metric
     computed: bool  # by `compute()`, not by `forward`
-    part: object = None  # the entry of a dict result
+    entry: Entry | None = ()  # its place in the result: empty for all of that, None if it was worked out from it
 
 
 @dataclass
@@ -75,14 +76,10 @@ class Use(NamedTuple):
 
     key: Key
     origin: Origin
-    how: Literal["result", "derived", "guessed"]  # the last: only that the Metric was computed ahead of the call
     span: Span
     updates: int
     alone: float | None  # the result over the span's batches alone
-
-    @property
-    def certain(self) -> bool:
-        return self.how != "guessed"
+    certain: bool = True  # else it is known only that the Metric was computed ahead of the call
 
 
 class MetricHistory(Watcher):
@@ -105,15 +102,16 @@ class MetricHistory(Watcher):
         self.changed_by_validation: set[int] = set()
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
-        self._batch_origins: dict[Key, Origin] = {}
+        self.batch_origins: dict[Key, Origin] = {}  # by each key's first value
         self._objects: dict[Key, Metric] = {}
         self.logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
+        self._aside: dict[int, tuple[metric_state.Mark, Span | None, object]] = {}  # `result_over`'s last, by Metric
         self._sanity_counts: dict[int, int] = {}
         self._paused: dict[int, int] = {}
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
-        self._hook_results.close()
+        self.close()
         found, self.metrics, self._paths = self.trainer.all_metrics(), {}, {}
         self._dotted = {id(metric): dotted for dotted, metric in found.items()}
         for dotted, metric in found.items():
@@ -189,34 +187,42 @@ class MetricHistory(Watcher):
         _, key, value = event
         if not key.hook.endswith("epoch_end"):
             if key.per_batch and (origin := self.origin(value)):
-                self._batch_origins[key] = origin
+                self.batch_origins[key] = origin._replace(entry=None) if self._is_altered(origin, value) else origin
             return
         found = self._hook_results.by_identity(value)
         if found is None and (origin := self.origin(value, all_of_them=False)) and origin.computed:
-            found = Result(origin.metric, origin.part, cast(Tensor, value)), True  # from before these hooks
+            self._use(key, origin.metric, origin.entry)  # from before these hooks
+            return
         if found is None and self._hook_results.all and self._searches[key] < _MAX_SEARCHES:
             self._searches[key] += 1
             number = self.trainer.device.read([value])[0] if type(value) is Tensor else value
             found = self._hook_results.by_number(number) if isinstance(number, float) else None
             # Too many constants are these.
-            found = None if number in (0, 1, 100) and not (found and found[1]) else found
+            found = None if number in (0, 1, 100) and (found is None or found[1] is None) else found
             if found is None and self._numbers.setdefault(key, number) != number:  # a constant comes from no Metric
                 self._unexplained[key] = len(self._hook_results.all)
         if found is not None:
-            self._use(key, found[0], "result" if found[1] else "derived")
+            found[0].is_logged = True
+            self._use(key, found[0].metric, found[1])
 
-    def _use(self, key: Key, result: Result, how: Literal["result", "derived", "guessed"]) -> None:
-        metric, result.is_logged = result.metric, True
+    def _is_altered(self, origin: Origin, value: object) -> bool:
+        """Tell whether a batch's value was changed in place, where the Metric still has the state that gave it."""
+        if not (origin.computed or updates(origin.metric) == 1):
+            return False
+        returned = self.result_over(origin.metric, None, origin.entry)
+        return returned is not None and differs(self.trainer.device.read([cast(Tensor, value)])[0], returned)
+
+    def _use(self, key: Key, metric: Metric, entry: Entry | None, certain: bool = True) -> None:
         spans = [span for stage in (key.training, not key.training) if (span := self.loops[stage].get(id(metric)))]
         # A hook may log the other stage's Metric.
         if (span := next((span for span in spans if span.was_updated), spans[0] if spans else None)) is None:
             return
         alone, is_whole = None, updates(metric) >= (span.end or 0)
-        if how == "result" and span.carries and is_whole and self._measured[key] < 3:  # `compute` can be costly
+        if entry is not None and span.carries and is_whole and self._measured[key] < 3:  # `compute` can be costly
             self._measured[key] += 1
-            alone = self.result_over(metric, span, result.part)
-        origin = Origin(self.path(metric, key), metric, True, result.part)
-        self._uses.append(Use(key, origin, how, span, updates(metric), alone))
+            alone = self.result_over(metric, span, entry)
+        origin = Origin(self.path(metric, key), metric, True, entry)
+        self._uses.append(Use(key, origin, span, updates(metric), alone, certain))
 
     def on_metric(self, event: events.MetricLogged) -> None:
         self.logged_as_objects.add(id(event.metric))
@@ -231,14 +237,15 @@ class MetricHistory(Watcher):
             for result in self._hook_results.all[start:stop] if names.is_about_the_data(key.name) else ():
                 if id(result.metric) not in known:
                     known.add(id(result.metric))
-                    self._use(key, result, "guessed")
+                    self._use(key, result.metric, None, certain=False)
                 start = stop
 
     def on_epoch_end(self, event: events.EpochEnded) -> None:
-        self._hook_results.close()
+        self.close()
 
     def close(self) -> None:
         self._hook_results.close()
+        self._aside.clear()
 
     def uses(self, training: bool) -> list[Use]:
         """Return the Metric results that this stage's epoch-end hooks have logged as plain values."""
@@ -246,8 +253,8 @@ class MetricHistory(Watcher):
 
     def results(self, training: bool) -> dict[Key, Metric]:
         """Return, at an epoch's end, the stage's keys whose value is a Metric's whole result, with their Metrics."""
-        origins = self._batch_origins | {use.key: use.origin for use in self._uses if use.how == "result"}
-        found = {key: origin.metric for key, origin in origins.items() if origin.part is None} | self._objects
+        origins = self.batch_origins | {use.key: use.origin for use in self._uses}
+        found = {key: origin.metric for key, origin in origins.items() if origin.entry == ()} | self._objects
         return {key: metric for key, metric in found.items() if key.training == training}
 
     def on_evaluation_end(self, event: events.EvaluationEnded) -> None:
@@ -262,7 +269,7 @@ class MetricHistory(Watcher):
         self._paused, self._uses = {}, []
 
     def origin(self, value: object, all_of_them: bool = True) -> Origin | None:
-        """Find the Metric that has just returned this very tensor. Unless `all_of_them`, it looks at a few hundred."""
+        """Find the Metric that has just returned this tensor. Unless `all_of_them`, it looks at a few hundred."""
         count = len(self._all) if isinstance(value, Tensor) else 0
         for offset in range(count if all_of_them else min(count, 256)):  # a collection's are logged in their order
             metric = self._all[at := (self._last_origin + offset) % count]
@@ -276,28 +283,38 @@ class MetricHistory(Watcher):
         """Return a copy of the Metric's state, or None if that is too large."""
         return metric_state.snapshot(metric) if metric_state.elements(metric) <= _MAX_COPIED else None
 
-    def result_over(self, metric: Metric, span: Span, part: object = None) -> float | None:
-        """Compute this rank's result over the span's batches alone, if that can be measured."""
-        if not span.carries:
-            return self.result(metric, None, part)
-        state = None if span.state is None else metric_state.since(metric, span.state)
-        return None if state is None else self.result(metric, state, part)
+    def result_over(self, metric: Metric, span: Span | None, entry: Entry | None = ()) -> float | None:
+        """Compute this rank's result over the span's batches alone, or without a span over all that the Metric has.
 
-    def result(self, metric: Metric, state: MetricState | None, part: object = None) -> float | None:
-        """Compute this rank's result from `state`, or the present state, without changing the Metric.
-
-        None if that fails, may start a collective, or does not give one number.
+        None if that cannot be measured. The entries of one result, such as a score for each class, share a `compute`.
         """
+        if entry is None:
+            return None
+        since = span if span is not None and span.carries else None
+        if (known := self._aside.get(id(metric))) is None or known[1] is not since or not known[0].is_current():
+            state = metric_state.snapshot(metric) if since is None else since.state
+            state = state if since is None or state is None else metric_state.since(metric, state)
+            known = self._aside[id(metric)] = metric_state.Mark(metric), since, state and self._compute(metric, state)
+        return _number(known[2], entry)
+
+    def result(self, metric: Metric, state: MetricState | None, entry: Entry | None = ()) -> float | None:
+        """Compute this rank's result from `state`, or the present state. None if that does not give one number."""
+        return None if entry is None else _number(self._compute(metric, state or metric_state.snapshot(metric)), entry)
+
+    def _compute(self, metric: Metric, state: MetricState) -> object:
+        """Compute a state's result without changing the Metric. None if that fails, or may start a collective."""
         if self.trainer.world_size > 1 and metric_state.has_users_code(metric):
             return None
-        device = self.trainer.device.device
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
-        with random_state_kept(device), warnings.catch_warnings():
+        with random_state_kept(self.trainer.device.device), warnings.catch_warnings(), suppress(Exception):
             warnings.simplefilter("ignore")
-            try:
-                with self._hook_results.paused():
-                    result = metric_state.compute_aside(metric, state or metric_state.snapshot(metric))
-            except Exception:
-                return None
-        result = result.get(part) if isinstance(result, Mapping) else result
+            with self._hook_results.paused():
+                return metric_state.compute_aside(metric, state)
+        return None
+
+
+def _number(result: Any, entry: Entry) -> float | None:
+    with suppress(AttributeError, LookupError, TypeError):  # other data may give other entries
+        result = number_at(result, entry) if entry else result
         return float(result) if isinstance(result, Tensor) and result.numel() == 1 else None
+    return None

@@ -160,7 +160,7 @@ class UnweightedMeanMetric(_OverBatches):
         for key, metric, _ in event.metrics:
             keys.setdefault(id(metric), []).append((key, True))
         for use in self.metrics.uses(training):
-            keys.setdefault(id(use.origin.metric), []).append((use.key, use.how == "result"))
+            keys.setdefault(id(use.origin.metric), []).append((use.key, use.origin.entry is not None))
         for sums in self._sums.pop(training):
             own = [found for found in keys.get(id(sums.metric), ()) if found[0] in event.published]
             # A Metric that serves several dataloaders is another rule's.

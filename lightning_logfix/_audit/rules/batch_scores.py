@@ -40,10 +40,10 @@ class BatchAveragedMetric(Rule):
         self._measured: dict[Key, float] = {}
 
     def on_value(self, event: events.ValueLogged) -> None:
-        _, key, value = event
+        key = event.key
         if not (key.per_batch and key.on_epoch and key.reduction == "mean" and self.is_open(key)):
             return
-        origin = self.metrics.origin(value)
+        origin = self.metrics.batch_origins.get(key)
         if origin and not origin.computed and type(origin.metric).__module__ == "torchmetrics.aggregation":
             origin = None  # it only passes a batch's value through
         if origin or names.score_of(key.name):
@@ -66,7 +66,7 @@ class BatchAveragedMetric(Rule):
             if (
                 span
                 and added == self._calls[key]
-                and (result := watch.result_over(origin.metric, span, origin.part)) is not None
+                and (result := watch.result_over(origin.metric, span, origin.entry)) is not None
             ):
                 self._measured[key] = result
 

@@ -145,7 +145,7 @@ class MergedComputeGroup(Rule):
     def _keys_of(self, wrong: _Wrong, event: events.EpochEnded) -> list[Key]:
         follower, uses = wrong.suspect.follower, self.metrics.uses(event.at.training)
         keys = [logged.key for logged in event.metrics if logged.metric is follower.metric]
-        keys += [use.key for use in uses if use.origin.metric is follower.metric and use.how == "result"]
+        keys += [use.key for use in uses if use.origin.metric is follower.metric and use.origin.entry is not None]
         # The leader's number is often the same, so one that was logged as a Python float must have the name too.
         named = [key for key in event.totals if key.hook.endswith("epoch_end") and follower.name in key.name]
         own = {key: REDUCTIONS[key.reduction].result(event.totals[key]) for key in named}

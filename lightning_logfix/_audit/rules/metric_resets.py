@@ -20,6 +20,7 @@ from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.values import MetricState, differs
+from lightning_logfix._user_code.editing import with_fix
 
 _NO_SANITY_CHECK = Fix((SetOption("Trainer", "num_sanity_val_steps", "0"),))
 
@@ -95,7 +96,7 @@ class MetricNeverReset(_Postponed):
             span = watch.loops[event.at.training].get(id(metric))
             if span and span.carries and span.from_sanity_check and not event.at.sanity and self.is_open(key):
                 origin = Origin(watch.path(metric, key), metric, True)
-                self._judge(Use(key, origin, "result", span, updates(metric), watch.result_over(metric, span)))
+                self._judge(Use(key, origin, span, updates(metric), watch.result_over(metric, span)))
 
     def on_epoch_end(self, event: events.EpochEnded) -> Findings:
         uses = self.metrics.uses(event.at.training)
@@ -113,8 +114,8 @@ class MetricNeverReset(_Postponed):
         for use in uses:
             key = self._reset_after.get(id(use.origin.metric))
             if key and key.hook != use.key.hook and (found := self.findings.get(self.name, key.tag)) and found.edits:
-                advice = f"# Reset `self.{use.origin.path}` when its epoch starts, since `{use.key.hook}` reads it too."
-                yield replace(found, fix=advice, edits=())
+                advice = f"Reset `self.{use.origin.path}` when its epoch starts, since `{use.key.hook}` reads it too."
+                yield with_fix(found, Fix(advice=advice))
 
     def _judge(self, use: Use) -> None:
         key, metric, span = use.key, use.origin.metric, use.span
@@ -129,7 +130,7 @@ class MetricNeverReset(_Postponed):
         if only_in_hooks or self._is_meant_to_last(key, metric):
             if span.from_sanity_check:
                 message = f"{includes} the sanity check's value, from before any training."
-                copy = self._unchecked.get(id(metric)) if use.how == "result" else None
+                copy = self._unchecked.get(id(metric)) if use.origin.entry == () else None
                 alone = None if copy is None or copy.metric is None else self.metrics.result(copy.metric, None)
                 self.postpone(key, message, _NO_SANITY_CHECK, alone, use.certain)
         elif span.from_sanity_check or span.start >= self._counts.get(id(metric), span.start + 1):
@@ -241,17 +242,17 @@ class SharedMetric(_Postponed):
         if span is not None and self.is_open(key):
             alone = self.metrics.result_over(metric, span) if span.other_user else None
             origin = Origin(self.metrics.path(metric, key), metric, True)
-            self._judge(Use(key, origin, "result", span, updates(metric), alone))
+            self._judge(Use(key, origin, span, updates(metric), alone))
 
     def _judge(self, use: Use) -> None:
-        key, (path, metric, _, part), watch = use.key, use.origin, self.metrics
+        key, (path, metric, _, entry), watch = use.key, use.origin, self.metrics
         if not self.is_open(key):
             return
         subject = repr(key.tag) if use.certain else f"{key.tag!r} likely"
         if key.training and id(metric) in watch.changed_by_validation:
-            state = watch.before_validation.get(id(metric)) if use.how == "result" else None
+            state = watch.before_validation.get(id(metric))
             message = f"{subject} loses or mixes its data, because validation uses `self.{path}` too."
-            alone = watch.result(metric, state, part) if state else None
+            alone = watch.result(metric, state, entry) if state else None
             self.postpone(key, message, self._fix(use, "stage"), alone, use.certain)
         elif use.span.other_user and not metric_state.keeps_extremes(metric):
             stage, loader = use.span.other_user

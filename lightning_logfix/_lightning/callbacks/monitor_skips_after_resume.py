@@ -88,15 +88,15 @@ class ResumedMonitors:
         trainer, self._covered = self._view.trainer, ExitStack()
         connector = trainer._logger_connector
         own = connector._callback_metrics
-        covered = connector._callback_metrics = _WithGaps(own, self._gaps)
+        covered = _WithGaps(own, self._gaps)
+        replace(Patch.RESUMED_MONITORS, connector, "_callback_metrics", covered, self._covered)
 
-        def uncover() -> None:
+        def write_back() -> None:
             if connector._callback_metrics is covered:  # users may hold the Trainer's own
                 own.clear()
                 own.update(covered)
-                connector._callback_metrics = own
 
-        self._covered.callback(uncover)
+        self._covered.callback(write_back)
         for config in trainer.lr_scheduler_configs:
             if config.monitor in self._withheld_names():
                 replace(Patch.RESUMED_MONITORS, config, "strict", False, self._covered)

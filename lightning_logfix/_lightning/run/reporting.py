@@ -3,7 +3,7 @@
 from lightning_logfix._audit.report import ignore_comments
 from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._audit.report.output import Report, Summary
-from lightning_logfix._audit.rule import BY_VERIFY
+from lightning_logfix._audit.rule import asks_for_verify
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._lightning.loggers.sinks import Loggers
 from lightning_logfix._lightning.state_between_runs import CallbackState
@@ -36,7 +36,7 @@ class Reporting:
         return self.reads_comments and ignore_comments.is_silenced(finding)
 
     def _announce(self, finding: Finding) -> None:
-        is_about_to_be_measured = self._options.verify and BY_VERIFY in finding.message
+        is_about_to_be_measured = self._options.verify and asks_for_verify(finding)
         if not (self.is_quiet or is_about_to_be_measured):
             self._report.announce(finding)
 

@@ -3,6 +3,8 @@
 import logging
 
 from lightning_logfix._lightning.trainer.view import TrainerView
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 
 
 def print_if_silenced(view: TrainerView) -> None:
@@ -14,7 +16,7 @@ def print_if_silenced(view: TrainerView) -> None:
     if (profiler.filename and profiler.dirpath) or profiler._write_stream is not None or profiler.local_rank != 0:
         return
     if not _is_heard(view.namespace.module("profilers.profiler").log):
-        profiler._write_stream = print
+        replace(Patch.PROFILER, profiler, "_write_stream", print, None)  # Lightning clears it after the report
 
 
 def _is_heard(logger: logging.Logger | None) -> bool:

@@ -125,9 +125,21 @@ class TrainerView:
     @cached_property
     def steps_over_iterator(self) -> bool:
         """Whether `training_step` takes `dataloader_iter`."""
+        return self._takes_iterator("training_step")
+
+    def draws_own_batches(self, training: bool) -> bool:
+        """Tell whether the step of training, or of the current evaluation, takes `dataloader_iter`."""
+        return self.steps_over_iterator if training else self._takes_iterator(self.evaluation_step)
+
+    @property
+    def evaluation_step(self) -> str:
+        """The name of the current evaluation's step method."""
+        return "test_step" if self.trainer.testing else "validation_step"
+
+    def _takes_iterator(self, step: str) -> bool:
         try:
-            return "dataloader_iter" in inspect.signature(self.module.training_step).parameters
-        except (TypeError, ValueError):
+            return "dataloader_iter" in inspect.signature(getattr(self.module, step)).parameters
+        except (TypeError, ValueError):  # it has no signature
             return False
 
     def overrides(self, hook: str) -> bool:
@@ -147,12 +159,7 @@ class TrainerView:
         """Return the batch sizes of one pass over a dataloader, from its batch `index` on."""
         loaders = self.dataloaders(training)
         loaders = loaders if loader is None else loaders[loader : loader + 1]
-        return BatchSizes(loaders[0] if len(loaders) == 1 and not self._draws_own_batches(training) else None, index)
-
-    def _draws_own_batches(self, training: bool) -> bool:
-        """Tell whether the step takes `dataloader_iter`."""
-        loop = self.fit_loop if training else self.trainer._evaluation_loop
-        return "DataLoaderIter" in type(loop._data_fetcher).__name__
+        return BatchSizes(loaders[0] if len(loaders) == 1 and not self.draws_own_batches(training) else None, index)
 
     def loader_names(self) -> dict[int, str]:
         """Return the names, by index, of those of the evaluation's dataloaders that came in a dict."""

@@ -14,10 +14,10 @@ from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics.state import modules
-from lightning_logfix._types.edits import Fix
+from lightning_logfix._types.edits import Fix, SetArgument
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key
-from lightning_logfix._user_code.editing import fix_text
+from lightning_logfix._user_code.editing import with_fix
 from lightning_logfix._verify.checks import causes
 from lightning_logfix._verify.checks.argument_search import Remedy, find_remedy
 from lightning_logfix._verify.checks.causes import Cause
@@ -50,6 +50,7 @@ class BatchCheck:
         self._repeats = [(users, self._control)]
         self._audits = [finding for run in self._runs for finding in run.findings]
         self._candidates: dict[Key, list[Fix]] = {}  # the fixes of unstable keys that have yet to be run
+        self._over_epoch: set[Fix] = set()  # those of them that log `over_epoch`
         self._mended: list[Measurement] = []  # with the overrides that were found
         self.rounding = Rounding(
             largest.one, [*largest.smaller, *self._runs], self._repeats[0], runner.subject.precision
@@ -213,7 +214,8 @@ class BatchCheck:
         cause = causes.of_remedy(key, remedy, self.fixes) if remedy else self._other_cause(key, rule)
         candidates = [Fix(audits.edits)] if audits and audits.edits else []  # the audit has seen the cause
         if remedy is None and not cause.is_arbitrary:
-            candidates += self.fixes.over_epoch_candidates(key)
+            candidates += (offered := self.fixes.over_epoch_candidates(key))
+            self._over_epoch.update(offered)
         elif remedy is not None and remedy.batch_size is not None:
             candidates += self.fixes.batch_size_candidates(key, remedy.batch_size, **remedy.new_constants(key))
         self._candidates |= {key: candidates} if candidates else {}
@@ -305,17 +307,18 @@ class BatchCheck:
         as_given = bool(self._uneven.error) or not any(agrees(key, self._users) for key in self._candidates)
         plan, found = self._plan if as_given else self._uneven_plan, {}
         for key, fix in first_that_work(self._runner, plan, as_given, self._candidates, is_right).items():
-            judgement, text = judged[key.id], fix_text(fix)
+            judgement, given = judged[key.id], {edit.parameter for edit in fix.edits if isinstance(edit, SetArgument)}
             assert judgement.finding is not None
-            reason = "stable with over_epoch" if "over_epoch(" in text else "stable with the fix below"
-            reason = judgement.reason if "batch_size=" in judgement.reason and "batch_size" in text else reason
+            reason = "stable with over_epoch" if fix in self._over_epoch else "stable with the fix below"
+            names_a_size = judgement.has_working_fix and judgement.override is None  # its remedy is a `batch_size`
+            reason = judgement.reason if names_a_size and "batch_size" in given else reason
             message = judgement.finding.message.replace(
                 f" It is {judgement.reason}." * (reason != judgement.reason), ""
             )
             found[key.id] = judgement._replace(
                 reason=reason,
                 override=None,
-                finding=replace(judgement.finding, message=message, fix=text, edits=fix.edits),
+                finding=with_fix(replace(judgement.finding, message=message), fix),
                 has_working_fix=True,
                 is_arbitrary=False,
             )

@@ -3,8 +3,9 @@
 import math
 
 from lightning_logfix._audit.report.text import some
+from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules.found_by_verify import CarriedOverValue
-from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._verify.checks.rounding_tolerance import Rounding
 from lightning_logfix._verify.data.batching import some_of
@@ -79,9 +80,9 @@ class CarryOverCheck:
             f"{key.tag!r} includes earlier evaluations: it is {shown(self._alone.values[key.id])} by itself, and"
             f" {shown(both.values.get(key.id))} after an evaluation of other samples. {held} outlasted that one."
         )
-        fix = f"# Reset or clear {held} at the end of `on_{self._runner.subject.word}_epoch_end`."
+        fix = Fix(advice=f"Reset or clear {held} at the end of `on_{self._runner.subject.word}_epoch_end`.")
         correct = self._one_batch(outcome.judged[key.id])
-        finding = Finding(CarriedOverValue.name, key.tag, message, fix, key.location, None, correct)
+        finding = certain_finding(CarriedOverValue.name, key.tag, message, fix, key.location, None, correct)
         outcome.add_mistake(key, _INCLUDES, finding)
         outcome.judged[key.id] = outcome.judged[key.id]._replace(as_one=correct, is_carried=True)
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from lightning_logfix._audit.report.text import count
+from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules.found_by_verify import DroppedSamples
-from lightning_logfix._types.findings import Finding
+from lightning_logfix._types.edits import Fix
 from lightning_logfix._verify.checks.rounding_tolerance import Rounding
 from lightning_logfix._verify.data.batching import as_one
 from lightning_logfix._verify.result import Outcome
@@ -42,7 +43,7 @@ def report_left_out(runner: TrialRunner, plan: Plan, outcome: Outcome, rounding:
                 f"{first.tag!r} and its dataloader's other keys lack {count(len(rest), 'sample')} of {total:,}:"
                 " it has drop_last=True."
             )
-            fix = f"# Give the {runner.subject.title} dataloader, and its sampler, drop_last=False."
+            fix = Fix(advice=f"Give the {runner.subject.title} dataloader, and its sampler, drop_last=False.")
             numbers = judgement.replayed, judgement.as_one
-            finding = Finding(DroppedSamples.name, first.tag, message, fix, first.location, *numbers)
+            finding = certain_finding(DroppedSamples.name, first.tag, message, fix, first.location, *numbers)
             outcome.add_mistake(first, _REASON, finding)

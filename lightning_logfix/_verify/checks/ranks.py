@@ -18,7 +18,6 @@ from lightning_logfix._audit.rules.found_by_verify import RankDependentValue, Ra
 from lightning_logfix._audit.rules.ranks import PaddedSamples
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.errors import is_users
-from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key, Location
 from lightning_logfix._verify.checks import causes
 from lightning_logfix._verify.checks.argument_search import reduced, reductions_for
@@ -212,9 +211,9 @@ class RankCheck:
             what = f"would hang or crash on {self._ranks} ranks: one died, as when they start different collectives."
         else:
             what = f"fails on {self._ranks} ranks, where the others may hang. Rank {rank} raised {stop.error}"
-        fix = "# Start the same collectives on all ranks, in the same order, and with tensors of the same shape."
+        fix = Fix(advice="Start the same collectives on all ranks, in the same order, with tensors of one shape.")
         message = f"The evaluation ends in one process, but {what}"
-        self._outcome.other_findings.append(Finding(RankHang.name, "", message, fix, stop.location if stop else None))
+        self._outcome.other_findings.append(certain_finding(RankHang.name, "", message, fix, stop and stop.location))
         self._leave_unchecked(self._open, f"the evaluation does not end on {self._ranks} ranks")
 
     def _leave_unchecked(self, keys: list[Key], reason: str) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from torch.nn import Module
 
+from lightning_logfix._patch_tools.apply import replace
+from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._user_code.user_or_library import is_helper, is_users_module
 
 _MAX_DEPTH, _MAX_WIDTH = 5, 100
@@ -26,8 +28,7 @@ def set_aside(owners: Sequence[object], undo: ExitStack) -> None:
     twins: dict[int, Any] = {}
     for holder, name, held in _held_by(owners):
         if isinstance(held, csv.DictWriter):
-            undo.callback(setattr, held, "writer", held.writer)
-            held.writer = csv.writer(io.StringIO())
+            replace(Patch.TRIALS, held, "writer", csv.writer(io.StringIO()), undo)
         elif (twin := _twin(held, twins, undo)) is not None:
             undo.callback(holder.__setitem__, name, held)
             holder[name] = twin

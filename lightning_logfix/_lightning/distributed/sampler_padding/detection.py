@@ -1,9 +1,7 @@
 """Finds the samples that `DistributedSampler` repeats in an evaluation."""
 
 import gc
-import inspect
 import sys
-from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -30,18 +28,12 @@ def find_paddings(view: TrainerView) -> dict[int, Padding]:
     return found
 
 
-def step_hook(view: TrainerView) -> str:
-    """Return the name of the current evaluation's step method."""
-    return "test_step" if view.trainer.testing else "validation_step"
-
-
 def _obstacle_in_loop(view: TrainerView) -> str | None:
     """Return why this evaluation loop cannot leave a repeat out, or None if it can."""
     if view.trainer._evaluation_loop._combined_loader._mode != "sequential":
         return "a CombinedLoader makes its batches"
-    with suppress(TypeError, ValueError):  # it has no signature
-        if "dataloader_iter" in inspect.signature(getattr(view.module, step_hook(view))).parameters:
-            return "the step draws its own batches"
+    if view.draws_own_batches(training=False):
+        return "the step draws its own batches"
     return None if uses_torch(view) else f"{type(view.trainer.strategy).__name__} gathers in its own way"
 
 

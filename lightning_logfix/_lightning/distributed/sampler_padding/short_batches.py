@@ -23,7 +23,6 @@ from lightning_logfix._lightning.distributed.sampler_padding.batch_sampler impor
     load_batch,
     use_batch_sampler,
 )
-from lightning_logfix._lightning.distributed.sampler_padding.detection import step_hook
 from lightning_logfix._lightning.distributed.sampler_padding.intercept_collectives import GATHERS, Collective
 from lightning_logfix._lightning.distributed.sampler_padding.keep_repeat_out_of_state import (
     AttributeSnapshot,
@@ -76,7 +75,7 @@ class PaddingDropper:
             if padding.obstacle:
                 self._stage.repeats.counted_twice[index] = padding
                 continue
-            habits, loader = self._habits.setdefault((step_hook(view), index), StepNeeds()), self._loader(index)
+            habits, loader = self._habits.setdefault((view.evaluation_step, index), StepNeeds()), self._loader(index)
             padding = padding._replace(mine=padding.mine and not view.trainer.sanity_checking)
             self._passes[index] = now = LoaderPass(padding, habits)
             if padding.mine and padding.last_batch_size > 1:
@@ -240,7 +239,7 @@ class PaddingDropper:
                 wrap(
                     Patch.BATCH_SAMPLER,
                     view.trainer.strategy,
-                    step_hook(view),
+                    view.evaluation_step,
                     partial(self._around_strategy, outputs),
                     undo,
                 )
@@ -289,7 +288,7 @@ class PaddingDropper:
                 return None
 
         with ExitStack() as undo:  # only now, as Lightning reads the step's signature before
-            wrap(Patch.BATCH_SAMPLER, self._view.module, step_hook(self._view), around_step, undo)
+            wrap(Patch.BATCH_SAMPLER, self._view.module, self._view.evaluation_step, around_step, undo)
             output = stock(*args, **kwargs)
         if errors:
             raise errors.pop()

@@ -3,18 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
+
+from lightning_logfix._utils.access_paths import Field, Path
 
 _MAX_PARTS, _MAX_DEPTH = 16, 3
-
-
-class Field(NamedTuple):
-    """An attribute name, as one step of a path into a batch. Any other step is a key or an index."""
-
-    name: str
-
-
-Path = tuple[Any, ...]
 
 
 def parts_of(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -29,18 +22,6 @@ def parts_of(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         children = ((Field(field.name), attribute_or_none(batch, field.name)) for field in fields(batch))
     for step, child in islice(children, _MAX_PARTS if len(path) < _MAX_DEPTH else 0):
         yield from parts_of(child, (*path, step))
-
-
-def part_at(batch: Any, path: Path) -> Any:
-    """Return the batch's part at that path. Raise `AttributeError`, `LookupError` or `TypeError` if it has none."""
-    for step in path:
-        batch = getattr(batch, step.name) if isinstance(step, Field) else batch[step]
-    return batch
-
-
-def code_for(path: Path, root: str = "batch") -> str:
-    """Return a path as Python code, such as `batch[1]['mask']`."""
-    return root + "".join(f".{step.name}" if isinstance(step, Field) else f"[{step!r}]" for step in path)
 
 
 def attribute_or_none(thing: object, name: str) -> object:

@@ -9,8 +9,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from lightning_logfix._batches.contents import Path, attribute_or_none, part_at, parts_of
+from lightning_logfix._batches.contents import attribute_or_none, parts_of
 from lightning_logfix._types.values import Number
+from lightning_logfix._utils.access_paths import Path, part_at
 
 _LABELS, _LIST, _FIRST, _SECOND = range(4)
 

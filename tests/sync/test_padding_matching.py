@@ -38,6 +38,10 @@ BESIDE_A_LIST = {
         lambda m, batch: (m.outputs.append(batch), setattr(m, "count", m.count + len(batch))),
         lambda m: len(torch.cat(m.outputs)) / m.count,
     ),
+    "a counter in a list": (
+        lambda m, batch: (m.outputs.append(batch), m.counts.__setitem__(0, m.counts[0] + len(batch))),
+        lambda m: len(torch.cat(m.outputs)) / m.counts[0],
+    ),
     "a tensor": (
         lambda m, batch: (m.outputs.append(batch), setattr(m, "joined", torch.cat([m.joined, batch]))),
         lambda m: torch.cat(m.outputs).equal(m.joined),
@@ -63,6 +67,7 @@ def matching_outputs(lab):
         held = {
             "outputs": [],
             "count": 0,
+            "counts": [0],
             "joined": torch.zeros(0),
             "helper": Helper(),
             "own": Samples(),
@@ -78,7 +83,38 @@ def matching_outputs(lab):
 
 @TWO_AND_THREE
 def test_all_that_a_step_keeps_has_the_repeat_or_none_of_it_has(on_ranks, ranks):
-    assert on_ranks(matching_outputs, ranks) == [({}, 12)] * ranks
+    assert on_ranks(matching_outputs, ranks) == [({}, 14)] * ranks
+
+
+PLACES = {
+    "a list of lists": (lambda: [[], []], lambda held: held[1]),
+    "a tuple of lists": (lambda: ([], []), lambda held: held[1]),
+    "a list of dicts": (lambda: [{"x": []}], lambda held: held[0]["x"]),
+    "a list of helpers": (lambda: [Helper()], lambda held: held[0].kept),
+}
+
+
+def taken_back(lab):
+    def step(self, batch, i):
+        self.pick(self.held).extend(batch.tolist())
+        self.sums[0] += batch.sum().item()
+        self.sums[1] += batch.sum()
+        batch.view(2)  # the short batch fails here, and stock's runs in its place
+
+    seen = {}
+    for (name, (make, pick)), logfix in itertools.product(PLACES.items(), (False, True)):
+        module = lab.module(validation_step=step, held=make(), sums=[0.0, torch.zeros(())])
+        module.pick = pick
+        evaluate(lab, module, data(squares(7), 2), logfix)
+        seen.setdefault(name, []).append((pick(module.held), list(map(float, module.sums))))
+    return seen
+
+
+def test_a_batch_that_runs_again_leaves_nothing_in_nested_lists(on_ranks):
+    padded = [*squares(7), squares(7)[0]]
+    for rank, seen in enumerate(on_ranks(taken_back, 2)):
+        own = padded[rank::2]
+        assert seen == {name: [(own, [sum(own)] * 2)] * 2 for name in PLACES}
 
 
 def shared_with_one_sample(lab):

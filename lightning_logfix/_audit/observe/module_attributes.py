@@ -1,16 +1,16 @@
 """Finds the lists and numbers that a module holds, in which its hooks may gather their batches' results."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Real
 
 from torch import Tensor
 from torch.nn import Module
 
-from lightning_logfix._batches.contents import Field, Path
+from lightning_logfix._user_code.held_values import held_by
+from lightning_logfix._utils.access_paths import Field, Path
 
 _MAX_ENTRIES = 64
-_OF_ANY_MODULE = frozenset(vars(Module())) | {"_hparams", "_hparams_initial", "_trainer", "_param_requires_grad_state"}
 
 
 def is_scalar(value: object) -> bool:
@@ -21,32 +21,16 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def lists_and_numbers(module: object, is_number: Callable[[object], bool] | None = None) -> dict[Path, object]:
-    """Find the module's lists and numbers: attributes, or inside small dicts, lists and objects such as a meter."""
-    own = vars(module) | (module._buffers if isinstance(module, Module) else {})
-    named = ((name, value) for name, value in own.items() if name not in _OF_ANY_MODULE)
-    wanted = is_number or is_scalar
-    return {path: found for name, value in named for path, found in _inside(value, (Field(name),), wanted)}
-
-
-def _inside(value: object, path: Path, is_number: Callable[[object], bool]) -> Iterator[tuple[Path, object]]:
-    if type(value) is list or is_number(value):
-        yield path, value
-    if len(path) == 3:
-        return
-    children: list[tuple[object, object]]
-    if isinstance(value, dict) and len(value) <= _MAX_ENTRIES:
-        children = [(name, child) for name, child in value.items() if type(name) in (str, int)]
-    elif isinstance(value, list | tuple) and len(value) <= _MAX_ENTRIES:
-        children = list(enumerate(value))
-    elif isinstance(value, Tensor | Module) or callable(value):
-        return
-    else:
-        children = []
-        with suppress(Exception):  # it has no attributes of its own, or is a proxy that refuses
-            children = [(Field(name), child) for name, child in vars(value).items() if is_number(child)]
-    for step, child in children:
-        yield from _inside(child, (*path, step), is_number)
+def lists_and_numbers(module: object, is_number: Callable[[object], bool] = is_scalar) -> dict[Path, object]:
+    """Find the lists and numbers that a module holds, also the numbers in a library's object such as a meter."""
+    found = {}
+    for path, value in held_by(module):
+        if type(value) is list or is_number(value):
+            found[path] = value
+        elif not (isinstance(value, Tensor | Module) or callable(value)):
+            with suppress(Exception):  # it has no attributes of its own, or is a proxy that refuses
+                found.update({(*path, Field(name)): own for name, own in vars(value).items() if is_number(own)})
+    return found
 
 
 def fields_of(entry: object) -> list[str | int | None]:

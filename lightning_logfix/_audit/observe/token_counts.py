@@ -6,9 +6,10 @@ from torch.nn import Module
 from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Watcher
 from lightning_logfix._batches import masks
-from lightning_logfix._batches.contents import code_for, parts_of
+from lightning_logfix._batches.contents import parts_of
 from lightning_logfix._torchmetrics.state import modules
 from lightning_logfix._types import events
+from lightning_logfix._utils.access_paths import code_for
 
 _SHORTEST = 4  # fewer columns are features
 _BATCHES, _MOST_ELEMENTS = 8, 2**18

@@ -14,7 +14,6 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.module_attributes import fields_of, lists_and_numbers
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._batches.contents import Path, code_for, part_at
 from lightning_logfix._batches.sizes import BatchSizes, likely_samples
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics import mean_weights
@@ -23,6 +22,7 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.values import differs
+from lightning_logfix._utils.access_paths import Path, code_for, part_at
 
 _TRIES = 3  # epochs of each stage in which to look
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._batches.contents import code_for, parts_of
+from lightning_logfix._batches.contents import parts_of
 from lightning_logfix._batches.sizes import BatchSizes, likely_samples
 from lightning_logfix._reduce.reductions import REDUCTIONS, Reduction
 from lightning_logfix._reduce.totals import Totals
@@ -16,6 +16,7 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE
 from lightning_logfix._types.packed_log_calls import CallSignature
 from lightning_logfix._types.values import Number, Total, differs
+from lightning_logfix._utils.access_paths import code_for
 
 _TRIES = 3  # epochs in which to look
 _PATIENCE = 8  # batches without a key that needs the guess

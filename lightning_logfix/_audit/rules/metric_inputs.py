@@ -16,13 +16,14 @@ from lightning_logfix._audit.fixes import add_reset_or_swap_arguments
 from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.first_update import FirstUpdate, Update
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._batches.contents import code_for, parts_of
+from lightning_logfix._batches.contents import parts_of
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.value_in_result import memory_of
 from lightning_logfix._types import events
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key, Location
 from lightning_logfix._types.values import differs
+from lightning_logfix._utils.access_paths import code_for
 from lightning_logfix._utils.random_state import random_state_kept
 
 

@@ -7,7 +7,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from lightning_logfix._batches.contents import attribute_or_none, code_for, parts_of
+from lightning_logfix._batches.contents import attribute_or_none, parts_of
+from lightning_logfix._utils.access_paths import code_for
 
 
 def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._audit.observe.module_attributes import is_scalar, lists_and_numbers
-from lightning_logfix._batches.contents import Field, Path, code_for, part_at
 from lightning_logfix._torchmetrics import state as metric_state
+from lightning_logfix._utils.access_paths import Field, Path, code_for, part_at
 
 _MOST_ENTRIES = 2**20
 

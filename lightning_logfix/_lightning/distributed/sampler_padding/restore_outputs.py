@@ -19,11 +19,9 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import placed
 from lightning_logfix._types.trainer_records import Padding
-from lightning_logfix._user_code.user_or_library import is_helper
+from lightning_logfix._user_code.held_values import MAX_LIST, held_by
+from lightning_logfix._utils.access_paths import Path
 from lightning_logfix._utils.nested_values import mapped
-
-_MAX_DEPTH, _MAX_WIDTH = 3, 100  # of the dicts and lists in which to look for lists
-_Path = tuple[object, ...]
 
 
 class ListSlice(NamedTuple):
@@ -38,7 +36,7 @@ class BatchOutputs(NamedTuple):
     """What one batch has added to each list."""
 
     samples: int
-    added: dict[_Path, ListSlice]
+    added: dict[Path, ListSlice]
 
     def has_samples(self) -> bool:
         """Tell whether a list has got an entry, or a row, for each sample."""
@@ -60,25 +58,16 @@ class _DoesNotFit(Exception):
     """Raised when an output does not show where its samples are."""
 
 
-def lists_of(owners: Iterable[object]) -> dict[_Path, ListSlice]:
+def lists_of(owners: Iterable[object]) -> dict[Path, ListSlice]:
     """Return the lists among these objects' attributes, whole, by paths that are the same on all ranks."""
-    found = (pair for index, owner in enumerate(owners) for pair in _lists(vars(owner), (index,)))
-    return {path: ListSlice(entries, 0, len(entries)) for path, entries in found}
+    held = (((index, *path), value) for index, owner in enumerate(owners) for path, value in held_by(owner))
+    return {path: ListSlice(value, 0, len(value)) for path, value in held if isinstance(value, list)}
 
 
-def _lists(value: object, path: _Path) -> Iterator[tuple[_Path, list[Any]]]:
-    value = vars(value) if is_helper(value) else value
-    if isinstance(value, list):
-        yield path, value
-    if isinstance(value, list | dict) and len(path) <= _MAX_DEPTH and (len(value) <= _MAX_WIDTH or len(path) == 1):
-        for name, inner in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            yield from _lists(inner, (*path, name))
-
-
-def added_since(before: Mapping[_Path, ListSlice], now: Mapping[_Path, ListSlice]) -> dict[_Path, ListSlice]:
+def added_since(before: Mapping[Path, ListSlice], now: Mapping[Path, ListSlice]) -> dict[Path, ListSlice]:
     """Return what each list has gained, without the lists that are themselves new entries of another."""
     known = {id(entries): stop for entries, _, stop in before.values()}
-    added: dict[_Path, ListSlice] = {}
+    added: dict[Path, ListSlice] = {}
     for path, (entries, _, stop) in now.items():
         is_entry = id(entries) not in known and any(path[:end] in added for end in range(len(path)))
         if stop > known.get(id(entries), 0) and not is_entry and all(entries is not a.entries for a in added.values()):
@@ -192,7 +181,7 @@ def _lengths(outputs: Iterable[Any]) -> Iterator[int]:
             yield from output.shape[:1]
         elif isinstance(output, list | tuple | Mapping):
             yield from [len(output)] * isinstance(output, list)
-            yield from _lengths(output.values() if isinstance(output, Mapping) else output[:_MAX_WIDTH])
+            yield from _lengths(output.values() if isinstance(output, Mapping) else output[:MAX_LIST])
 
 
 def first_rows(metrics: Mapping[str, CatMetric], samples: int) -> dict[str, Tensor]:

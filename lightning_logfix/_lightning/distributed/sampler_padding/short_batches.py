@@ -59,7 +59,7 @@ class PaddingDropper:
         self._fills = 0  # before this evaluation
         self._passes: dict[int, LoaderPass] = {}
         self._habits: dict[tuple[str, int], StepNeeds] = {}
-        self._kept: list[AttributeSnapshot] = []  # from before each short batch of the last evaluation
+        self._kept: list[dict[object, int]] = []  # the lists' lengths before each short batch of the last evaluation
         self._has_gathers = self._is_short = self._may_repeat = False
         self._on_open: list[Callable[[], object]] = []  # for when the stage has readied the Metrics for the batch
         self._undo = ExitStack()
@@ -131,7 +131,13 @@ class PaddingDropper:
 
     def keeps_outputs(self) -> bool:
         """Tell whether a list still has what a short batch has added."""
-        return any(outputs.has_grown() for outputs in self._kept)
+        now = self._list_lengths() if self._kept else {}
+        return any(length > before.get(which, 0) for before in self._kept for which, length in now.items())
+
+    def _list_lengths(self) -> dict[object, int]:
+        """Return each list's length by its path and id, so that no output is kept alive."""
+        lists = restore_outputs.lists_of(self._owners())
+        return {(path, id(entries)): length for path, (entries, _, length) in lists.items()}
 
     def close(self) -> None:
         self.end_evaluation()
@@ -231,7 +237,7 @@ class PaddingDropper:
         progress = view.trainer._evaluation_loop.batch_progress
         outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
         self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
-        before, remaining = dict(left_out), padding.samples - 1
+        before, remaining, lengths = dict(left_out), padding.samples - 1, self._list_lengths()
         left_out[remaining] = padding.repeats
         self._is_short = self._may_repeat = True
         try:
@@ -258,7 +264,7 @@ class PaddingDropper:
         finally:
             self._is_short, self._may_repeat, self._on_open = False, False, []
         self._stage.repeats.is_short = True
-        self._kept.append(outputs)
+        self._kept.append(lengths)
         return True
 
     def _forget_batch(self) -> None:

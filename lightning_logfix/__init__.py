@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lightning_logfix._progress import LogFixProgressBar, LogFixRichProgressBar
     from lightning_logfix._types.changes import Change
     from lightning_logfix._types.epoch_history import HistoryPoint
-    from lightning_logfix._types.errors import LogFixError, LogFixWarning
+    from lightning_logfix._types.errors_and_warnings import LogFixError, LogFixWarning
     from lightning_logfix._types.findings import Finding
     from lightning_logfix._verify.api import verify
     from lightning_logfix._verify.result import Verification
@@ -39,10 +39,10 @@ _HOMES = {
     "Finding": "_types.findings",
     "HistoryPoint": "_types.epoch_history",
     "LogFix": "_callback",
-    "LogFixError": "_types.errors",
+    "LogFixError": "_types.errors_and_warnings",
     "LogFixProgressBar": "_progress",
     "LogFixRichProgressBar": "_progress",
-    "LogFixWarning": "_types.errors",
+    "LogFixWarning": "_types.errors_and_warnings",
     "Verification": "_verify.result",
     "over_epoch": "_over_epoch",
     "verify": "_verify.api",

@@ -20,13 +20,13 @@ from lightning_logfix._lightning.patching.trainer_hooks import run_of
 from lightning_logfix._lightning.run.audit_mode import AuditRun
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.run.fix_mode import FixRun
-from lightning_logfix._lightning.run.tested_weights import tested_weights
+from lightning_logfix._lightning.run.tested_epoch_and_step import tested_weights
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.private_attributes import trainer_of
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._types.changes import Change, Changes
 from lightning_logfix._types.epoch_history import History, HistoryPoint
-from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.errors_and_warnings import LogFixError, warn
 from lightning_logfix._types.findings import Finding, Revision
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.trainer_records import Weights

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_logfix._audit.rules import RULES, checked_ignores
 from lightning_logfix._capture.key_overrides import checked_overrides
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 from lightning_logfix._types.options import CHOICES
 
 if sys.version_info >= (3, 11):

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from lightning_logfix._types.epoch_history import History, HistoryPoint
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 
 if TYPE_CHECKING:
     from pandas import DataFrame

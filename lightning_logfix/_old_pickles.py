@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 
 _PACKAGE = __name__.partition(".")[0]
-_ERRORS = "_types.errors", ("LogFixError", "LogFixWarning")
+_ERRORS = "_types.errors_and_warnings", ("LogFixError", "LogFixWarning")
 _OF_0_1 = {
     "_audit.finding": ("_types.findings", ("Finding",)),
     "_errors": _ERRORS,

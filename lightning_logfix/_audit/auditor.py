@@ -8,15 +8,15 @@ from typing import get_args, get_type_hints
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.observe.base import Context, Watcher
-from lightning_logfix._audit.observe.metric_history import MetricHistory
-from lightning_logfix._audit.observe.token_counts import TokenCounts
+from lightning_logfix._audit.observe.metric_updates_and_keys import MetricHistory
 from lightning_logfix._audit.observe.trainer_facts import TrainerFacts
+from lightning_logfix._audit.observe.variable_length_targets import TokenCounts
 from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._types.errors import report_fault
+from lightning_logfix._types.errors_and_warnings import report_fault
 from lightning_logfix._types.events import BatchEnded, Difference, Event
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.trainer_records import LoopPosition
 

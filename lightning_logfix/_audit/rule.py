@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.observe.base import Context, Watcher
-from lightning_logfix._audit.observe.metric_history import MetricHistory
-from lightning_logfix._audit.observe.token_counts import TokenCounts
+from lightning_logfix._audit.observe.metric_updates_and_keys import MetricHistory
+from lightning_logfix._audit.observe.variable_length_targets import TokenCounts
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key, Location

@@ -17,12 +17,13 @@ from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK, REDUCTIONS, Ex
 from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._sync.merge import SentSteps, columns_of, merged_number, merged_steps, once_per_replica
 from lightning_logfix._types import events
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import AXIS, Key, Location
 from lightning_logfix._types.packed_log_calls import BatchValues
 from lightning_logfix._types.trainer_records import LoopPosition
-from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total, differs
+from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._utils.compare_numbers import differs
 
 FLOAT32_EXACT = 2**24
 FLOAT32_ERROR = 2**-24  # of one operation, relative to its result

@@ -10,7 +10,7 @@ from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._sync.merge import merged_number
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.sampler_padding import Padding
 from lightning_logfix._types.values import Number, Total
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from lightning_logfix._capture import skip_compile
+from lightning_logfix._capture import torch_compile_helpers
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._over_epoch import OverEpoch
@@ -21,7 +21,7 @@ class AuditCapture(Capture):
     # Makes stock's call for a value of `over_epoch`, and returns the call and the Metric to take a copy of.
     log_score: Callable[[Callable[[RawCall, object], None], RawCall, OverEpoch], tuple[RawCall, Metric]]
 
-    @skip_compile.never_compiled
+    @torch_compile_helpers.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
         # Reading a DTensor is a collective.
         if self.is_on and not hasattr(type(value), "full_tensor"):
@@ -30,12 +30,12 @@ class AuditCapture(Capture):
             except Exception:
                 pass
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def _search_size(self, key: Key) -> None:
         with suppress(Exception):
             super()._search_size(key)
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def _log_slowly(self, raw: RawCall, value: object, batch_size: object, step_value: object = ...) -> None:
         with suppress(Exception):
             super()._log_slowly(raw, value, batch_size, step_value)

@@ -12,19 +12,19 @@ from torch import Tensor
 from torch import is_grad_enabled as grad_is_enabled
 from torchmetrics import Metric
 
-from lightning_logfix._capture import cuda_graphs, skip_compile
+from lightning_logfix._capture import cuda_graphs, torch_compile_helpers
 from lightning_logfix._capture.buffer import MAX_CACHED, CallBuffer
 from lightning_logfix._capture.convert import BadArgument, plain_number, plain_size, plain_value
 from lightning_logfix._capture.cuda_graphs import RawCall, RecordedCalls
 from lightning_logfix._capture.dict_values import OWNER, has_entries, split
 from lightning_logfix._capture.resolve import LogArguments, LoggingModule, Resolver, check_function, signature_of
 from lightning_logfix._capture.sites import Sites, metric_site
-from lightning_logfix._capture.skip_compile import set_grad_enabled
 from lightning_logfix._capture.stateful_tensors import RunningStateDetector
+from lightning_logfix._capture.torch_compile_helpers import set_grad_enabled
 from lightning_logfix._over_epoch import OverEpoch
 from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._reduce.result_entries import expand
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import BatchValues, CallSignature
 from lightning_logfix._types.values import Number
@@ -56,7 +56,7 @@ class Capture:
 
     def __init__(self, module: LoggingModule, resolver: Resolver, device: Device) -> None:
         self._module = module
-        self.skip_compile = skip_compile  # for the routed `log`, which has no globals of its own
+        self.compiling = torch_compile_helpers  # for the routed `log`, which has no globals of its own
         self.outer: Any = module.module
         self.nested = module.nested
         self._left_out: set[tuple[str, str]] = set()  # by nested module and name
@@ -95,7 +95,7 @@ class Capture:
             for known in (sites.fast, sites.latest, sites.metrics, sites.blocks):
                 known.clear()
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def log_nested(self, owner: str, call: RawCall, value: object, batch_size: object) -> None:
         """Record a call made by the nested LightningModule at the path `owner`."""
         for part, entry in split((*call, owner), value):
@@ -113,7 +113,7 @@ class Capture:
                 self._left_out.add(site)
                 warn(f"LogFix leaves out a value of the nested module `{site[0]}`. {error}", never_raise=True)
 
-    @skip_compile.never_compiled
+    @torch_compile_helpers.never_compiled
     def log(self, call: RawCall, value: Any, batch_size: Any) -> None:
         """Record one call: copy its value and `batch_size` into the buffer. A new call goes to `_log_slowly`."""
         if self._on_cuda and cuda_graphs.is_recording():
@@ -165,11 +165,11 @@ class Capture:
         finally:
             lock.release()
 
-    @skip_compile.never_compiled
+    @torch_compile_helpers.never_compiled
     def _classified(self, signature: CallSignature, value: object) -> CallSignature:
         return self.states.signature_for(signature, value if self._original is None else self._original)
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def log_dict(self, hook: str, options: RawCall, entries: dict[str, Any], batch_size: Any) -> None:
         """Record the entries of one `self.log_dict` call."""
         if self._on_cuda and cuda_graphs.is_recording():
@@ -217,7 +217,7 @@ class Capture:
         for name in others:
             self.log((hook, name, *options), entries[name], batch_size)
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def take_traced(self) -> None:
         """Record the calls that compiled code has left in `traced`, oldest first."""
         calls: list[TracedCall] = []
@@ -269,7 +269,7 @@ class Capture:
             self.size, self._unweighed = self.weight(self.batch, guess), None
         return self.buffer.pack(self.size)
 
-    @skip_compile.never_compiled
+    @torch_compile_helpers.never_compiled
     def _infer_size(self, key: Key | None) -> None:
         """Set `size` to Lightning's guess of the batch size.
 
@@ -284,7 +284,7 @@ class Capture:
         else:
             self._search_size(key)
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def _search_size(self, key: Key) -> None:
         try:
             self.size = self._unweighed = self._last_guess = self._module.batch_size(self.batch)
@@ -293,7 +293,7 @@ class Capture:
                 place = f" ({key.location})" if key.location else ""
                 raise type(error)(f"`self.log({key.name!r}, ...)` in `{key.hook}`{place}: {error}") from None
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def _log_slowly(self, raw: RawCall, value: object, batch_size: object, step_value: object = ...) -> None:
         """Check the call, bring its value and size into a plain form, and remember how."""
         if type(value) is not Tensor and isinstance(value, Metric):

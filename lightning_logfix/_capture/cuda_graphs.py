@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_logfix._capture import skip_compile
+from lightning_logfix._capture import torch_compile_helpers
 from lightning_logfix._over_epoch import OverEpoch
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 
 RawCall = tuple[Any, ...]  # the fields of `Arguments`, as the user passed them
 
 
-@skip_compile.eager
+@torch_compile_helpers.eager
 def is_recording() -> bool:
     """Tell whether the current CUDA stream is being captured into a graph."""
     return torch.cuda.is_current_stream_capturing()

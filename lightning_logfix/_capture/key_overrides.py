@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from lightning_logfix._reduce.reductions import REDUCTIONS, reduction_name
-from lightning_logfix._types.errors import nearest, warn
+from lightning_logfix._types.errors_and_warnings import nearest, warn
 
 _FLAGS = ("prog_bar", "enable_graph", "sync_dist", "add_dataloader_idx", "rank_zero_only")
 _OPTIONAL_FLAGS = ("logger", "on_step", "on_epoch")

@@ -4,7 +4,7 @@ import inspect
 import sys
 from types import CodeType, FrameType, FunctionType
 
-from lightning_logfix._types.errors import is_framework
+from lightning_logfix._types.errors_and_warnings import is_framework
 from lightning_logfix._types.keys import Location
 from lightning_logfix._user_code import calls
 

@@ -15,8 +15,8 @@ from lightning_logfix._capture.stateful_tensors import StateHolder
 from lightning_logfix._over_epoch import OverEpoch, levels
 from lightning_logfix._reduce.reductions import NEAREST_IN_STOCK, REDUCTIONS, reduction_name
 from lightning_logfix._types.events import Changed, Emit
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import AXIS, OVER_EPOCH, Key, Location, ends_run, is_batch_hook
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.packed_log_calls import CallSignature, Sizing
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_logfix._capture import skip_compile
+from lightning_logfix._capture import torch_compile_helpers
 from lightning_logfix._types.packed_log_calls import CallSignature
 
 
@@ -45,7 +45,7 @@ class RunningStateDetector:
         self._sites: dict[CallSignature, _Site] = {}
         self.batch = 0  # counts the training batches
 
-    @skip_compile.eager
+    @torch_compile_helpers.eager
     def signature_for(self, signature: CallSignature, value: object) -> CallSignature:
         """Return the call's signature, or a variant that marks the value as state or as having a gradient."""
         if not (signature.key.on_step and isinstance(value, Tensor)):

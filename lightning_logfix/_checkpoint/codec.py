@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_logfix._checkpoint import v1, v2
 from lightning_logfix._checkpoint.state import SavedState
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 
 VERSION = 3
 _WAY_OUT = "To resume without it, delete checkpoint['callbacks']['LogFix']; the weights are not affected."

@@ -13,7 +13,8 @@ from lightning_logfix._reduce.merge_steps_on_host import merge_step_values
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.mesh import Mesh
-from lightning_logfix._types.values import MetricState, NonFiniteCount, StepValue, Total
+from lightning_logfix._types.metric_state import MetricState
+from lightning_logfix._types.values import NonFiniteCount, StepValue, Total
 
 _EARLIER = "a part of it was lost before the checkpoint, as by an earlier resume"
 _INCOMPLETE = (

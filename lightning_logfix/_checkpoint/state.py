@@ -6,7 +6,8 @@ from lightning_logfix._types.counters import RankCounters
 from lightning_logfix._types.epoch_history import History
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.mesh import Mesh
-from lightning_logfix._types.values import MetricState, NonFiniteCount, Number, StepValue, Total
+from lightning_logfix._types.metric_state import MetricState
+from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total
 from lightning_logfix._types.x_per_key import Axes
 
 # What can be withheld, besides a key by its id: the training keys of all batch-level hooks, of `on_train_batch_end`

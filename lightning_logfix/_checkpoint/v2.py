@@ -11,7 +11,7 @@ from typing import Any
 from lightning_logfix._checkpoint.state import Logs, Progress, Published, RankSteps, RankSums, SavedState
 from lightning_logfix._types.counters import Counter
 from lightning_logfix._types.epoch_history import History, HistoryPoint
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.keys import Key, Location
 from lightning_logfix._types.values import NonFiniteCount, StepValue, Total
 from lightning_logfix._types.x_per_key import Axes

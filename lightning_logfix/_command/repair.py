@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from lightning_logfix._audit import names
-from lightning_logfix._command.findings_to_source import Editor
+from lightning_logfix._command.edit_calls_and_add_logfix import Editor
 from lightning_logfix._command.read_diff_write import CannotEdit, UserFile
 from lightning_logfix._command.subprocess_protocol import Measured, Result
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.values import is_close
+from lightning_logfix._utils.compare_numbers import is_close
 
 _MOST_ROUNDS = 4  # one fix may have to wait for another, or show the next mistake
 _TOLERANCE = 1e-3

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from lightning_logfix._audit.report import text
 from lightning_logfix._audit.report.output import as_json
-from lightning_logfix._command.findings_to_source import Editor
+from lightning_logfix._command.edit_calls_and_add_logfix import Editor
 from lightning_logfix._command.launch import run_script
 from lightning_logfix._command.repair import Repair, repair
 from lightning_logfix._command.subprocess_protocol import Request, Result

@@ -31,7 +31,8 @@ from lightning_logfix._types.changes import SHARED_BATCHES, Kind
 from lightning_logfix._types.events import Changed
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.mesh import Mesh
-from lightning_logfix._types.values import Number, is_close
+from lightning_logfix._types.values import Number
+from lightning_logfix._utils.compare_numbers import is_close
 
 _BY_SAMPLES = "each batch weighs as much as its samples"
 _BY_STAGE = "its Metric is kept apart from the other stage"

@@ -15,9 +15,15 @@ import torch
 
 from lightning_logfix._known_faults import isolate
 from lightning_logfix._known_faults.case import CASES, CannotRun, Case, matches
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 
-for _module in ("compile_bar_axes_errors", "one_process", "ranks_resume_monitors", "curves", "samples"):
+for _module in (
+    "compile_bar_axes_errors",
+    "one_process",
+    "ranks_resume_monitors",
+    "curves_and_refused_calls",
+    "metrics_and_accumulation",
+):
     import_module(f"{__package__}.cases.{_module}")
 for _name in sorted(CASES, key=lambda name: name[0]):  # by letter, whichever module was imported first
     CASES[_name] = CASES.pop(_name)

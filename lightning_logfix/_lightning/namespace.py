@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
 _PACKAGES = {"lightning": NAMES[0], "pytorch_lightning": NAMES[1], "lightning_fabric": NAMES[1]}

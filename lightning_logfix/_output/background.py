@@ -11,8 +11,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from lightning_logfix._output.writer import PATIENCE_SECONDS, SAVE_EVERY_SECONDS, CallbackRows, Row, RowPlace, RowWriter
-from lightning_logfix._types.errors import warn
+from lightning_logfix._output.place_and_write_rows import (
+    PATIENCE_SECONDS,
+    SAVE_EVERY_SECONDS,
+    CallbackRows,
+    Row,
+    RowPlace,
+    RowWriter,
+)
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.values import StepValue
 
 MAX_QUEUED = 16  # writes; beyond that a step waits for the oldest

@@ -215,7 +215,7 @@ REDUCTIONS: dict[str, Reduction] = {
     "last": Last(),
     "rms": RootMeanSquare(),
     "geomean": GeometricMean(),
-    "cumsum": Sum(),  # of one step or epoch; `_engine/publish/running_totals.py` puts the total of the fit in its place
+    "cumsum": Sum(),  # of one step or epoch; `_engine/publish/cumsum_over_ranks.py` puts the fit's total in its place
 }
 # Stock refuses these. In audit mode it gets the nearest that it has.
 NEAREST_IN_STOCK = {"rms": "mean", "geomean": "mean", "last": "mean", "cumsum": "sum"}

@@ -6,8 +6,8 @@ from torch import Tensor
 from lightning_logfix._reduce.batches_to_steps import reduce_rows
 from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.mesh import SAME
 
 

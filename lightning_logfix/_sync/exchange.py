@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
-from lightning_logfix._types.rank_messages import Body, RankMessage, Topic
+from lightning_logfix._types.keys_across_ranks import KeyTable
+from lightning_logfix._types.rank_message_topics import Body, RankMessage, Topic
 
 _HEADER = struct.Struct("<Q")
 _MIN_CAPACITY, _MAX_CAPACITY = 2**14, 2**20

@@ -11,8 +11,8 @@ from lightning_logfix._reduce.batches_to_steps import Selection, Steps, newest, 
 from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.device_merge import MergePlan
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.values import StepValue
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 from lightning_logfix._reduce.merge_steps_on_host import reduce_values
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.mesh import Mesh
 from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total
 

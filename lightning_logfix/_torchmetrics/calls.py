@@ -16,7 +16,7 @@ from lightning_logfix._patch_tools.apply import StandIn
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 from lightning_logfix._utils.nested_values import copied_tensors
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]

@@ -18,7 +18,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._types.mesh import SAME, Mesh
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 
 Gather = Callable[..., list[Tensor]]
 

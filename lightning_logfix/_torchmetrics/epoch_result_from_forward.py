@@ -25,10 +25,10 @@ from lightning_logfix._torchmetrics.value_in_result import (
     number_at,
     tensors_in,
 )
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.rank_messages import Topic
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
+from lightning_logfix._types.rank_message_topics import Topic
 from lightning_logfix._utils.random_state import random_state_kept
 
 

@@ -12,7 +12,7 @@ from lightning_logfix._torchmetrics.over_epoch_metric import OverEpochMetric
 from lightning_logfix._torchmetrics.state import Mark
 from lightning_logfix._types.events import LoggedMetric
 from lightning_logfix._types.keys import OVER_EPOCH, Key
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 
 
 class SyncStatus(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
 from lightning_logfix._torchmetrics import state as metric_state
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 
 
 def is_plain_mean(metric: Metric) -> bool:

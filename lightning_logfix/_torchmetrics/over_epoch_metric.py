@@ -29,10 +29,10 @@ from lightning_logfix._torchmetrics.over_epoch_arguments import (
     is_same,
     on_host,
 )
-from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.errors_and_warnings import LogFixError, warn
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.rank_messages import Body, Topic
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
+from lightning_logfix._types.rank_message_topics import Body, Topic
 from lightning_logfix._utils.nested_values import mapped
 from lightning_logfix._utils.random_state import random_state_kept
 

@@ -16,7 +16,7 @@ from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.calls import Arguments, MetricCalls
 from lightning_logfix._torchmetrics.state import Mark, holders, updates
 from lightning_logfix._torchmetrics.value_in_result import entry_in
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 
 # By id, the updates that training has left in a Metric. For the whole process, as a model goes from a fit to a test.
 _left_by_training: dict[int, int] = {}

@@ -17,7 +17,7 @@ from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._reduce.device_transfers import moved
 from lightning_logfix._torchmetrics.value_in_result import Entry, entry_in
-from lightning_logfix._types.values import MetricState
+from lightning_logfix._types.metric_state import MetricState
 from lightning_logfix._utils.nested_values import copied_tensors
 from lightning_logfix._utils.random_state import random_state_kept
 

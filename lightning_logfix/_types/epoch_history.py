@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.values import Number, plain
 

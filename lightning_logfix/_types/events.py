@@ -9,7 +9,8 @@ from lightning_logfix._types.changes import Kind
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.mesh import Mesh
 from lightning_logfix._types.packed_log_calls import BatchValues
-from lightning_logfix._types.trainer_records import FileNaming, LoopPosition, MetricRead, Padding, When
+from lightning_logfix._types.sampler_padding import Padding
+from lightning_logfix._types.trainer_records import FileNaming, LoopPosition, MetricRead, When
 from lightning_logfix._types.values import NonFiniteCount, Number, StepValue, Total
 
 

@@ -1,7 +1,6 @@
-"""The types of step values, epoch values and totals, and the comparison of two numbers."""
+"""The types of step values, epoch values and totals."""
 
-import math
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -39,17 +38,6 @@ class EpochValue(NamedTuple):
     tensor: Tensor
 
 
-class MetricPart(TypedDict):
-    """The state of one Metric, without that of the Metrics inside it."""
-
-    count: int  # of updates
-    states: dict[str, Any]  # tensors, or lists of what the user's Metric appends
-    extras: dict[str, Tensor | int]
-
-
-MetricState = dict[str, MetricPart]  # by the path of each Metric inside, and "" for the Metric itself
-
-
 class NonFiniteCount(NamedTuple):
     """The place of a key's first NaN or inf, and the number of such values."""
 
@@ -71,13 +59,3 @@ class NonFiniteCount(NamedTuple):
 def plain(number: Number) -> Number:
     """Convert a number to a float, as stock does, unless that could round an integer."""
     return number if isinstance(number, int) and abs(number) > 2**53 else float(number)
-
-
-def is_close(first: float, second: float, relative: float, absolute: float = 0) -> bool:
-    """Tell whether two numbers are equal within either tolerance. NaN equals NaN."""
-    return math.isclose(first, second, rel_tol=relative, abs_tol=absolute) or (first != first and second != second)
-
-
-def differs(first: float, second: float, scale: float = 0, tolerance: float = 1e-4) -> bool:
-    """Tell whether two numbers differ by more than rounding in float32 explains, for values as large as `scale`."""
-    return not is_close(first, second, tolerance, tolerance * max(scale, 0) + 1e-12)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_logfix._types.errors import is_framework
+from lightning_logfix._types.errors_and_warnings import is_framework
 
 _PYTHONS = sys.stdlib_module_names - {"__main__"}
 

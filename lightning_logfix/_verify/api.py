@@ -11,7 +11,7 @@ from lightning_logfix._types.options import Options
 from lightning_logfix._verify.procedure import SAMPLES, check
 from lightning_logfix._verify.result import Outcome, Verification
 from lightning_logfix._verify.subject import HOOKS, from_arguments
-from lightning_logfix._verify.trials.trainers import is_trial
+from lightning_logfix._verify.trials.trainer_setup_and_run import is_trial
 
 
 def verify(

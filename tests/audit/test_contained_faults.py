@@ -15,9 +15,9 @@ BOTH = ("fix", "audit")
 CHECKS = {
     "_audit.rules.key_collision.KeyCollision.start": BOTH,
     "_audit.rules.key_collision.KeyCollision.finding": BOTH,
-    "_audit.observe.metric_history.MetricHistory.start": BOTH,
+    "_audit.observe.metric_updates_and_keys.MetricHistory.start": BOTH,
     "_lightning.trainer.view.TrainerView.all_metrics": BOTH,
-    "_lightning.trainer.monitors.has_ranked": BOTH,
+    "_lightning.trainer.monitors_and_checkpoints.has_ranked": BOTH,
     "_lightning.run.fix_mode.find_paddings": ("fix",),
     "_lightning.run.audit_mode.find_paddings": ("audit",),
     "_audit.stock_comparison.StockComparison.start": ("audit",),

@@ -11,12 +11,12 @@ from lightning_logfix._capture.resolve import LogArguments, Resolver
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Inputs, LoopControl, Outputs
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
+from lightning_logfix._output.place_and_write_rows import RowWriter
 from lightning_logfix._output.trainer_metrics import MetricDicts
-from lightning_logfix._output.writer import RowWriter
 from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._torchmetrics.calls import MetricCalls
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.trainer_records import LoopPosition
 from lightning_logfix._types.x_per_key import Axes

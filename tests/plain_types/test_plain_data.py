@@ -4,8 +4,8 @@ import pytest
 from plain_keys import key
 
 from lightning_logfix._types import epoch_history
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Location
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.values import plain
 from lightning_logfix._types.x_per_key import Axes
 

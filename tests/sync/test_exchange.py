@@ -13,8 +13,8 @@ from lightning_logfix import LogFixError
 from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.keys_across_ranks import KeyTable
+from lightning_logfix._types.rank_message_topics import Topic
 
 
 class ThreadCollectives:

@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple
 from lightning_logfix._audit.observe.trainer_facts import TrainerFacts
 from lightning_logfix._audit.report.finding_log import FindingLog
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.trainer_records import Monitor
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torchmetrics import Metric
 
-from lightning_logfix._capture.skip_compile import is_tracing
 from lightning_logfix._patch_tools.apply import StandIn
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._types.keys import Location
+from lightning_logfix._utils.compile_tracing import is_tracing
 
 
 class Update(NamedTuple):

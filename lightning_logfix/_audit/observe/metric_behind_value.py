@@ -11,11 +11,11 @@ from typing import cast
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_logfix._capture.skip_compile import is_tracing
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics.state import is_in_forward
 from lightning_logfix._torchmetrics.value_in_result import Entry, ResultIndex, entry_in, is_altered, tensors_in
+from lightning_logfix._utils.compile_tracing import is_tracing
 
 _MOST_ENTRIES = 200  # among more, one matches by chance
 _CLOSE = 2e-6

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from lightning_logfix._audit.fixes.joining import joined
 from lightning_logfix._types.edits import target_of
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.findings import Finding, Revision
 from lightning_logfix._types.keys import Key
 

@@ -7,7 +7,7 @@ import tokenize
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Location
 from lightning_logfix._user_code import calls

@@ -14,7 +14,7 @@ import fsspec
 from lightning_logfix._audit.report import text as text
 from lightning_logfix._output.fsspec_files import Files
 from lightning_logfix._types.changes import Change, Changes
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.options import Options
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib import import_module
 
 from lightning_logfix._audit.rule import Rule
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 
 _MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 _CLASSES = [found for module in _MODULES for found in vars(module).values() if isinstance(found, type)]

@@ -21,8 +21,8 @@ from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import differs
 from lightning_logfix._utils.access_paths import Path, code_for, part_at
+from lightning_logfix._utils.compare_numbers import differs
 
 _TRIES = 3  # epochs of each stage in which to look
 

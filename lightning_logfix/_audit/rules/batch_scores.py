@@ -4,7 +4,7 @@ from collections import Counter
 
 from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Findings
-from lightning_logfix._audit.observe.metric_history import Origin
+from lightning_logfix._audit.observe.metric_updates_and_keys import Origin
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics.state import has_only_states, updates
@@ -12,7 +12,8 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import Layout
-from lightning_logfix._types.values import Number, differs
+from lightning_logfix._types.values import Number
+from lightning_logfix._utils.compare_numbers import differs
 
 
 class BatchAveragedMetric(Rule):

@@ -15,8 +15,9 @@ from lightning_logfix._reduce.totals import Totals
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE
 from lightning_logfix._types.packed_log_calls import CallSignature
-from lightning_logfix._types.values import Number, Total, differs
+from lightning_logfix._types.values import Number, Total
 from lightning_logfix._utils.access_paths import code_for
+from lightning_logfix._utils.compare_numbers import differs
 
 _TRIES = 3  # epochs in which to look
 _PATIENCE = 8  # batches without a key that needs the guess

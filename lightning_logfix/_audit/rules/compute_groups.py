@@ -14,7 +14,7 @@ from lightning_logfix._torchmetrics.compute_groups import Follower, ParallelCopy
 from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import differs
+from lightning_logfix._utils.compare_numbers import differs
 
 _TRIES = 3  # epochs in which to measure; each batch costs one more `update`
 

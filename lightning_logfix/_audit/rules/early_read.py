@@ -7,7 +7,7 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.trainer_records import MetricRead
-from lightning_logfix._types.values import differs
+from lightning_logfix._utils.compare_numbers import differs
 
 _HOOK = "on_train_epoch_end"
 

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 from lightning_logfix._audit import names
 from lightning_logfix._audit.fixes import add_reset_or_swap_arguments
 from lightning_logfix._audit.observe.base import Findings
-from lightning_logfix._audit.observe.metric_history import Origin, Span, Use
+from lightning_logfix._audit.observe.metric_updates_and_keys import Origin, Span, Use
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.compute_groups import ParallelCopy, can_copy
@@ -19,8 +19,9 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import MetricState, differs
+from lightning_logfix._types.metric_state import MetricState
 from lightning_logfix._user_code.editing import with_fix
+from lightning_logfix._utils.compare_numbers import differs
 
 _NO_SANITY_CHECK = Fix((SetOption("Trainer", "num_sanity_val_steps", "0"),))
 

@@ -10,7 +10,8 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.trainer_records import Monitor
-from lightning_logfix._types.values import Number, differs
+from lightning_logfix._types.values import Number
+from lightning_logfix._utils.compare_numbers import differs
 
 Score = tuple[Number, int]  # and its epoch
 

@@ -15,7 +15,8 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.trainer_records import LoopPosition, Monitor
-from lightning_logfix._types.values import Number, differs
+from lightning_logfix._types.values import Number
+from lightning_logfix._utils.compare_numbers import differs
 
 
 class LastBatchMonitor(Rule):

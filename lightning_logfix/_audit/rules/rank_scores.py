@@ -5,7 +5,7 @@ from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import BY_VERIFY_ON_RANKS, Rule
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._types import events
-from lightning_logfix._types.values import differs
+from lightning_logfix._utils.compare_numbers import differs
 
 _ROUND_SCORES = (-1, 0, 0.5, 1)  # ranks with different samples can well agree on these
 

@@ -11,8 +11,9 @@ from lightning_logfix._torchmetrics.state import keeps_extremes
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix, SetOption
 from lightning_logfix._types.keys import AXIS, OVER_EPOCH, SUMS, Key
-from lightning_logfix._types.trainer_records import Padding
-from lightning_logfix._types.values import Number, Total, differs
+from lightning_logfix._types.sampler_padding import Padding
+from lightning_logfix._types.values import Number, Total
+from lightning_logfix._utils.compare_numbers import differs
 
 
 def _over_all_ranks(event: events.RankTotals, key: Key) -> Number:

@@ -12,7 +12,8 @@ from lightning_logfix._audit.observe.gradient_sizes import Measured, Sizes, meas
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import Number, differs
+from lightning_logfix._types.values import Number
+from lightning_logfix._utils.compare_numbers import differs
 
 _HOOK = "on_before_optimizer_step"
 

@@ -15,7 +15,8 @@ from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix, add_logfix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import BatchValues, Call
-from lightning_logfix._types.values import Number, Total, differs
+from lightning_logfix._types.values import Number, Total
+from lightning_logfix._utils.compare_numbers import differs
 
 
 class PartialEpoch(Rule):

@@ -4,7 +4,7 @@ from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.rule import Rule, certain_finding
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import Fix, SetOption
-from lightning_logfix._types.errors import nearest
+from lightning_logfix._types.errors_and_warnings import nearest
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key
 

@@ -15,8 +15,9 @@ import torch
 
 from lightning_logfix import _env_and_pyproject
 from lightning_logfix._command.in_subprocess import no_trace, takeover
-from lightning_logfix._command.in_subprocess.measuring import measure
+from lightning_logfix._command.in_subprocess.first_trainer_call import Job
 from lightning_logfix._command.in_subprocess.rescoring import SEED, keep_last_batches, rescore
+from lightning_logfix._command.in_subprocess.verify_each_stage import measure
 from lightning_logfix._command.launch import end_with_children
 from lightning_logfix._command.subprocess_protocol import REQUEST, RESULT, Request, Result
 from lightning_logfix._utils.random_state import seed_all
@@ -32,7 +33,7 @@ def main() -> None:
     except ValueError as error:
         finish(str(error))
 
-    def take_over(job: takeover.Job) -> NoReturn:
+    def take_over(job: Job) -> NoReturn:
         try:
             (measure if request.command == "verify" else rescore)(job, request, settings, result)
         except BaseException as error:  # the script must not catch it, and go on

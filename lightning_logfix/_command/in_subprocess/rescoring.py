@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler
 
 from lightning_logfix._audit.report.text import brief
 from lightning_logfix._callback import LogFix
-from lightning_logfix._command.in_subprocess.measuring import quieten
-from lightning_logfix._command.in_subprocess.takeover import Job
+from lightning_logfix._command.in_subprocess.first_trainer_call import Job
+from lightning_logfix._command.in_subprocess.short_run import quieten
 from lightning_logfix._command.subprocess_protocol import Request, Result, Scored
 from lightning_logfix._patch_tools.apply import replace, wrap
 from lightning_logfix._patch_tools.inventory import Patch

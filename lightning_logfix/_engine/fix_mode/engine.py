@@ -10,8 +10,8 @@ from lightning_logfix._engine.resume import saving
 from lightning_logfix._engine.stage_dispatch import Engine
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Changing, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
-from lightning_logfix._output.writer import PATIENCE_SECONDS, CallbackRows
-from lightning_logfix._types.errors import contained
+from lightning_logfix._output.place_and_write_rows import PATIENCE_SECONDS, CallbackRows
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.trainer_records import SaveMoment
 
 Others = Literal["known", "likely", "elsewhere"]  # whether the other ranks are saving the same checkpoint

@@ -12,7 +12,7 @@ from lightning_logfix._engine.publish.publisher import Publisher
 from lightning_logfix._engine.stages.epoch_state import Phase, Rollback
 from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
-from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
+from lightning_logfix._output.place_and_write_rows import CallbackRows, Row, RowPlace
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.tracker_sanity_check import TrackerSteps
@@ -20,8 +20,9 @@ from lightning_logfix._types import epoch_history
 from lightning_logfix._types.events import Changed, EvaluationStepsWritten
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import BatchValues, Layout
-from lightning_logfix._types.rank_messages import Topic
-from lightning_logfix._types.trainer_records import LoopPosition, Repeats
+from lightning_logfix._types.rank_message_topics import Topic
+from lightning_logfix._types.sampler_padding import Repeats
+from lightning_logfix._types.trainer_records import LoopPosition
 from lightning_logfix._types.values import StepValue, plain
 
 _STEPS_IN_A_WRITE = 32  # or those of a second. Each is still a point, but they share one read of the device.

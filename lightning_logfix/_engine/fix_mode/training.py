@@ -7,8 +7,8 @@ from functools import partial
 from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections, RunMetrics
 from lightning_logfix._engine.fix_mode.stage import FixingStage
 from lightning_logfix._engine.publish.background_write import BackgroundWrite
+from lightning_logfix._engine.publish.cumsum_over_ranks import Counters
 from lightning_logfix._engine.publish.publisher import Publisher
-from lightning_logfix._engine.publish.running_totals import Counters
 from lightning_logfix._engine.publish.x_axis import XAxis
 from lightning_logfix._engine.resume.loading import Resumer
 from lightning_logfix._engine.resume.restored_values import Source
@@ -19,14 +19,14 @@ from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._engine.stages.interfaces import Inputs, Outputs
 from lightning_logfix._engine.stages.training import TrainingStage
 from lightning_logfix._output.background import BackgroundWriter
-from lightning_logfix._output.writer import CallbackRows, Row, RowPlace
-from lightning_logfix._reduce.counters import CounterUpdate, OwnCounters
+from lightning_logfix._output.place_and_write_rows import CallbackRows, Row, RowPlace
+from lightning_logfix._reduce.cumsum_on_this_rank import CounterUpdate, OwnCounters
 from lightning_logfix._types import epoch_history
 from lightning_logfix._types.counters import SAMPLES
 from lightning_logfix._types.events import ValidationStarted
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import BatchValues
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.rank_message_topics import Topic
 from lightning_logfix._types.trainer_records import SaveMoment
 from lightning_logfix._types.values import StepValue
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from lightning_logfix._engine.publish.running_totals import Counters
+from lightning_logfix._engine.publish.cumsum_over_ranks import Counters
 from lightning_logfix._engine.publish.x_axis import XAxis
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._output.writer import CallbackRows, RowWriter
+from lightning_logfix._output.place_and_write_rows import CallbackRows, RowWriter
 from lightning_logfix._reduce.device_transfers import Transfer
 from lightning_logfix._types.events import Event, StepsWritten
 

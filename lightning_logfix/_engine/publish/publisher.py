@@ -6,23 +6,23 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections, RankCorrections
-from lightning_logfix._engine.publish.running_totals import Counters
+from lightning_logfix._engine.publish.cumsum_over_ranks import Counters
 from lightning_logfix._engine.stages.base import Stage, Wanted
 from lightning_logfix._engine.stages.interfaces import Outputs
+from lightning_logfix._output.place_and_write_rows import Row, RowPlace
 from lightning_logfix._output.trainer_metrics import TrainerMetrics
-from lightning_logfix._output.writer import Row, RowPlace
 from lightning_logfix._reduce.batches_to_steps import Selection, newest, to_step_values, to_tensors
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._sync.gather_each_step import SyncedSteps
 from lightning_logfix._sync.merge import Column, SentSteps, columns_of, merged_number, merged_steps, once_per_replica
+from lightning_logfix._torchmetrics.compute_across_ranks import MetricResults
 from lightning_logfix._torchmetrics.logged_registry import SyncStatus
-from lightning_logfix._torchmetrics.results import MetricResults
 from lightning_logfix._types import epoch_history
 from lightning_logfix._types.counters import RankCounters
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._types.events import Changed, RankTotals
 from lightning_logfix._types.keys import Key, ends_run
-from lightning_logfix._types.rank_messages import Body, Topic
+from lightning_logfix._types.rank_message_topics import Body, Topic
 from lightning_logfix._types.values import EpochValue, NonFiniteCount, Number, StepValue, Total
 
 

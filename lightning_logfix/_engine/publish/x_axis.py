@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from lightning_logfix._checkpoint.state import Progress
-from lightning_logfix._engine.publish.running_totals import Counters
+from lightning_logfix._engine.publish.cumsum_over_ranks import Counters
 from lightning_logfix._reduce.rank_counters import members, merged
 from lightning_logfix._types.counters import SAMPLES, Counter
 from lightning_logfix._types.events import AxisFault

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lightning_logfix._checkpoint.plan import ResumePlan, ResumePoint, plan_resume
 from lightning_logfix._checkpoint.state import ALL_BATCH_KEYS, METRIC, Progress
 from lightning_logfix._engine.correct_weights_and_metrics import MetricCorrections
-from lightning_logfix._engine.publish.running_totals import Counters, shown_name
+from lightning_logfix._engine.publish.cumsum_over_ranks import Counters, shown_name
 from lightning_logfix._engine.publish.x_axis import axis_names
 from lightning_logfix._engine.resume.restored_values import RestoredValues
 from lightning_logfix._engine.stages.epoch_state import Rollback, TrainingEpoch
@@ -16,7 +16,7 @@ from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.mean_weights import is_plain_mean
 from lightning_logfix._torchmetrics.resume_best_so_far import Records
 from lightning_logfix._types import epoch_history
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 from lightning_logfix._types.events import Changed
 from lightning_logfix._types.keys import OVER_EPOCH
 

@@ -6,8 +6,8 @@ from typing import Literal
 from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._output.trainer_metrics import MetricDicts
 from lightning_logfix._reduce.device_transfers import Device
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 
 Source = Literal["training batches", "training hooks", "evaluation"]
 

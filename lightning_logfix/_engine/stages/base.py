@@ -20,7 +20,7 @@ from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.logged_registry import LoggedMetrics
 from lightning_logfix._types import events
 from lightning_logfix._types.changes import Kind
-from lightning_logfix._types.errors import report_fault, warn
+from lightning_logfix._types.errors_and_warnings import report_fault, warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.packed_log_calls import BatchValues, CallSignature
 from lightning_logfix._types.trainer_records import LoopPosition

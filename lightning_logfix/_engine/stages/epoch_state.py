@@ -12,8 +12,9 @@ from lightning_logfix._torchmetrics.over_epoch_arguments import Batch
 from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
 from lightning_logfix._torchmetrics.used_in_epoch import MetricUsage
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.metric_state import MetricState
 from lightning_logfix._types.packed_log_calls import BatchValues
-from lightning_logfix._types.values import EpochValue, MetricState, Number, Total
+from lightning_logfix._types.values import EpochValue, Number, Total
 
 
 class Phase(IntEnum):

@@ -9,14 +9,14 @@ from torchmetrics import Metric
 from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._capture.capture import Capture
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
+from lightning_logfix._output.place_and_write_rows import Row, RowWriter
 from lightning_logfix._output.trainer_metrics import MetricDicts
-from lightning_logfix._output.writer import Row, RowWriter
 from lightning_logfix._reduce.device_transfers import Device
 from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._torchmetrics.calls import MetricCalls
 from lightning_logfix._types.epoch_history import History
 from lightning_logfix._types.events import Event
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 from lightning_logfix._types.trainer_records import LoopPosition, Weights
 from lightning_logfix._types.values import Number

@@ -1,6 +1,6 @@
 """Counts NaN and inf over all ranks, and acts on the `nonfinite` option."""
 
-from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.errors_and_warnings import LogFixError, warn
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.values import NonFiniteCount
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from lightning_logfix._engine.fix_mode.training import FixingTraining
-from lightning_logfix._lightning.callbacks.monitor_skips_after_resume import ResumedMonitors
+from lightning_logfix._lightning.callbacks.monitors_after_resume import ResumedMonitors
 from lightning_logfix._lightning.patching.callback_selection import call_with
-from lightning_logfix._lightning.trainer import monitors
+from lightning_logfix._lightning.trainer import monitors_and_checkpoints
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._types.keys import Key
 
@@ -142,10 +142,13 @@ class DelayedHooks:
             if self._all_ranks_have(checkpoint.monitor):  # or some would save, and wait for the others
                 self._release([checkpoint])
             checkpoint.on_validation_end(trainer, self._view.module)
-            monitors.clear_deferred_save(checkpoint, trainer.global_step)
+            monitors_and_checkpoints.clear_deferred_save(checkpoint, trainer.global_step)
 
         late = {id(c): SimpleNamespace(state_key=c.state_key, on_validation_end=partial(both, c)) for c in checkpoints}
-        with self.resumed.as_unranked(), self.resumed.ranking_once(monitors.checkpoints(trainer, self._view.namespace)):
+        with (
+            self.resumed.as_unranked(),
+            self.resumed.ranking_once(monitors_and_checkpoints.checkpoints(trainer, self._view.namespace)),
+        ):
             call_with(trainer, {**late, **self.resumed.without_value(), **self.resumed.done_with_this_step()}, call)
 
     def _all_ranks_have(self, name: str | None) -> bool:
@@ -159,7 +162,7 @@ class DelayedHooks:
 
     def around_monitors(self, call: Call) -> None:
         """Run the monitors' `on_train_epoch_end`, under the rules of `ResumedMonitors`."""
-        checkpoints = monitors.checkpoints(self._view.trainer, self._view.namespace)
+        checkpoints = monitors_and_checkpoints.checkpoints(self._view.trainer, self._view.namespace)
         with self.resumed.as_unranked(), self.resumed.ranking_once(checkpoints):
             call_with(self._view.trainer, self.resumed.without_value() | self.resumed.done_with_this_step(), call)
 

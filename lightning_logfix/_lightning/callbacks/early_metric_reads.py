@@ -17,9 +17,9 @@ from lightning_logfix._lightning.call_stack import current_frames, running_callb
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import change_class
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import contained, is_users
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.errors_and_warnings import contained, is_users
 from lightning_logfix._types.keys import Location
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.trainer_records import MetricRead
 
 _HOOK = "on_train_epoch_end"

@@ -12,7 +12,7 @@ from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.patching import log_routing
 from lightning_logfix._lightning.patching.logger_connector import REPLACED
 from lightning_logfix._lightning.patching.original_methods import original
-from lightning_logfix._types.errors import LogFixError, warn
+from lightning_logfix._types.errors_and_warnings import LogFixError, warn
 
 OLDEST, NEWEST = (2, 0), (2, 6)
 _HARMLESS = ("on_epoch_start", "_first_loop_iter", "should_update_logs", "reset_metrics", "teardown")

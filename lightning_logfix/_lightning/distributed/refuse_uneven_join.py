@@ -4,8 +4,8 @@ import math
 
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._types.errors import LogFixError
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.errors_and_warnings import LogFixError
+from lightning_logfix._types.rank_message_topics import Topic
 
 
 def refuse_if_uneven(view: TrainerView, exchange: Exchange) -> None:

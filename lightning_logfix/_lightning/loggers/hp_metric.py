@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_logfix._lightning.trainer import monitors
+from lightning_logfix._lightning.trainer import monitors_and_checkpoints
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 
 TAG = "hp_metric"
 _STORED_PLACEHOLDER = TAG.encode() + b"\x15" + struct.pack("<f", -1)  # a scalar's tag and value, as protobuf
@@ -72,7 +72,9 @@ class HpMetric:
 def best_score(view: TrainerView) -> float | None:
     """Return the best score of the first checkpoint that monitors a logged value, else of the first `EarlyStopping`."""
     trainer = view.trainer
-    ranking = [found for found in monitors.checkpoints(trainer, view.namespace) if found.save_top_k != 0]
+    ranking = [
+        found for found in monitors_and_checkpoints.checkpoints(trainer, view.namespace) if found.save_top_k != 0
+    ]
     # `monitor="step"` is the usual way to keep the latest few files.
     scores = [found.best_model_score for found in ranking if found.monitor not in (None, "step", "epoch")]
     scores += [stopper.best_score for stopper in trainer.early_stopping_callbacks]

@@ -9,7 +9,7 @@ from lightning_logfix._lightning.loggers import wandb_axes
 from lightning_logfix._lightning.loggers.csv.append_to_existing import CsvWriter, guard
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 
 KEEP_ROWS = "keep the earlier rows of the CSV file"
 

@@ -10,9 +10,9 @@ from lightning_logfix._lightning.loggers.csv.rewind import CsvRewind, Mark
 from lightning_logfix._lightning.loggers.protect_csv_before_setup import KEEP_ROWS, continues_logs, of_class
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.events import Changed, Emit
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys_across_ranks import KeyTable
 
 _SHOW_BEST = "show the best score in TensorBoard's HParams tab"
 

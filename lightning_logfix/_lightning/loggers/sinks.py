@@ -12,10 +12,11 @@ from lightning_logfix._lightning.loggers.trainer_at_queue_time import loggers_to
 from lightning_logfix._lightning.loggers.wandb_axes import axes_of
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._output.writer import Occasion, Row
-from lightning_logfix._types.errors import contained
+from lightning_logfix._output.place_and_write_rows import Occasion, Row
+from lightning_logfix._types.errors_and_warnings import contained
 
 
+# DVCLive's logger looks for the names of these stock functions among its callers, to decide whether to sync a row.
 def update_train_step_metrics(write: Callable[[], None]) -> None:
     write()
 
@@ -32,7 +33,6 @@ def update_eval_step_metrics(write: Callable[[], None]) -> None:
     write()
 
 
-# DVCLive's logger looks for these names of stock's functions among its callers, to decide whether to sync a row.
 _CALLERS: dict[Occasion, Callable[[Callable[[], None]], None]] = {
     "training_step": update_train_step_metrics,
     "training_epoch": update_train_epoch_metrics,

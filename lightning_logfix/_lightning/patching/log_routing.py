@@ -18,7 +18,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_logfix._capture.capture import Capture, TracedCall
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.dict_values import split
-from lightning_logfix._capture.skip_compile import (
+from lightning_logfix._capture.torch_compile_helpers import (
     eager,
     is_first_in_graph,
     is_tracing,
@@ -77,7 +77,7 @@ def log(
         sync_dist_group, add_dataloader_idx, metric_attribute, rank_zero_only,
     )
     # fmt: on
-    if capture is not None and hook is not None and capture.replaces_stock and not capture.skip_compile.is_tracing():
+    if capture is not None and hook is not None and capture.replaces_stock and not capture.compiling.is_tracing():
         capture.log(call, value, batch_size)
     else:
         from lightning_logfix._lightning.patching.log_routing import ROUTES

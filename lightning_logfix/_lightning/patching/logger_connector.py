@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, Protocol
 
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.place_and_write_rows import Row
 
 
 class LoopEvents(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._output.writer import CallbackRows, Row
+from lightning_logfix._output.place_and_write_rows import CallbackRows, Row
 
 Take = Callable[[CallbackRows, bool], None]  # the rows, and whether their tags have one value an epoch
 _METHODS = {

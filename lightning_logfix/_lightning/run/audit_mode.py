@@ -19,10 +19,10 @@ from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._types.errors import contained, report_fault
+from lightning_logfix._types.errors_and_warnings import contained, report_fault
 from lightning_logfix._types.events import PaddingFound
 from lightning_logfix._types.options import Options
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.rank_message_topics import Topic
 
 
 class AuditRun(Run):

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._capture.cuda_graphs import RawCall
 from lightning_logfix._capture.resolve import LogArguments, Resolver, check_function
-from lightning_logfix._capture.skip_compile import eager
+from lightning_logfix._capture.torch_compile_helpers import eager
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._over_epoch import OverEpoch
@@ -24,12 +24,12 @@ from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._torchmetrics.over_epoch_metric import ArgumentCopies, OverEpochMetric
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import OVER_EPOCH
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.sampler_padding import Padding
 
 
 class _Placeholder(Metric):

@@ -16,7 +16,7 @@ from lightning_logfix._engine.stages.evaluation import EvaluationStage
 from lightning_logfix._engine.stages.interfaces import Inputs
 from lightning_logfix._engine.stages.nonfinite import NonFiniteLog
 from lightning_logfix._engine.stages.training import TrainingStage
-from lightning_logfix._lightning.call_stack import current_frames, module_of, present_moment, running_callback
+from lightning_logfix._lightning.call_stack import current_frames, module_of, running_callback
 from lightning_logfix._lightning.callbacks.early_metric_reads import MetricReads
 from lightning_logfix._lightning.loggers.rewind_csv_and_show_best_score import LoggerUpkeep
 from lightning_logfix._lightning.loggers.sinks import Loggers
@@ -24,20 +24,21 @@ from lightning_logfix._lightning.patching import trainer_hooks
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.lr_and_device_monitors import Take
 from lightning_logfix._lightning.patching.trainer_hooks import Call
+from lightning_logfix._lightning.run.moment_of_saving import present_moment
 from lightning_logfix._lightning.run.reporting import Reporting
 from lightning_logfix._lightning.state_between_runs import CallbackState
-from lightning_logfix._lightning.trainer import monitors, show_profiler_report
+from lightning_logfix._lightning.trainer import monitors_and_checkpoints, show_profiler_report
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.place_and_write_rows import Row
 from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._torchmetrics.calls import MetricCalls, caches_result
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.events import CheckpointSaved, CheckpointsRanked, MetricsRead, MonitorsRun
 from lightning_logfix._types.findings import Revision
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import Key
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.rank_message_topics import Topic
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -140,7 +141,7 @@ class Run(ABC):
         self._folders.show_best()
         if "misnamed-checkpoint" in self._checks and view.rank == 0:
             with self.auditor.checking("misnamed-checkpoint"):
-                if namings := monitors.file_namings(view.trainer, view.namespace):
+                if namings := monitors_and_checkpoints.file_namings(view.trainer, view.namespace):
                     names = frozenset(name for name in list(view.dicts().callback) if isinstance(name, str))
                     self.auditor.emit(CheckpointSaved(str(path), namings, names))
 
@@ -242,8 +243,8 @@ class Run(ABC):
             self.follow(lambda: self._metric_calls.watch(filterfalse(caches_result, self.view.metrics().values())))
 
     def _start_epoch(self) -> None:
-        checkpoints = monitors.checkpoints(self.view.trainer, self.view.namespace)
-        self.by_step = list(filter(monitors.saves_by_step, checkpoints))
+        checkpoints = monitors_and_checkpoints.checkpoints(self.view.trainer, self.view.namespace)
+        self.by_step = list(filter(monitors_and_checkpoints.saves_by_step, checkpoints))
         self.engine.training.start_epoch()
 
     def _around_after_backward(self, call: Call) -> None:
@@ -262,7 +263,11 @@ class Run(ABC):
     def _report_ranked(self, checkpoints: "list[ModelCheckpoint]") -> None:
         trainer = self.view.trainer
         with self.auditor.checking("monitored checkpoints"):
-            names = [found.monitor for found in checkpoints if found.monitor and monitors.has_ranked(found, trainer)]
+            names = [
+                found.monitor
+                for found in checkpoints
+                if found.monitor and monitors_and_checkpoints.has_ranked(found, trainer)
+            ]
             self.auditor.emit(CheckpointsRanked(trainer.global_step, [] if trainer.fast_dev_run else names))
 
     def _around_epoch_end(self, call: Call) -> None:

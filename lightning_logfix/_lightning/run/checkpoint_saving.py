@@ -4,9 +4,9 @@ import threading
 
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fix_mode.engine import FixingEngine, Others
-from lightning_logfix._lightning.call_stack import is_in_model_checkpoint, moment_of, present_moment
 from lightning_logfix._lightning.callbacks.delayed_hooks import DelayedHooks
 from lightning_logfix._lightning.patching.trainer_hooks import Call
+from lightning_logfix._lightning.run.moment_of_saving import is_in_model_checkpoint, moment_of, present_moment
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._types.trainer_records import SaveMoment
 

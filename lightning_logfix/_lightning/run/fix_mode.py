@@ -6,11 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
-from lightning_logfix._audit.observe.changes import ChangeWatcher
+from lightning_logfix._audit.observe.what_fix_mode_changed import ChangeWatcher
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._capture.capture import Capture
+from lightning_logfix._capture.refuse_non_scalar_loss import check_loss
 from lightning_logfix._capture.resolve import Resolver
-from lightning_logfix._capture.scalar_loss import check_loss
 from lightning_logfix._checkpoint.state import SavedState
 from lightning_logfix._engine.fix_mode.engine import FixingEngine
 from lightning_logfix._engine.stages.interfaces import Outputs
@@ -20,26 +20,26 @@ from lightning_logfix._lightning.distributed import refuse_uneven_join
 from lightning_logfix._lightning.distributed.collectives import StrategyCollectives
 from lightning_logfix._lightning.distributed.delay_signals import HeldSignals
 from lightning_logfix._lightning.distributed.sampler_padding.detection import find_paddings
-from lightning_logfix._lightning.distributed.sampler_padding.short_batches import PaddingDropper
+from lightning_logfix._lightning.distributed.sampler_padding.evaluate_without_repeats import PaddingDropper
 from lightning_logfix._lightning.loggers.trainer_at_queue_time import as_of_now
 from lightning_logfix._lightning.patching.callback_selection import IdleCallbacks
 from lightning_logfix._lightning.patching.trainer_hooks import Call
-from lightning_logfix._lightning.run import tested_weights
+from lightning_logfix._lightning.run import tested_epoch_and_step
 from lightning_logfix._lightning.run.base import Run
 from lightning_logfix._lightning.run.checkpoint_saving import CheckpointStateBuilder
-from lightning_logfix._lightning.run.nested_key_clash import withdraw_values
+from lightning_logfix._lightning.run.remove_clashing_values import withdraw_values
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer import loader_names
-from lightning_logfix._lightning.trainer.loop_corrections import TrainerControl
+from lightning_logfix._lightning.trainer.read_and_correct_loops import TrainerControl
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._output.background import BackgroundWriter
-from lightning_logfix._output.writer import Row, RowWriter
+from lightning_logfix._output.place_and_write_rows import Row, RowWriter
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._types.errors import contained, warn
+from lightning_logfix._types.errors_and_warnings import contained, warn
 from lightning_logfix._types.events import KeyShadowed, PaddingFound
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.options import Options
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.rank_message_topics import Topic
 from lightning_logfix._types.x_per_key import Axes
 
 
@@ -57,7 +57,7 @@ class FixRun(Run):
         self._is_alone = view.world_size == 1
         collectives = StrategyCollectives(view)
         self._exchange = Exchange(collectives, self.keys, self.findings)
-        self._control = TrainerControl(view, partial(tested_weights.tested_weights, view, state, options.x_axis))
+        self._control = TrainerControl(view, partial(tested_epoch_and_step.tested_weights, view, state, options.x_axis))
         parts = self.loggers.sinks, self.keys, state.axes, options.epoch_values_axis, self.auditor.emit
         in_background = options.writes == "background"
         self._writer = writer = (
@@ -112,7 +112,7 @@ class FixRun(Run):
     def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:
         super().note_checkpoint(checkpoint)
         with contained("find the epoch and step of the checkpoint"):
-            tested_weights.note_checkpoint(self.view, checkpoint, self.options.x_axis)
+            tested_epoch_and_step.note_checkpoint(self.view, checkpoint, self.options.x_axis)
 
     def start_batch(self, batch: object, loader: int | None) -> None:
         if self.engine.active.training:

@@ -9,9 +9,9 @@ from lightning_logfix._lightning.loggers.sinks import Loggers
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._types.changes import ChangeLog
-from lightning_logfix._types.errors import LogFixError, contained, warn
+from lightning_logfix._types.errors_and_warnings import LogFixError, contained, warn
 from lightning_logfix._types.findings import Finding
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.options import Options
 
 

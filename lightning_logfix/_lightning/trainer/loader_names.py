@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lightning_logfix._types.errors import LogFixError
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.errors_and_warnings import LogFixError
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.trainer_records import Monitor
 
 

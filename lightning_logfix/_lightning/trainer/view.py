@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lightning_logfix._batches.sizes import BatchSizes
 from lightning_logfix._capture.stateful_tensors import StateHolder
 from lightning_logfix._lightning.namespace import Namespace
-from lightning_logfix._lightning.trainer import loader_names, monitors
+from lightning_logfix._lightning.trainer import loader_names, monitors_and_checkpoints
 from lightning_logfix._lightning.trainer.logger_identity import destinations
 from lightning_logfix._lightning.trainer.loss_scaling import LossScaling
 from lightning_logfix._lightning.trainer.nested_modules import NestedModules, plain_path
@@ -167,10 +167,10 @@ class TrainerView:
         return {} if combined is None else loader_names.names_of(combined)
 
     def monitors(self) -> list[Monitor]:
-        return monitors.monitors(self.trainer, self.namespace) if self.fitting else []
+        return monitors_and_checkpoints.monitors(self.trainer, self.namespace) if self.fitting else []
 
     def names_in_filenames(self) -> set[str]:
-        return monitors.names_in_filenames(self.trainer, self.namespace)
+        return monitors_and_checkpoints.names_in_filenames(self.trainer, self.namespace)
 
     def destinations(self) -> list[Destination]:
         return destinations(self.trainer, self.namespace)

@@ -11,16 +11,16 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.rule import certain_finding
 from lightning_logfix._audit.rules import RULES
-from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
+from lightning_logfix._audit.rules.verify_rule_docs import BatchDependentValue
 from lightning_logfix._reduce.reductions import REDUCTIONS
 from lightning_logfix._torchmetrics.state import modules
 from lightning_logfix._types.edits import Fix, SetArgument
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key
 from lightning_logfix._user_code.editing import with_fix
-from lightning_logfix._verify.checks import causes
+from lightning_logfix._verify.checks import cause_messages
 from lightning_logfix._verify.checks.argument_search import Remedy, find_remedy
-from lightning_logfix._verify.checks.causes import Cause
+from lightning_logfix._verify.checks.cause_messages import Cause
 from lightning_logfix._verify.checks.fix_trials import first_that_work
 from lightning_logfix._verify.checks.probes import Probes
 from lightning_logfix._verify.checks.rounding_tolerance import NEGLIGIBLE, Rounding, gap
@@ -158,7 +158,7 @@ class BatchCheck:
             return Judgement(key, "unchecked", "it is the size or the number of the batches", logged)
         if self.probes.reads_one_sample(key):
             return Judgement(key, "unchecked", "the step reads only one sample of a batch", logged)
-        audits = causes.matching_finding(key, self._audits, "batches")
+        audits = cause_messages.matching_finding(key, self._audits, "batches")
         if error < NEGLIGIBLE and remedy is None and (audits is None or not audits.certain):
             return self._stable(key)
         if remedy is None and error < _NOISE_RANGE * abs(correct) and error < 5 * self.probes.noise(key):
@@ -173,7 +173,7 @@ class BatchCheck:
         logged = self._users.values[key.id]
         if not self.rounding.differ(key.id, logged, right):
             return Judgement(key, "stable", "as long as no batch is short: it divides by a fixed size", logged, right)
-        cause = causes.of_fixed_size(key, self.fixes)
+        cause = cause_messages.of_fixed_size(key, self.fixes)
         message = f"{key.tag!r} is {shown(logged)} in your batches, and {shown(right)} as one batch. {cause.account}"
         message = f"{message} {self.subset_note(key)}".rstrip()
         finding = certain_finding(BatchDependentValue.name, key.tag, message, cause.fix, key.location, logged, right)
@@ -210,8 +210,8 @@ class BatchCheck:
 
     def _unstable(self, key: Key, remedy: Remedy | None, audits: Finding | None) -> Judgement:
         logged, correct = self._users.values[key.id], self._one.values[key.id]
-        rule = causes.rule_for(key, remedy, self._audits)
-        cause = causes.of_remedy(key, remedy, self.fixes) if remedy else self._other_cause(key, rule)
+        rule = cause_messages.rule_for(key, remedy, self._audits)
+        cause = cause_messages.of_remedy(key, remedy, self.fixes) if remedy else self._other_cause(key, rule)
         candidates = [Fix(audits.edits)] if audits and audits.edits else []  # the audit has seen the cause
         if remedy is None and not cause.is_arbitrary:
             candidates += (offered := self.fixes.over_epoch_candidates(key))
@@ -287,11 +287,11 @@ class BatchCheck:
     def _other_cause(self, key: Key, rule: str) -> Cause:
         is_batch_mean = key.per_batch and key.metric is None and key.reduction == "mean"
         if is_batch_mean and self.probes.changes_with_duplicates(key):
-            return causes.of_own_batch(key, rule)
+            return cause_messages.of_own_batch(key, rule)
         if self.rounding.layers.mixes_samples:
-            return causes.of_mixing(key, self.fixes)
+            return cause_messages.of_mixing(key, self.fixes)
         is_mean = isinstance(modules(self._runner.subject.module).get(key.metric or "?"), MeanMetric)
-        return (causes.of_mean_metric if is_mean else causes.of_unknown)(key, self.fixes)
+        return (cause_messages.of_mean_metric if is_mean else cause_messages.of_unknown)(key, self.fixes)
 
     def _with_fixes(self, judged: dict[str, Judgement]) -> dict[str, Judgement]:
         """Run the fixes that are code. Returns the new judgements of the keys that one of them mends."""

@@ -4,7 +4,7 @@ import math
 
 from lightning_logfix._audit.report.text import some
 from lightning_logfix._audit.rule import certain_finding
-from lightning_logfix._audit.rules.found_by_verify import CarriedOverValue
+from lightning_logfix._audit.rules.verify_rule_docs import CarriedOverValue
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._types.keys import Key
 from lightning_logfix._verify.checks.rounding_tolerance import Rounding

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lightning_logfix._audit.report.text import count
 from lightning_logfix._audit.rule import certain_finding
-from lightning_logfix._audit.rules.found_by_verify import DroppedSamples
+from lightning_logfix._audit.rules.verify_rule_docs import DroppedSamples
 from lightning_logfix._types.edits import Fix
 from lightning_logfix._verify.checks.rounding_tolerance import Rounding
 from lightning_logfix._verify.data.batching import as_one

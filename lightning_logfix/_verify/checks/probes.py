@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lightning_logfix._types.keys import Key
-from lightning_logfix._verify.checks.fixed_batch_size import TrueBatchSize
+from lightning_logfix._verify.checks.divides_by_batch_size import TrueBatchSize
 from lightning_logfix._verify.checks.rounding_tolerance import Rounding, gap
 from lightning_logfix._verify.data.batching import as_one, flat, shuffled
 from lightning_logfix._verify.trials.recorder import Measurement

@@ -14,15 +14,15 @@ from tempfile import mkdtemp
 from typing import NamedTuple
 
 from lightning_logfix._audit.rule import certain_finding
-from lightning_logfix._audit.rules.found_by_verify import RankDependentValue, RankHang
 from lightning_logfix._audit.rules.ranks import PaddedSamples
+from lightning_logfix._audit.rules.verify_rule_docs import RankDependentValue, RankHang
 from lightning_logfix._types.edits import Fix
-from lightning_logfix._types.errors import is_users
+from lightning_logfix._types.errors_and_warnings import is_users
 from lightning_logfix._types.keys import Key, Location
-from lightning_logfix._verify.checks import causes
+from lightning_logfix._verify.checks import cause_messages
 from lightning_logfix._verify.checks.argument_search import reduced, reductions_for
 from lightning_logfix._verify.checks.batches import BatchCheck
-from lightning_logfix._verify.checks.causes import Cause
+from lightning_logfix._verify.checks.cause_messages import Cause
 from lightning_logfix._verify.data.batching import flat
 from lightning_logfix._verify.isolation.rank_processes import Cluster, Failure, run_on_ranks
 from lightning_logfix._verify.result import Judgement, Outcome, shown
@@ -158,7 +158,7 @@ class RankCheck:
         return next((name for name in merged if not self._batches.rounding.differ(key.id, merged[name], right)), None)
 
     def _report_value(self, key: Key, runs: list[Measurement], arguments: dict[str, object] | None) -> None:
-        fixes, audits = self._batches.fixes, causes.matching_finding(key, runs[0].findings, "ranks")
+        fixes, audits = self._batches.fixes, cause_messages.matching_finding(key, runs[0].findings, "ranks")
         audits = None if audits is None or audits.rule == PaddedSamples.name else audits
         own, logged, correct = runs[0].keys[key.id], runs[0].values[key.id], self._right.values[key.id]
         if own.metric is not None:
@@ -169,7 +169,7 @@ class RankCheck:
             fix = fixes.in_words(key, "compute it from all ranks' samples, with `over_epoch` or a Metric object")
         cause = Cause(account.lower().removeprefix("it is ").rstrip("."), account, fix)
         if arguments is not None:
-            mended = causes.of_arguments(key, arguments, fixes)
+            mended = cause_messages.of_arguments(key, arguments, fixes)
             cause = Cause(f"{cause.reason}; {mended.reason}", f"{account} {mended.account}", mended.fix)
         values = [shown(run.values[key.id]) for run in runs if key.id in run.values]
         seen = values[0] if len(set(values)) == 1 else " and ".join(values)

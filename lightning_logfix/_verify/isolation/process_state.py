@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._utils.random_state import random_state_kept
 
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")

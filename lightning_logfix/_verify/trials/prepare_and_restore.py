@@ -1,7 +1,7 @@
 """Readies the module, its callbacks and its data for `verify`'s runs, and puts them back afterwards."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,14 +10,13 @@ from tqdm import tqdm
 
 from lightning_logfix._types.options import Options
 from lightning_logfix._verify.isolation.process_state import undisturbed, without_other_ranks
-from lightning_logfix._verify.isolation.side_effects import ExternalCallBlocked, writes_redirected
 from lightning_logfix._verify.isolation.snapshot import Snapshot, weights_of
 from lightning_logfix._verify.result import CannotRun
 from lightning_logfix._verify.subject import Subject
 from lightning_logfix._verify.trials import callback_choice, memory
-from lightning_logfix._verify.trials.callback_choice import Candidate
+from lightning_logfix._verify.trials.callback_probes import swaps_weights, that_log
 from lightning_logfix._verify.trials.runner import TrialRunner
-from lightning_logfix._verify.trials.trainers import TrialTrainers
+from lightning_logfix._verify.trials.trainer_setup_and_run import TrialTrainers
 
 QUIET_SECONDS = 3.0
 _PROGRESS = "{desc} ({n} batches in {elapsed})"
@@ -48,10 +47,10 @@ def runner_for(subject: Subject, options: Options, most_samples: int) -> Iterato
         chosen = [
             c
             for c in candidates
-            if c.is_sure or (c.may_swap and _swaps_weights(c.callback, subject, trainers, ready, folder))
+            if c.is_sure or (c.may_swap and swaps_weights(c.callback, subject, trainers, ready, folder))
         ]
         if open_ones := [c for c in candidates if c.may_log and c not in chosen]:
-            chosen += _that_log(open_ones, chosen, trainers, new_runner())
+            chosen += that_log(open_ones, chosen, trainers, new_runner())
         trainers.callbacks = [candidate.callback for candidate in candidates if candidate in chosen]
         runner = new_runner()
         runner.find_samples(most_samples)
@@ -65,43 +64,6 @@ def _move(subject: Subject) -> None:
         if subject.is_in_a_run:
             raise CannotRun("several ranks run on the CPU, and the module must not move during its run")
         subject.module.to(subject.device)
-
-
-def _that_log(
-    candidates: list[Candidate], chosen: list[Candidate], trainers: TrialTrainers, runner: TrialRunner
-) -> list[Candidate]:
-    """Return the callbacks that log, by trying each on the first batches.
-
-    None is tried if the keys of the user's run are all there without them.
-
-    One that fails there may only lack samples, so it takes part.
-    """
-
-    def glance(*others: Candidate) -> tuple[set[str], set[str], bool]:
-        trainers.callbacks = [candidate.callback for candidate in (*chosen, *others)]
-        run = runner.run_first_batches()
-        return set(run.keys), {key.name for key in run.keys.values()}, run.error is None
-
-    ids, names, has_ended = glance()
-    if (in_stock := runner.subject.names_in_stock) and in_stock <= names:
-        return []
-    return [candidate for candidate in candidates if glance(candidate)[::2] != (ids, has_ended)]
-
-
-def _swaps_weights(callback: object, subject: Subject, trainers: TrialTrainers, state: Snapshot, folder: Path) -> bool:
-    """Tell whether a callback's hooks at an evaluation's start give the module other weights."""
-    known = list(map(id, weights_of(subject.module)))
-    try:
-        with (
-            suppress(Exception, ExternalCallBlocked),
-            without_other_ranks(),
-            writes_redirected(folder, [subject.module, callback]),
-        ):
-            trainers.call(callback_choice.start_hooks(subject), [callback], of_module=False)
-        weights = weights_of(subject.module)
-        return list(map(id, weights)) != known or state.has_changed(weights)
-    finally:
-        state.restore()
 
 
 def _snapshot(

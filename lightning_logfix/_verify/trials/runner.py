@@ -24,7 +24,7 @@ from lightning_logfix._types.options import Options
 from lightning_logfix._utils.random_state import seed_all
 from lightning_logfix._verify.data.batch_size_candidates import possible_sizes
 from lightning_logfix._verify.data.batching import Batches, PlannedBatchSampler, Samples
-from lightning_logfix._verify.data.dataloaders import samples_of
+from lightning_logfix._verify.data.samples_from_dataloader import samples_of
 from lightning_logfix._verify.isolation.dropout_and_sampling import ConstantNoise, FreshNoise, WithoutDropout
 from lightning_logfix._verify.isolation.earlier_evaluations import Leftovers
 from lightning_logfix._verify.isolation.process_state import without_other_ranks
@@ -36,7 +36,7 @@ from lightning_logfix._verify.trials import memory
 from lightning_logfix._verify.trials.callback_choice import may_reset
 from lightning_logfix._verify.trials.layer_outputs import LayerOutputs
 from lightning_logfix._verify.trials.recorder import Measurement, Recorder
-from lightning_logfix._verify.trials.trainers import TrialTrainers
+from lightning_logfix._verify.trials.trainer_setup_and_run import TrialTrainers
 
 Plan = dict[int, Batches]  # for each dataloader that can be re-batched
 Overrides = Mapping[str, Mapping[str, object]]

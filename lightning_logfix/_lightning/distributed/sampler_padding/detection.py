@@ -14,7 +14,7 @@ from lightning_logfix._batches.sizes import iterates_as
 from lightning_logfix._lightning.distributed.collectives import uses_torch
 from lightning_logfix._lightning.namespace import Namespace
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.sampler_padding import Padding
 
 _MAX_DEPTH, _MAX_WIDTH = 6, 1000  # of the search in an object that wraps a DataLoader
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_logfix._capture import skip_compile
+from lightning_logfix._capture import torch_compile_helpers
 from lightning_logfix._lightning.call_stack import current_frames, module_of
 from lightning_logfix._lightning.distributed import collectives
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import UnevenGathers
@@ -96,7 +96,7 @@ class Gathers:
             replace(Patch.COLLECTIVES, owner, name, stand_in(name, getattr(owner, name)), self._undo)
 
     def _method(self, name: str, stock: Callable[..., object]) -> Callable[..., object]:
-        @skip_compile.eager
+        @torch_compile_helpers.eager
         def method(group: Any, *args: Any, **kwargs: object) -> object:
             work = None
             with self._noticed(group, args, "gather" in name) as evens:
@@ -111,7 +111,7 @@ class Gathers:
         return method
 
     def _operator(self, _: str, stock: Callable[..., object]) -> Callable[..., object]:
-        @skip_compile.eager
+        @torch_compile_helpers.eager
         def operator(*args: Any, **kwargs: object) -> object:
             if len(args) < 3 or type(args[0]) is not Tensor:  # such as the fake ones that a compiler traces with
                 return stock(*args, **kwargs)
@@ -127,7 +127,7 @@ class Gathers:
         signature = inspect.signature(stock)
 
         @wraps(stock)
-        @skip_compile.eager
+        @torch_compile_helpers.eager
         def gather(*args: object, **kwargs: object) -> object:
             call = signature.bind(*args, **kwargs)
             # A Metric has no use for the repeat, whoever wrote its gather.
@@ -139,12 +139,12 @@ class Gathers:
 
     def _of_module(self, _: str, stock: Callable[..., object]) -> Callable[..., object]:
         """Wrap `self.all_gather` to make the ranks' lists equally long, as it starts one gather for each entry."""
-        lengthened = skip_compile.eager(self._lengthened)
+        lengthened = torch_compile_helpers.eager(self._lengthened)
 
         @wraps(stock)
         def all_gather(module: Any, data: object, group: Any = None, sync_grads: bool = False) -> object:
             # One rank may go on alone, with a Trainer of its own.
-            if not (isinstance(data, Tensor) or skip_compile.is_tracing()) and module.trainer.world_size > 1:
+            if not (isinstance(data, Tensor) or torch_compile_helpers.is_tracing()) and module.trainer.world_size > 1:
                 data = lengthened(data, group, False)
             return stock(module, data, group, sync_grads)
 

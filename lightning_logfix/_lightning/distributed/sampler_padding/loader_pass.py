@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from lightning_logfix._lightning.distributed.sampler_padding import restore_outputs
-from lightning_logfix._lightning.distributed.sampler_padding.batch_sampler import ShortBatches
 from lightning_logfix._lightning.distributed.sampler_padding.intercept_collectives import Collective
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._lightning.distributed.sampler_padding.sampler_without_repeat import ShortBatches
+from lightning_logfix._types.sampler_padding import Padding
 
 
 @dataclass

@@ -18,7 +18,7 @@ from torchmetrics import CatMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import placed
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.sampler_padding import Padding
 from lightning_logfix._user_code.held_values import MAX_LIST, held_by
 from lightning_logfix._utils.access_paths import Path
 from lightning_logfix._utils.nested_values import mapped

@@ -15,9 +15,9 @@ from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._sync.exchange import Exchange
-from lightning_logfix._types.errors import contained
-from lightning_logfix._types.rank_messages import Topic
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.errors_and_warnings import contained
+from lightning_logfix._types.rank_message_topics import Topic
+from lightning_logfix._types.sampler_padding import Padding
 
 _MAX_OUTPUT_BYTES = 2**27  # of all ranks' first batches together
 

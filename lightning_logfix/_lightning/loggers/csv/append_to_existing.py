@@ -12,8 +12,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lightning_logfix._lightning import namespace
-from lightning_logfix._lightning.loggers.csv.crash_safe_writes import CsvFiles
 from lightning_logfix._lightning.loggers.csv.reading import Unreadable, cells
+from lightning_logfix._lightning.loggers.csv.safe_writes_and_backups import CsvFiles
 from lightning_logfix._patch_tools.apply import replace, wrap
 from lightning_logfix._patch_tools.inventory import Patch
 

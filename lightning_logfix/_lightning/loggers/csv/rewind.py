@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_logfix._lightning.loggers.csv.append_to_existing import CsvWriter
-from lightning_logfix._lightning.loggers.csv.crash_safe_writes import FOUND, Note
 from lightning_logfix._lightning.loggers.csv.reading import Cells, Rows, cells, cut
+from lightning_logfix._lightning.loggers.csv.safe_writes_and_backups import FOUND, Note
 from lightning_logfix._lightning.loggers.trainer_at_queue_time import write_state
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 
 _OPEN = -1  # noted in place of a batch's end while more rows of it may come
 

@@ -18,25 +18,22 @@ from typing import Any
 from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._lightning.distributed.sampler_padding import restore_outputs
-from lightning_logfix._lightning.distributed.sampler_padding.batch_sampler import (
+from lightning_logfix._lightning.distributed.sampler_padding.intercept_collectives import GATHERS, Collective
+from lightning_logfix._lightning.distributed.sampler_padding.loader_pass import LoaderPass, StepNeeds
+from lightning_logfix._lightning.distributed.sampler_padding.sampler_without_repeat import (
     ShortBatches,
     load_batch,
     use_batch_sampler,
 )
-from lightning_logfix._lightning.distributed.sampler_padding.intercept_collectives import GATHERS, Collective
-from lightning_logfix._lightning.distributed.sampler_padding.keep_repeat_out_of_state import (
-    AttributeSnapshot,
-    restorer,
-    without_last_sample,
-)
-from lightning_logfix._lightning.distributed.sampler_padding.loader_pass import LoaderPass, StepNeeds
 from lightning_logfix._lightning.distributed.sampler_padding.send_repeat_outputs import Refiller, has_collecting_metrics
+from lightning_logfix._lightning.distributed.sampler_padding.trim_metric_updates import without_last_sample
+from lightning_logfix._lightning.distributed.sampler_padding.undo_a_batch import AttributeSnapshot, restorer
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._types.events import Changed, Emit, PaddingFound
-from lightning_logfix._types.trainer_records import Padding, Repeats
+from lightning_logfix._types.sampler_padding import Padding, Repeats
 
 _GATHERS = "the step has a collective of its batch's shape"
 _FAILS = "the step cannot take a smaller batch"

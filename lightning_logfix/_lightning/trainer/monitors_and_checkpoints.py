@@ -1,4 +1,4 @@
-"""Finds out which key each checkpoint, early stopping and plateau scheduler monitors, and when it looks."""
+"""Finds out which key each monitor looks at and when, and how each checkpoint names and times its files."""
 
 import re
 from typing import TYPE_CHECKING

@@ -16,7 +16,7 @@ from lightning_logfix._lightning.trainer import private_attributes
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import nothing, replace, switch_off
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.options import Options
 from lightning_logfix._verify.isolation.silent_loggers import discarding_logger

@@ -1,38 +1,26 @@
 """`verify` for a script: runs a few short epochs under the audit, and measures each stage that can be reached."""
 
 import dataclasses
-import logging
 import math
 import os
-import time
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lightning_logfix._callback import LogFix
-from lightning_logfix._command.in_subprocess.takeover import Job
+from lightning_logfix._command.in_subprocess.first_trainer_call import Job
+from lightning_logfix._command.in_subprocess.short_run import LIMITS, SECONDS, Clock, quieten, run_briefly, shorten
 from lightning_logfix._command.subprocess_protocol import Measured, Request, Result
-from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.run.base import Run
-from lightning_logfix._lightning.trainer import private_attributes
-from lightning_logfix._types.errors import LogFixWarning
 from lightning_logfix._types.findings import Finding, Revision
-from lightning_logfix._verify.after_run import outcome_of, revise
+from lightning_logfix._verify.after_run import outcome_of
 from lightning_logfix._verify.procedure import SAMPLES
 from lightning_logfix._verify.result import Outcome
+from lightning_logfix._verify.revise_audit_findings import revise
 from lightning_logfix._verify.subject import Subject, from_run
 from lightning_logfix._verify.trials.largest_batch import describe
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback
-else:
-    Callback = namespace.callback_base()
-
-_EPOCHS, _BATCHES, _MOST_ACCUMULATED = 3, 4, 2
-_SECONDS = 10  # for the short epochs, and for each stage's measurement
 _EVALUATIONS, _FEWEST = 14, 16  # of the samples in one measurement; and the fewest samples
-_LIMITS = {"train": "limit_train_batches", "validate": "limit_val_batches", "test": "limit_test_batches"}
 _CONSTANT = "it is the same in every batch; if that is an untrained model's score, pass --checkpoint"
 
 
@@ -43,14 +31,14 @@ def measure(job: Job, request: Request, settings: dict[str, Any], result: Result
     result.places, result.has_logfix, result.notes = job.places, job.logfix is not None, job.notes
     logfix = _MeasuringLogFix(job, request, settings, result)
     job.trainer.callbacks += [logfix, logfix.clock]
-    _shorten(job.trainer)
+    shorten(job.trainer)
     _note_missing_data(job)
     has_validated = False
     for stage in filter(job.can_run, ("train", "validate", "test")):
         if stage == "validate" and has_validated:
             continue
         try:
-            _run_briefly(job, stage, logfix.limits)
+            run_briefly(job, stage, logfix.limits)
             has_validated |= stage == "train" and job.trainer.enable_validation
         except Exception as error:
             if stage == job.stage.replace("fit", "train"):
@@ -76,83 +64,10 @@ def _note_missing_data(job: Job) -> None:
             job.notes.append(f"The {stage} stage was not checked, as the script's `{job.stage}` has no data for it.")
 
 
-def _run_briefly(job: Job, stage: str, limits: dict[str, float]) -> None:
-    """Run a stage on a few batches. If it fails, evaluate on all, as a hook may need each class or each sample."""
-    before = job.snapshot()
-    try:
-        job.run(stage)
-    except Exception:
-        before.restore()
-        job.trainer.fit_loop.epoch_loop.batch_progress.reset()
-        job.trainer.limit_val_batches, job.trainer.limit_test_batches = limits["validate"], limits["test"]
-        job.run(stage)
-
-
 def _holds(finding: Finding, result: Result) -> bool:
     """Tell whether a finding is the script's. The first few batches may lack a class, and so give a NaN."""
     values = (key.value for (stage, name), key in result.keys.items() if name == finding.key and stage != "train")
     return finding.rule != "nonfinite-value" or not any(value is not None and math.isfinite(value) for value in values)
-
-
-def quieten() -> None:
-    """Hide Lightning's advice, which is about these short runs and not about the user's."""
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("default", LogFixWarning)
-    for name in logging.root.manager.loggerDict:
-        if name.startswith(("lightning.", "pytorch_lightning", "lightning_fabric")):
-            logging.getLogger(name).setLevel(logging.ERROR)
-
-
-def _shorten(trainer: Any) -> None:
-    """Limit the batches. `max_steps` stays, and a long `max_epochs` too, since schedulers are built from them."""
-    loop = trainer.fit_loop
-    loop.min_epochs = loop.epoch_loop.min_steps = None
-    if loop.max_epochs is not None and 0 < loop.max_epochs < _EPOCHS:
-        loop.max_epochs = _EPOCHS
-    trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, _MOST_ACCUMULATED)
-    trainer.overfit_batches = 0
-    private_attributes.validate_once_an_epoch(trainer)
-    trainer.num_sanity_val_steps = min(trainer.num_sanity_val_steps, 2)
-    for name in _LIMITS.values():
-        own = getattr(trainer, name)
-        setattr(trainer, name, own and min(own, _BATCHES) if isinstance(own, int) else _BATCHES * bool(own))
-
-
-class _Clock(Callback):
-    """Times each stage's batches, and ends the fit after a few epochs."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._epochs, self._accumulation = trainer.max_epochs, trainer.accumulate_grad_batches  # the script's own
-        self.fastest: dict[str, float] = {}
-        self._started = self._batch_started = 0.0
-
-    def on_train_start(self, *_: Any) -> None:
-        self._started = time.monotonic()
-
-    def _start(self, *_: Any, **__: Any) -> None:
-        self._batch_started = time.monotonic()
-
-    def _end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        stage = "train" if trainer.training else "test" if trainer.testing else "validate"
-        seconds = (time.monotonic() - self._batch_started) / (3 if trainer.training else 1)  # without the backward pass
-        self.fastest[stage] = min(seconds, self.fastest.get(stage, seconds))
-
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _start
-    on_train_batch_end = on_validation_batch_end = on_test_batch_end = _end
-
-    def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
-        epochs, is_slow = trainer.current_epoch + 1, time.monotonic() - self._started > _SECONDS / 2
-        trainer.should_stop |= epochs >= _EPOCHS - is_slow or self._outruns_the_schedule(trainer, epochs)
-
-    def _outruns_the_schedule(self, trainer: Any, epochs: int) -> bool:
-        """Tell whether one more epoch would take more steps than the script's fit, as `OneCycleLR` refuses."""
-        if not trainer.lr_scheduler_configs or not 0 < (self._epochs or 0) <= epochs:
-            return False
-        try:
-            steps = self._epochs * (len(private_attributes.combined_loader(trainer.fit_loop)) // self._accumulation)
-        except (TypeError, NotImplementedError):  # it has no length
-            return False
-        return trainer.global_step * (epochs + 1) > steps * epochs
 
 
 class _MeasuringLogFix(LogFix):
@@ -163,8 +78,8 @@ class _MeasuringLogFix(LogFix):
         own = self._options if job.logfix is None else job.logfix._options
         ignore = (*own.ignore, *self._options.ignore)
         self._options = dataclasses.replace(own, ignore=ignore, strict=False, verify=True, writes="inline")
-        self._job, self._request, self._result, self.clock = job, request, result, _Clock(job.trainer)
-        self.limits = {stage: getattr(job.trainer, name) for stage, name in _LIMITS.items()}
+        self._job, self._request, self._result, self.clock = job, request, result, Clock(job.trainer)
+        self.limits = {stage: getattr(job.trainer, name) for stage, name in LIMITS.items()}
         self._trained = request.checkpoint or (job.checkpoint if os.path.isfile(str(job.checkpoint)) else None)
         result.mode = own.mode
 
@@ -227,7 +142,7 @@ class _MeasuringLogFix(LogFix):
         sizes = (getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in loaders.flattened)
         size = min(filter(None, sizes), default=_FEWEST)
         seconds, samples = self.clock.fastest.get(subject.stage, 0) / size * len(loaders.flattened), SAMPLES
-        while samples > max(_FEWEST, 2 * size) and samples * seconds * _EVALUATIONS > _SECONDS:
+        while samples > max(_FEWEST, 2 * size) and samples * seconds * _EVALUATIONS > SECONDS:
             samples //= 2
         return samples
 

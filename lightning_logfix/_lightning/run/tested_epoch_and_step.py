@@ -9,7 +9,7 @@ from lightning_logfix._checkpoint.state import Progress
 from lightning_logfix._engine.publish.x_axis import saved_x
 from lightning_logfix._lightning.state_between_runs import CallbackState
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._types.errors import LogFixError
+from lightning_logfix._types.errors_and_warnings import LogFixError
 from lightning_logfix._types.mesh import Mesh
 from lightning_logfix._types.trainer_records import Weights
 

@@ -11,7 +11,8 @@ from lightning_logfix._types import events
 from lightning_logfix._types.changes import SHARED_BATCHES, ChangeLog, Kind
 from lightning_logfix._types.keys import AXIS, SUMS, Key
 from lightning_logfix._types.packed_log_calls import BatchValues
-from lightning_logfix._types.values import Number, StepValue, Total, differs
+from lightning_logfix._types.values import Number, StepValue, Total
+from lightning_logfix._utils.compare_numbers import differs
 
 _VERBS = {"mean": "averaged", "sum": "summed"}
 _STOCK_REDUCTIONS = ("mean", "sum", "min", "max")

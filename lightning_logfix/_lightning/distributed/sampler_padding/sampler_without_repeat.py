@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_logfix._patch_tools.apply import replace
 from lightning_logfix._patch_tools.inventory import Patch
-from lightning_logfix._types.trainer_records import Padding
+from lightning_logfix._types.sampler_padding import Padding
 
 
 class ShortBatches(BatchSampler):

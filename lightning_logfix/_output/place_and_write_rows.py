@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from lightning_logfix._types.events import Changed, Emit
-from lightning_logfix._types.key_table import KeyTable
 from lightning_logfix._types.keys import AXIS
+from lightning_logfix._types.keys_across_ranks import KeyTable
 from lightning_logfix._types.values import Number, StepValue, plain
 from lightning_logfix._types.x_per_key import Axes
 
@@ -81,7 +81,7 @@ class RowWriter:
             if step in beside:
                 self.write_callback_rows(beside[step], x)
             if first is not None and user_x is None:
-                self._write_on_steps(row, RowPlace(x, first.epoch, "training_step"), {})
+                self._place_and_write(row, RowPlace(x, first.epoch, "training_step"), {})
             elif first is not None:
                 self._write_at_user_x(row, x, "training_step")
 
@@ -133,7 +133,7 @@ class RowWriter:
             taken |= {"epoch", *(key.step_tag for key in keys if key.on_step)}
             places = {tag: place(tag) for tag in row if tag not in taken and self._epoch_axis != "step"}
             by_epoch = {tag: epoch for tag, epoch in places.items() if epoch is not None}
-            self._write_on_steps(row, at, by_epoch)
+            self._place_and_write(row, at, by_epoch)
             if any(map(self._plots_epochs, self.sinks())):
                 for key in keys:
                     if key.on_epoch and by_epoch.get(key.epoch_tag, at.x) != at.x:
@@ -203,8 +203,8 @@ class RowWriter:
             for sink in self._written_sinks():
                 sink.write(row, x, occasion)
 
-    def _write_on_steps(self, row: Row, at: RowPlace, by_epoch: Mapping[str, int]) -> None:
-        """Write a row at its x, except the tags in `by_epoch`, which some loggers get at that epoch instead."""
+    def _place_and_write(self, row: Row, at: RowPlace, by_epoch: Mapping[str, int]) -> None:
+        """Write a row of step or epoch values at its x. Loggers that plot epochs get `by_epoch`'s tags there."""
         last_epoch_x = self.axes.steps.get("epoch", -1)
         self.axes.steps["epoch"] = max(at.x, last_epoch_x)
         tags = [tag for tag in row if tag != "epoch" and tag not in by_epoch]
@@ -212,13 +212,12 @@ class RowWriter:
         for sink in self._written_sinks():
             own = {at.x: tags} if at.from_checkpoint and not sink.hides_repeats else placed
             xs = {tag: x for x, same in own.items() for tag in same}
-            xs |= by_epoch if self._plots_epochs(sink) else dict.fromkeys(by_epoch, at.x)
+            plots_epochs = self._plots_epochs(sink)
+            xs |= by_epoch if plots_epochs else dict.fromkeys(by_epoch, at.x)
             if at.outside_fit:
                 xs |= {tag: x + 1 for tag, x in sink.xs_to_reach(xs).items() if x > xs[tag]}
-            moved = {tag: xs.pop(tag) for tag in by_epoch if self._plots_epochs(sink)}
-            rows: dict[int, Row] = {}
-            for tag, x in xs.items():
-                rows.setdefault(x, {})[tag] = row[tag]
+            epochs = {tag: xs.pop(tag) for tag in by_epoch if plots_epochs}
+            rows = _split_by_x(row, xs)
             rows.setdefault(at.x, {})
             if "epoch" in row or self._takes_epoch(sink, at, last_epoch_x, bool(rows[at.x])):
                 rows[at.x]["epoch"] = row.get("epoch", at.epoch)
@@ -226,8 +225,7 @@ class RowWriter:
                 if part and sink.epoch_is_column:
                     part.setdefault("epoch", at.epoch)
                 self._write(sink, part, x, at.occasion)
-            for x in dict.fromkeys(moved.values()):
-                part = {tag: row[tag] for tag, epoch in moved.items() if epoch == x}
+            for x, part in _split_by_x(row, epochs).items():
                 sink.write_by_epoch(part, x, at.x, at.epoch, at.occasion)
 
     def _takes_epoch(self, sink: RowSink, at: RowPlace, last_x: int, has_values: bool) -> bool:
@@ -257,3 +255,11 @@ class RowWriter:
         for at, part in parts.items():
             if part:
                 sink.write(part, at, occasion)
+
+
+def _split_by_x(row: Row, xs: Mapping[str, int]) -> dict[int, Row]:
+    """Return the part of the row that goes to each x. `xs` has the tags to write, each with its x."""
+    rows: dict[int, Row] = {}
+    for tag, x in xs.items():
+        rows.setdefault(x, {})[tag] = row[tag]
+    return rows

@@ -14,10 +14,10 @@ from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.duplicate_states import DuplicateRankFilter
 from lightning_logfix._torchmetrics.logged_registry import Entry, LoggedMetrics, SyncStatus
 from lightning_logfix._torchmetrics.over_epoch_metric import OverEpochMetric, Ranks
-from lightning_logfix._types.errors import LogFixError, warn
-from lightning_logfix._types.key_table import KeyTable
+from lightning_logfix._types.errors_and_warnings import LogFixError, warn
 from lightning_logfix._types.keys import OVER_EPOCH, Key
-from lightning_logfix._types.rank_messages import Topic
+from lightning_logfix._types.keys_across_ranks import KeyTable
+from lightning_logfix._types.rank_message_topics import Topic
 from lightning_logfix._types.values import EpochValue
 
 

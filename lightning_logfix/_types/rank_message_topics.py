@@ -1,4 +1,4 @@
-"""The messages that the ranks send to each other."""
+"""The topics on which the ranks exchange messages, and the envelope of one. The engine defines what is inside."""
 
 from dataclasses import dataclass
 from enum import Enum

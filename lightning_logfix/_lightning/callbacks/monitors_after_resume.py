@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from lightning_logfix._engine.fix_mode.training import FixingTraining
-from lightning_logfix._lightning.trainer import monitors
+from lightning_logfix._lightning.trainer import monitors_and_checkpoints
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import replace, wrap
 from lightning_logfix._patch_tools.inventory import Patch
@@ -115,7 +115,7 @@ class ResumedMonitors:
         if self._step is None or self._step != view.trainer.global_step:
             self._step = None
             return {}
-        checkpoints = {id(found): found for found in monitors.checkpoints(view.trainer, view.namespace)}
+        checkpoints = {id(found): found for found in monitors_and_checkpoints.checkpoints(view.trainer, view.namespace)}
         scores = view.dicts().callback  # restored, or from a validation that has run again
         return {
             monitor.owner: None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from lightning_logfix._audit.fixes.call_edits import CallEdits
 from lightning_logfix._audit.rules import RULES
 from lightning_logfix._audit.rules.batch_size import BatchSizeGuess
-from lightning_logfix._audit.rules.found_by_verify import BatchDependentValue
 from lightning_logfix._audit.rules.token_means import UnweightedTokens
+from lightning_logfix._audit.rules.verify_rule_docs import BatchDependentValue
 from lightning_logfix._types.edits import Fix, SetOption
 from lightning_logfix._types.findings import Finding
 from lightning_logfix._types.keys import Key

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of LogFix's own code."""
+"""Keeps `torch.compile` out of LogFix's own code, and helps it to trace a `self.log` call."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast

@@ -18,7 +18,7 @@ from fsspec.core import strip_protocol
 
 from lightning_logfix._lightning.loggers.csv.reading import CsvFile, Rows, Unreadable, write_rows
 from lightning_logfix._output.fsspec_files import Files
-from lightning_logfix._types.errors import warn
+from lightning_logfix._types.errors_and_warnings import warn
 
 FOUND = "found"  # noted when the file holds rows that LogFix did not write
 Note = tuple[str, int]

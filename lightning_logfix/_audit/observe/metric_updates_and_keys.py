@@ -19,7 +19,8 @@ from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._torchmetrics.value_in_result import Entry, number_at
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
-from lightning_logfix._types.values import MetricState, differs
+from lightning_logfix._types.metric_state import MetricState
+from lightning_logfix._utils.compare_numbers import differs
 from lightning_logfix._utils.random_state import random_state_kept
 
 _MAX_COPIED = 1_000_000

@@ -1,4 +1,4 @@
-"""Fix mode: corrects the counts and results in a Trainer's loops."""
+"""Fix mode: reads a Trainer's Metrics and batches for the engine, and corrects the counts and results in its loops."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from torchmetrics import Metric
 
 from lightning_logfix._batches.sizes import BatchSizes, likely_samples
 from lightning_logfix._lightning.trainer.view import TrainerView
-from lightning_logfix._output.writer import Row
+from lightning_logfix._output.place_and_write_rows import Row
 from lightning_logfix._torchmetrics.state import modules
-from lightning_logfix._types.errors import contained
+from lightning_logfix._types.errors_and_warnings import contained
 from lightning_logfix._types.trainer_records import Weights
 
 

@@ -1,11 +1,10 @@
 """Tells how many samples each batch of a dataloader holds, where Lightning only looks at the first tensor."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
@@ -60,10 +59,9 @@ def likely_samples(batch: object) -> int | None:
     return labels[0] if is_time_major else None
 
 
-def stacked_samples(batch: object) -> int | None:
-    """Guess the number of samples as the commonest first dimension of the batch's tensors and arrays."""
-    arrays = (part for _, part in parts_of(batch) if isinstance(part, Tensor | np.ndarray))
-    lengths = Counter(len(part) for part in arrays if part.ndim and not attribute_or_none(part, "is_nested"))
+def stacked_samples(arrays: Iterable[Any]) -> int | None:
+    """Guess a batch's number of samples as the commonest first dimension of its tensors and arrays."""
+    lengths = Counter(map(len, arrays))
     return max(lengths, key=lengths.__getitem__, default=None)
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import sys
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 from lightning_logfix._types.errors_and_warnings import is_framework
 from lightning_logfix._types.keys import Location
@@ -33,7 +35,7 @@ def search(module: object, hook: str, name: str) -> Location | None:
     This serves compiled graphs, which leave no stack frame. Among equally likely calls, one in the hook comes first,
     and then one in another method of the module.
     """
-    if (own := _code_of(getattr(type(module), hook, None))) is None:
+    if (own := _code_of_hook(module, hook)) is None:
         return None
     bases = (base for base in type(module).__mro__ if not is_framework(base.__module__))
     methods = [own, *filter(None, (_code_of(member) for base in bases for member in vars(base).values()))]
@@ -49,10 +51,20 @@ def search(module: object, hook: str, name: str) -> Location | None:
 
 def first_return(module: object, hook: str) -> Location | None:
     """Find a hook's first line that returns a value, or else its first line."""
-    if (code := _code_of(getattr(type(module), hook, None))) is None:
+    if (code := _code_of_hook(module, hook)) is None:
         return None
-    returns = file.return_lines() if (file := calls.read(code.co_filename)) else []
+    returns = file.return_lines(code.co_name) if (file := calls.read(code.co_filename)) else []
     return Location(f"{code.co_filename}:{next(filter(_lines(code).__contains__, returns), code.co_firstlineno)}")
+
+
+def _code_of_hook(module: object, hook: str) -> CodeType | None:
+    """Return a hook's code, also under a decorator that does not use `functools.wraps`."""
+    member: Any = getattr(type(module), hook, None)
+    for cell in getattr(member, "__closure__", None) or ():
+        with suppress(ValueError):  # it is empty
+            if isinstance(inner := cell.cell_contents, FunctionType) and inner.__name__ == hook != member.__name__:
+                return _code_of(inner)
+    return _code_of(member)
 
 
 def _code_of(member: object) -> CodeType | None:

@@ -174,6 +174,9 @@ def caches_result(metric: Metric) -> bool:
 
 def last_result(metric: Metric) -> object:
     """Return what `compute` last returned, unless it ran inside `forward`, for one batch."""
-    if not isinstance(compute := vars(metric).get("compute"), _Compute) or compute.caches:
+    compute = vars(metric).get("compute")
+    while isinstance(compute, StandIn) and not isinstance(compute, _Compute):
+        compute = compute.method
+    if not isinstance(compute, _Compute) or compute.caches:
         return metric_state.cached_result(metric)
     return None if compute.result is metric_state.step_value(metric) else compute.result

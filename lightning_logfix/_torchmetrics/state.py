@@ -24,6 +24,7 @@ from lightning_logfix._utils.random_state import random_state_kept
 # What Running and MinMaxMetric keep outside their registered states.
 _EXTRAS = ("_num_vals_seen", "min_val", "max_val")
 _EXACT = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def modules(root: Module, prefix: str = "") -> dict[str, Module]:
@@ -54,8 +55,10 @@ def updates(metric: Metric) -> int:
     """Return how often the Metric was updated since its last reset."""
     if not metric._modules:
         return metric._update_count
-    inner = [part._update_count for part in parts(metric).values() if part is not metric]
-    return metric._update_count if metric._defaults or not inner else max(inner)
+    inner = [part for part in parts(metric).values() if part is not metric]
+    # `ClasswiseWrapper` shows its Metric's states as its own, but counts no update.
+    has_states = bool(metric._defaults) and all(metric._defaults is not part._defaults for part in inner)
+    return metric._update_count if has_states or not inner else max(part._update_count for part in inner)
 
 
 def all_updates(metric: Metric) -> int:
@@ -110,6 +113,12 @@ def keeps_extremes(metric: Metric) -> bool:
 def has_users_code(metric: Metric) -> bool:
     """Tell whether it or a Metric inside is not torchmetrics' own. It may then sync even with the sync turned off."""
     return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
+
+
+def sums_in_half_precision(metric: Metric) -> bool:
+    """Tell whether it adds its data up in 16 bits, so that rounding moves its result."""
+    states = ((getattr(part, name), how) for part in parts(metric).values() for name, how in part._reductions.items())
+    return any(how is dim_zero_sum and getattr(state, "dtype", None) in _HALF for state, how in states)
 
 
 def is_single(metric: Metric) -> bool:
@@ -209,11 +218,16 @@ def copied(state: MetricState, device: str | None = None) -> MetricState:
 
 
 def of_one_update(metric: Metric, states: dict[str, Any]) -> MetricState:
-    """Build a state from what a single Metric holds inside `forward`, without its gradients. It shares the tensors."""
+    """Build a state from what a single Metric holds inside `forward`, without its gradients. It shares the tensors.
+
+    A sum in half precision becomes float32, or adding the batches up would lose more than their mean does.
+    """
     kept = dict(states)
     for name, value in states.items():
         if isinstance(value, list):
             kept[name] = _copied(value, "cpu" if metric.compute_on_cpu else metric.device)
+        elif isinstance(value, Tensor) and value.dtype in _HALF:
+            kept[name] = value.detach().float()
         elif isinstance(value, Tensor) and value.requires_grad:
             kept[name] = value.detach()
     return {"": {"count": 1, "states": kept, "extras": {}}}

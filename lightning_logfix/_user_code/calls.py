@@ -46,9 +46,18 @@ class SourceFile:
         """Return the calls that have a part on this line, the outer ones first."""
         return self._by_line.get(line, [])
 
-    def return_lines(self) -> list[int]:
-        """Return the lines that return a value, in order."""
-        return sorted(node.lineno for node in self.parents if isinstance(node, ast.Return) and node.value)
+    def return_lines(self, name: str) -> list[int]:
+        """Return the lines, in order, on which a function of this name returns something other than a constant."""
+        returns = (node for node in self.parents if isinstance(node, ast.Return))
+        found = (node for node in returns if not isinstance(node.value, ast.Constant | None))
+        return sorted(node.lineno for node in found if getattr(self.ancestors(node)[-1], "name", None) == name)
+
+    def ancestors(self, node: ast.AST) -> list[ast.AST]:
+        """Return the nodes from this one's parent up to its function, or else to the file."""
+        found = [self.parents[node]]
+        while not isinstance(found[-1], Function | ast.Module):
+            found.append(self.parents[found[-1]])
+        return found
 
     def text(self, start: Position, end: Position) -> str:
         """Return the source between two positions, whose columns count bytes, as in `ast`."""
@@ -95,17 +104,10 @@ class Call:
     def has_star(self) -> bool:
         return any(isinstance(argument, ast.Starred) for argument in self.node.args)
 
-    def _ancestors(self) -> list[ast.AST]:
-        """Return the nodes from the call's parent up to its function, or else to the file."""
-        found = [self.file.parents[self.node]]
-        while not isinstance(found[-1], Function | ast.Module):
-            found.append(self.file.parents[found[-1]])
-        return found
-
     @property
     def function(self) -> Function | None:
         """The function or lambda that contains the call."""
-        return last if isinstance(last := self._ancestors()[-1], Function) else None
+        return last if isinstance(last := self.file.ancestors(self.node)[-1], Function) else None
 
     @property
     def function_name(self) -> str | None:
@@ -139,7 +141,7 @@ class Call:
     @property
     def statement(self) -> ast.stmt | None:
         """The statement that has the call. None in a lambda, and in the head of a block."""
-        found = next((node for node in self._ancestors()[:-1] if isinstance(node, ast.stmt)), None)
+        found = next((node for node in self.file.ancestors(self.node)[:-1] if isinstance(node, ast.stmt)), None)
         return None if hasattr(found, "body") else found
 
     @property
@@ -151,7 +153,7 @@ class Call:
 
     @property
     def is_in_loop(self) -> bool:
-        return any(isinstance(node, _LOOPS) for node in self._ancestors())
+        return any(isinstance(node, _LOOPS) for node in self.file.ancestors(self.node))
 
     @property
     def arguments(self) -> dict[str, ast.expr]:

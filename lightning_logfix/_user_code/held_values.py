@@ -1,37 +1,52 @@
 """Walks through what a module or a callback holds, where its hooks may collect outputs or keep totals."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from lightning_logfix._user_code.user_or_library import is_helper
 from lightning_logfix._utils.access_paths import Field, Path
 
-# A longer list is taken for outputs, and a larger dict for data. Neither is a place to keep more of them in.
-_MAX_DEPTH, MAX_LIST, _MAX_DICT = 4, 100, 1000
-_OF_ANY_MODULE = frozenset(vars(Module())) | {"_hparams", "_hparams_initial", "_trainer", "_param_requires_grad_state"}
+_MAX_DEPTH = 4
+_MOST_VALUES = 2048  # inside one attribute, which may hold a whole data set
+_NOT_HELD = frozenset(vars(Module())) | {"_trainer"}
 
 
 def held_by(owner: object) -> Iterator[tuple[Path, object]]:
-    """Yield the owner's attributes and buffers, and what is inside their dicts, lists, tuples and helper objects.
+    """Yield the owner's attributes and buffers, and what is inside their dicts, sequences and helper objects.
 
-    Each comes with its path, the shorter paths first. Submodules are not looked into.
+    Each comes with its path, and after what contains it. Submodules are not looked into.
     """
-    own = vars(owner) | (owner._buffers if isinstance(owner, Module) else {})
-    waiting = deque(((Field(name),), value) for name, value in own.items() if name not in _OF_ANY_MODULE)
     seen = {id(owner)}
-    while waiting:
-        path, value = waiting.popleft()
-        yield path, value
-        if len(path) < _MAX_DEPTH and id(value) not in seen:
-            seen.add(id(value))
-            waiting.extend(((*path, step), child) for step, child in _children(value))  # type: ignore[misc]
+    for name, value in (vars(owner) | (owner._buffers if isinstance(owner, Module) else {})).items():
+        if name not in _NOT_HELD:
+            yield from _with_contents((Field(name),), value, seen)
 
 
-def _children(value: object) -> Iterable[tuple[object, object]]:
-    if isinstance(value, dict):
-        return list(value.items()) if len(value) <= _MAX_DICT else ()
-    if isinstance(value, list | tuple):
-        return enumerate(value) if len(value) <= MAX_LIST else ()
-    return [(Field(name), child) for name, child in vars(value).items()] if is_helper(value) else ()
+def _with_contents(path: Path, root: object, seen: set[int]) -> Iterator[tuple[Path, object]]:
+    """Open the smallest containers first, so that large data does not hide the lists beside it."""
+    closed: list[tuple[int, int, Path, object, Any]] = []
+    order, left, found = count(), _MOST_VALUES, [(path, root)]
+    while True:
+        for path, value in found:
+            yield path, value
+            if len(path) < _MAX_DEPTH and (inside := _contents(value)) and id(value) not in seen:
+                seen.add(id(value))
+                heappush(closed, (len(inside), next(order), path, value, inside))
+        if not closed or closed[0][0] > left:
+            return
+        size, _, path, value, inside = heappop(closed)
+        left -= size
+        entries: list[tuple[Any, object]] = list(inside.items() if isinstance(inside, dict) else enumerate(inside))
+        found = [((*path, step if inside is value else Field(step)), child) for step, child in entries]
+
+
+def _contents(value: object) -> Collection[Any]:
+    if isinstance(value, dict | list | tuple | deque):
+        return value
+    return () if isinstance(value, int | float | str | Tensor) or not is_helper(value) else vars(value)

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_logfix._types.errors_and_warnings import is_framework
+from lightning_logfix._utils.access_paths import attributes_of
 
 _PYTHONS = sys.stdlib_module_names - {"__main__"}
 
@@ -23,7 +24,7 @@ def is_users_module(name: str) -> bool:
 
 def is_helper(value: object) -> bool:
     """Tell whether it is a plain object of the user's own class, such as a meter."""
-    if not hasattr(value, "__dict__") or isinstance(value, list | dict | type | Module | Dataset | DataLoader):
+    if attributes_of(value) is None or isinstance(value, list | dict | type | Module | Dataset | DataLoader):
         return False
     return isinstance(value, SimpleNamespace) or is_users_module(type(value).__module__)
 

@@ -22,3 +22,11 @@ def part_at(root: Any, path: Path) -> Any:
 def code_for(path: Path, root: str = "batch") -> str:
     """Return a path as Python code."""
     return root + "".join(f".{step.name}" if isinstance(step, Field) else f"[{step!r}]" for step in path)
+
+
+def attributes_of(thing: object) -> dict[str, Any] | None:
+    """Return an object's `__dict__`, or None. Its own `__getattr__` is not asked, as that may raise anything."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return None

@@ -119,6 +119,42 @@ def test_a_mean_that_is_turned_into_percent_in_place_is_right(lab, mode):
     assert (outcome.values("acc"), outcome.findings) == ([75], [])
 
 
+@BOTH_MODES
+@needs_torchmetrics_1
+def test_a_change_in_place_is_seen_after_scores_of_zero_and_in_a_used_metric(lab, mode):
+    step = "v = self.m(torch.tensor([[float(i > 2), 0.0]]), torch.zeros(1, 2))\nv *= 100\nself.log('v', v[0])"
+    init = "self.m = MeanSquaredError(num_outputs=2)\nself.m.update(torch.ones(1, 2), torch.ones(1, 2))"
+    source = script(init, "Trainer().validate(Model(), DataLoader(torch.zeros(10), 2))", validation_step=step)
+    outcome = Script(source, mode)(lab)
+    assert (outcome.values("v"), outcome.findings) == ([40], [])
+
+
+def test_a_change_in_place_at_the_epochs_end_does_not_hide_the_batch_results(lab):
+    source = roots("root", "self.log('v', self.m(x))", "self.m.compute().mul_(100)\nself.m.reset()")
+    source = source.replace("max_epochs=1", "max_epochs=1, num_sanity_val_steps=2")
+    assert numbers(lab, source, "audit") == [("batch-averaged-metric", True, pytest.approx(4), pytest.approx(5))]
+
+
+@BOTH_MODES
+def test_a_metric_with_sums_in_half_precision_does_not_spoil_a_right_mean(lab, mode):
+    step = "self.log('v', self.m(torch.full((2,), 3.0 * (i % 2)).bfloat16(), torch.zeros(2).bfloat16()))"
+    init = "self.m = MeanSquaredError().set_dtype(torch.bfloat16)"
+    source = script(init, "Trainer().validate(Model(), DataLoader(torch.zeros(800), 2))", validation_step=step)
+    outcome = Script(source, mode)(lab)
+    assert (outcome.values("v"), outcome.findings) == ([4.5], [])
+
+
+@needs_torchmetrics_1
+def test_a_classwise_wrapper_that_is_never_reset(lab):
+    source = errors("self.log_dict(self.m.compute())").replace(
+        "= MeanSquaredError(num_outputs=2)", "= ClasswiseWrapper(MeanSquaredError(num_outputs=2))"
+    )
+    assert [(rule, correct) for rule, _, _, correct in numbers(lab, source, "fix")] == [
+        ("metric-never-reset", 4),
+        ("metric-never-reset", 36),
+    ]
+
+
 def test_the_entries_of_a_result_are_measured_together(lab):
     def computes(keys):
         step = f"v = self.m(x)\nfor at in range({keys}): self.log(f'v{{at}}', v[at])"

@@ -288,6 +288,25 @@ def test_non_scalar_loss_names_the_step(lab):
         fit(lab, lambda self, batch, i: self.weight * torch.ones(3), 1)
 
 
+def test_non_scalar_loss_names_the_line_that_returns_it(lab):
+    def decorated(step):
+        return lambda *args: step(*args)
+
+    def training_step(self, batch, i):
+        def three():
+            return torch.ones(3)
+
+        if i:
+            return None
+        return self.weight * three()
+
+    line = training_step.__code__.co_firstlineno + 6
+    module = lab.module()
+    type(module).training_step = decorated(training_step)
+    with pytest.raises(ValueError, match=rf"test_log\.py:{line}\)"):
+        lab.trainer().fit(module, data(1))
+
+
 def test_weights_and_random_state_are_untouched(lab):
     def step(self, batch, i):
         loss = (self.weight - torch.rand(())) ** 2

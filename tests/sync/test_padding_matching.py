@@ -1,10 +1,13 @@
 """What a step keeps in several places still matches when a rank leaves the repeat out."""
 
 import itertools
+from collections import deque
 
+import numpy as np
 import torch
 import torch.distributed.nn
-from test_padding import TWO_AND_THREE, evaluate, squares
+from test_padding import TWO_AND_THREE, evaluate, mean, squares
+from torch.distributed import all_gather_object
 from torchmetrics import CatMetric, MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
@@ -91,6 +94,9 @@ PLACES = {
     "a tuple of lists": (lambda: ([], []), lambda held: held[1]),
     "a list of dicts": (lambda: [{"x": []}], lambda held: held[0]["x"]),
     "a list of helpers": (lambda: [Helper()], lambda held: held[0].kept),
+    "a deque": (deque, lambda held: held),
+    "a list for each class": (lambda: [[] for _ in range(1000)], lambda held: held[999]),
+    "beside large data": (lambda: {"data": [[0] * 50] * 5000, "own": {"x": []}}, lambda held: held["own"]["x"]),
 }
 
 
@@ -99,14 +105,18 @@ def taken_back(lab):
         self.pick(self.held).extend(batch.tolist())
         self.sums[0] += batch.sum().item()
         self.sums[1] += batch.sum()
+        self.sums[2] += batch.sum().item()
+        self.hparams.matrix[0, 0] += batch.sum()
         batch.view(2)  # the short batch fails here, and stock's runs in its place
 
     seen = {}
     for (name, (make, pick)), logfix in itertools.product(PLACES.items(), (False, True)):
-        module = lab.module(validation_step=step, held=make(), sums=[0.0, torch.zeros(())])
-        module.pick = pick
+        module = lab.module(validation_step=step, held=make(), sums=[0.0, torch.zeros(()), np.zeros(())])
+        module.pick, module.hparams.matrix = pick, torch.zeros(100, 100)
         evaluate(lab, module, data(squares(7), 2), logfix)
-        seen.setdefault(name, []).append((pick(module.held), list(map(float, module.sums))))
+        seen.setdefault(name, []).append(
+            (list(pick(module.held)), [*map(float, module.sums), module.hparams.matrix[0, 0].item()])
+        )
     return seen
 
 
@@ -114,7 +124,31 @@ def test_a_batch_that_runs_again_leaves_nothing_in_nested_lists(on_ranks):
     padded = [*squares(7), squares(7)[0]]
     for rank, seen in enumerate(on_ranks(taken_back, 2)):
         own = padded[rank::2]
-        assert seen == {name: [(own, [sum(own)] * 2)] * 2 for name in PLACES}
+        assert seen == {name: [(own, [sum(own)] * 4)] * 2 for name in PLACES}
+
+
+def beside_the_outputs(lab):
+    def step(self, batch, i):
+        self.outputs.append(batch)
+        self.latest[0] = batch
+
+    def end(self):
+        self.gathered = [None, None]
+        all_gather_object(self.gathered, torch.cat(self.outputs).tolist())
+
+    def ragged(self, batch, i):
+        self.outputs.append(torch.nested.nested_tensor([batch[: n + 1] for n in range(len(batch))]))
+        self.log("v", batch.mean())
+
+    nested = [torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])]
+    module = lab.module(validation_step=step, on_validation_epoch_end=end, outputs=[], latest=[None], nested=nested)
+    evaluate(lab, module, data(squares(23), 4))
+    return module.gathered, evaluate(lab, lab.module(validation_step=ragged, outputs=[]), data(squares(23), 4))
+
+
+def test_the_latest_batch_and_nested_tensors_are_no_obstacle(on_ranks):
+    padded = [*squares(23), squares(23)[0]]
+    assert on_ranks(beside_the_outputs, 2) == [([padded[::2], padded[1::2]], {"v": mean(23)})] * 2
 
 
 def shared_with_one_sample(lab):

@@ -1,6 +1,7 @@
 """Streams, ready-made batches, dropped samples, graphs, and values that outlast an evaluation."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,7 +99,45 @@ def test_ready_made_batches_that_hold_their_samples_in_another_way_are_no_findin
 
     torch.manual_seed(0)
     result = verify(lab.module(validation_step=validation_step), DataLoader([make(count) for count in counts], None))
-    assert result.findings == [] and "one row for each sample" in result.reasons["mse"]
+    assert result.findings == [] and result.verdicts == {"mse": "unchecked"}
+
+
+@pytest.mark.parametrize(
+    ("batch", "scores"),
+    [
+        (lambda: torch.randn(6, 8, 2), lambda x: x[-1].square().mean(1)),
+        (lambda: [torch.randn(4, 5, 5) for _ in range(8)], lambda x: torch.stack([image.max() for image in x])),
+    ],
+    ids=["time-major", "images"],
+)
+def test_ready_made_batches_without_labels_are_no_finding(lab, batch, scores):
+    torch.manual_seed(0)
+    module = evaluating(lab, lambda self, x: self.log("v", scores(x).mean(), batch_size=8))
+    result = verify(module, DataLoader([batch() for _ in range(4)], None))
+    assert result.findings == [] and "may not be the samples'" in result.reasons["v"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_small_ready_made_batches_of_sequences_are_checked_at_any_depth(lab, size):
+    def validation_step(self, batch, batch_idx):
+        x, y = batch["a"]["b"]["c"]
+        self.log("rmse", (x - y).square().mean().sqrt(), batch_size=len(x))
+
+    errors = torch.arange(9.0 * 4).view(9, 2, 2)
+    batches = [{"a": {"b": {"c": (part, torch.zeros_like(part))}}} for part in errors.split(size)]
+    result = verify(lab.module(validation_step=validation_step), DataLoader(batches, None))
+    assert only(result).correct == approx(rms(range(36)))
+
+
+def test_an_attribute_that_raises_for_unknown_names(lab):
+    class Config:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    module = evaluating(lab, mean_and_rmse, helper=SimpleNamespace(config=Config()))
+    assert verify(module, numbers()).verdicts == BOTH
 
 
 def test_samples_that_the_dataloader_drops(lab):

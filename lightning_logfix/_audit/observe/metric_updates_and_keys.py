@@ -3,9 +3,9 @@
 import warnings
 import weakref
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -14,13 +14,13 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Watcher
 from lightning_logfix._audit.observe.metric_behind_value import HookResults
 from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
+from lightning_logfix._audit.observe.results_changed_in_place import ResultCopies
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._torchmetrics.value_in_result import Entry, number_at
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.metric_state import MetricState
-from lightning_logfix._utils.compare_numbers import differs
 from lightning_logfix._utils.random_state import random_state_kept
 
 _MAX_COPIED = 1_000_000
@@ -104,6 +104,8 @@ class MetricHistory(Watcher):
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
         self.batch_origins: dict[Key, Origin] = {}  # by each key's first value
+        self._copies: dict[int, ResultCopies] = {}  # of those Metrics' results
+        self._undo, self._in_hooks = ExitStack(), False
         self._objects: dict[Key, Metric] = {}
         self.logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
@@ -112,7 +114,7 @@ class MetricHistory(Watcher):
         self._paused: dict[int, int] = {}
 
     def on_batches_start(self, event: events.BatchesStarted) -> None:
-        self.close()
+        self._forget_results()
         found, self.metrics, self._paths = self.trainer.all_metrics(), {}, {}
         self._dotted = {id(metric): dotted for dotted, metric in found.items()}
         for dotted, metric in found.items():
@@ -160,8 +162,12 @@ class MetricHistory(Watcher):
         for metric in self.metrics.values():
             if (span := self.spans[event.at.training].get(id(metric))) is not None:
                 span.end = updates(metric)
+        for key, origin in self.batch_origins.items():
+            if self._copies[id(origin.metric)].were_changed():
+                self.batch_origins[key] = origin._replace(entry=None)
         self._note_user(event.at.training)
         self._hook_results.listen(self.metrics)
+        self._in_hooks = True
 
     def _note_user(self, training: bool) -> None:
         for metric in self.metrics.values():
@@ -188,7 +194,11 @@ class MetricHistory(Watcher):
         _, key, value = event
         if not key.hook.endswith("epoch_end"):
             if key.per_batch and (origin := self.origin(value)):
-                self.batch_origins[key] = origin._replace(entry=None) if self._is_altered(origin, value) else origin
+                self.batch_origins[key] = origin
+                if id(origin.metric) not in self._copies:
+                    self._copies[id(origin.metric)] = ResultCopies(
+                        origin.metric, lambda: not self._in_hooks, self._undo
+                    )
             return
         found = self._hook_results.by_identity(value)
         if found is None and (origin := self.origin(value, all_of_them=False)) and origin.computed:
@@ -205,13 +215,6 @@ class MetricHistory(Watcher):
         if found is not None:
             found[0].is_logged = True
             self._use(key, found[0].metric, found[1])
-
-    def _is_altered(self, origin: Origin, value: object) -> bool:
-        """Tell whether a batch's value was changed in place, where the Metric still has the state that gave it."""
-        if not (origin.computed or updates(origin.metric) == 1):
-            return False
-        returned = self.result_over(origin.metric, None, origin.entry)
-        return returned is not None and differs(self.trainer.device.read([cast(Tensor, value)])[0], returned)
 
     def _use(self, key: Key, metric: Metric, entry: Entry | None, certain: bool = True) -> None:
         spans = [span for stage in (key.training, not key.training) if (span := self.loops[stage].get(id(metric)))]
@@ -242,11 +245,16 @@ class MetricHistory(Watcher):
                 start = stop
 
     def on_epoch_end(self, event: events.EpochEnded) -> None:
-        self.close()
+        self._forget_results()
 
     def close(self) -> None:
+        self._forget_results()
+        self._undo.close()
+
+    def _forget_results(self) -> None:
         self._hook_results.close()
         self._aside.clear()
+        self._in_hooks = False
 
     def uses(self, training: bool) -> list[Use]:
         """Return the Metric results that this stage's epoch-end hooks have logged as plain values."""
@@ -284,14 +292,14 @@ class MetricHistory(Watcher):
         """Return a copy of the Metric's state, or None if that is too large."""
         return metric_state.snapshot(metric) if metric_state.elements(metric) <= _MAX_COPIED else None
 
-    def result_over(self, metric: Metric, span: Span | None, entry: Entry | None = ()) -> float | None:
-        """Compute this rank's result over the span's batches alone, or without a span over all that the Metric has.
+    def result_over(self, metric: Metric, span: Span, entry: Entry | None = ()) -> float | None:
+        """Compute this rank's result over the span's batches alone, if that can be measured.
 
-        None if that cannot be measured. The entries of one result, such as a score for each class, share a `compute`.
+        The entries of one result, such as a score for each class, share a `compute`.
         """
         if entry is None:
             return None
-        since = span if span is not None and span.carries else None
+        since = span if span.carries else None
         if (known := self._aside.get(id(metric))) is None or known[1] is not since or not known[0].is_current():
             state = metric_state.snapshot(metric) if since is None else since.state
             state = state if since is None or state is None else metric_state.since(metric, state)
@@ -303,8 +311,9 @@ class MetricHistory(Watcher):
         return None if entry is None else _number(self._compute(metric, state or metric_state.snapshot(metric)), entry)
 
     def _compute(self, metric: Metric, state: MetricState) -> object:
-        """Compute a state's result without changing the Metric. None if that fails, or may start a collective."""
-        if self.trainer.world_size > 1 and metric_state.has_users_code(metric):
+        """Compute a state's result without changing the Metric. None if that fails, is inexact or may hang."""
+        may_sync = self.trainer.world_size > 1 and metric_state.has_users_code(metric)
+        if may_sync or metric_state.sums_in_half_precision(metric):
             return None
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
         with random_state_kept(self.trainer.device.device), warnings.catch_warnings(), suppress(Exception):

@@ -1,16 +1,16 @@
 """Finds the lists and numbers that a module holds, in which its hooks may gather their batches' results."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from numbers import Real
 
 from torch import Tensor
 from torch.nn import Module
 
 from lightning_logfix._user_code.held_values import held_by
-from lightning_logfix._utils.access_paths import Field, Path
+from lightning_logfix._utils.access_paths import Field, Path, attributes_of
 
 _MAX_ENTRIES = 64
+_SETTINGS = {Field(name) for name in ("_hparams", "_hparams_initial", "_param_requires_grad_state")}
 
 
 def is_scalar(value: object) -> bool:
@@ -25,11 +25,13 @@ def lists_and_numbers(module: object, is_number: Callable[[object], bool] = is_s
     """Find the lists and numbers that a module holds, also the numbers in a library's object such as a meter."""
     found = {}
     for path, value in held_by(module):
+        if path[0] in _SETTINGS:
+            continue
         if type(value) is list or is_number(value):
             found[path] = value
         elif not (isinstance(value, Tensor | Module) or callable(value)):
-            with suppress(Exception):  # it has no attributes of its own, or is a proxy that refuses
-                found.update({(*path, Field(name)): own for name, own in vars(value).items() if is_number(own)})
+            own = attributes_of(value) or {}
+            found.update({(*path, Field(name)): number for name, number in own.items() if is_number(number)})
     return found
 
 

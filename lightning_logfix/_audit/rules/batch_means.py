@@ -25,6 +25,7 @@ from lightning_logfix._utils.access_paths import Path, code_for, part_at
 from lightning_logfix._utils.compare_numbers import differs
 
 _TRIES = 3  # epochs of each stage in which to look
+_MOST_SUMS = 64  # among more, one has a key's number by chance
 
 
 @dataclass
@@ -211,10 +212,9 @@ class MeanOfBatchMeans(_OverBatches):
     def follow(self, training: bool, samples: int | None) -> bool:
         if self.batches[training].count == self._counted[training] + 1:  # a dataloader's first batch
             before, now = self._before[training], lists_and_numbers(self.trainer.module)
-            changed = [path for path, held in now.items() if _has_grown(before.get(path), held)]
-            self._growing[training] = [
-                path for path in changed if not any(path[:n] in changed for n in range(len(path)))
-            ]
+            changed = {path: None for path, held in now.items() if _has_grown(before.get(path), held)}
+            outermost = [path for path in changed if not any(path[:n] in changed for n in range(len(path)))]
+            self._growing[training] = sorted(outermost, key=len)[:_MOST_SUMS]
         return bool(self._growing[training])
 
     def on_batches_end(self, event: events.BatchesEnded) -> None:

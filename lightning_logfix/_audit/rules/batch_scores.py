@@ -59,7 +59,8 @@ class BatchAveragedMetric(Rule):
         watch, layouts, self._layouts = self.metrics, self._layouts, Counter()
         for layout, count in layouts.items():
             self._calls.update(dict.fromkeys((call.signature.key for call in layout.calls), count))
-        for key, origin in self._suspects.items():
+        for key in self._suspects:
+            origin = self._suspects[key] and watch.batch_origins[key]  # which knows by now if the step changes it
             if event.at.sanity or origin is None or key.training != event.at.training or key.loader != event.loader:
                 continue
             span = watch.spans[event.at.training].get(id(origin.metric))

@@ -14,6 +14,7 @@ from lightning_logfix._torchmetrics.compute_groups import Follower, ParallelCopy
 from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._types import events
 from lightning_logfix._types.keys import Key
+from lightning_logfix._utils.access_paths import attributes_of
 from lightning_logfix._utils.compare_numbers import differs
 
 _TRIES = 3  # epochs in which to measure; each batch costs one more `update`
@@ -161,4 +162,4 @@ def _is_compiled(module: object) -> bool:
     """Tell whether one of the module's methods is compiled with `torch.compile`."""
     owners = [module, *(owner for owner in type(module).__mro__ if not owner.__module__.startswith("torch."))]
     attributes = [value for owner in owners for value in vars(owner).values() if callable(value)]
-    return any("_torchdynamo_orig_callable" in getattr(value, "__dict__", ()) for value in attributes)
+    return any("_torchdynamo_orig_callable" in (attributes_of(value) or {}) for value in attributes)

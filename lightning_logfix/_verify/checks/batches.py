@@ -70,6 +70,7 @@ class BatchCheck:
             remedies, overridden = self._try_remedies(moving, judged)
             judged |= {key.id: self._of_moving(key, remedies.get(key.id), key.name in overridden) for key in moving}
             judged |= self._with_fixes(judged)
+            judged |= {key.id: self._unless_split_wrongly(judged[key.id]) for key in moving}
         return {key_id: judged[key_id]._replace(is_whole=self._is_whole(key)) for key_id, key in keys.items()}
 
     def sure_findings(self) -> list[Finding]:
@@ -197,6 +198,20 @@ class BatchCheck:
         if mixes or self.probes.changes_with_duplicates(key):
             return "training makes it depend on its batch, as batch statistics or a contrastive loss do"
         return "the step changes the model's weights or buffers" if self._users.changes_weights else None
+
+    def _unless_split_wrongly(self, judgement: Judgement) -> Judgement:
+        """Leave an unstable key unchecked if the guess of its ready-made batches' samples may be the cause.
+
+        The guess is borne out if a fix makes the value stable, and the key's weights add up as counts of samples do.
+        """
+        key = judgement.key
+        is_guess = any(self._runner.samples[index].split_is_guess for index in self.probes.loaders(key))
+        weights = [sum(call.weight for call in run.calls.get(key.id, ())) for run in (self._one, *self._runs)]
+        adds_up = key.reduction != "mean" or all(math.isclose(weight, weights[0]) for weight in weights)
+        if judgement.verdict != "unstable" or not is_guess or (judgement.has_working_fix and adds_up):
+            return judgement
+        reason = "it moves when its ready-made batches are split, but their first dimension may not be the samples'"
+        return Judgement(key, "unchecked", reason, judgement.replayed)
 
     def _has_one_value_a_unit(self, key: Key) -> bool:
         """Tell whether each batch is one sample or one group, whose own score may be meant.

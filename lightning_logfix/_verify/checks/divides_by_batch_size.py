@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch.overrides import TorchFunctionMode
 
+from lightning_logfix._utils.access_paths import attributes_of
+
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
 
 
@@ -13,7 +15,7 @@ class TrueBatchSize(TorchFunctionMode):
     def __init__(self, sizes: Mapping[int, int], owners: Sequence[object]) -> None:
         super().__init__()
         self._sizes = sizes
-        own = [getattr(owner, "__dict__", {}) for owner in owners]
+        own = [(attributes_of(owner) or {}) for owner in owners]
         for settings in (*own, *(attributes.get("_hparams") for attributes in own)):  # the caller puts them back
             for name, value in list(settings.items()) if isinstance(settings, dict) else ():
                 if str(name).endswith(("batch_size", "bs")) and type(value) is int and value in sizes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_logfix._batches.contents import attribute_or_none, parts_of
-from lightning_logfix._utils.access_paths import code_for
+from lightning_logfix._utils.access_paths import attributes_of, code_for
 
 
 def possible_sizes(batch: object, padding: Iterable[int]) -> dict[str, float]:
@@ -49,7 +49,7 @@ def is_padded(batches: Sequence[tuple[int, Mapping[str, float]]]) -> bool:
 
 def _attributes(part: object) -> Iterator[tuple[str, object]]:
     """Yield the counts and tensors of a batch that is an object, as a batch of graphs is."""
-    if isinstance(part, Tensor | Mapping | list | tuple | str) or is_dataclass(part) or not hasattr(part, "__dict__"):
+    if isinstance(part, Tensor | Mapping | list | tuple | str) or is_dataclass(part) or attributes_of(part) is None:
         return
     stored = part.to_dict() if hasattr(part, "num_graphs") and hasattr(part, "to_dict") else vars(part)
     counts = [name for name in dir(part) if name.startswith(("num_", "n_")) or name == "batch_size"]

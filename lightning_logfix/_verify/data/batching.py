@@ -66,6 +66,7 @@ class Samples:
             self.total = max(self.count, len(loader.dataset))  # the user's sampler may give one rank's share
         self.has_more = False  # than `total`, as a stream may
         self.is_split = False  # out of ready-made batches
+        self.split_is_guess = False  # their first dimension may be time or channels
         self.batch_size = min(self.count, len(self._batches[0])) if self._batches else 0
         self.largest_batch = max(map(len, self._batches), default=0)
         self.is_shuffled = self.is_plain and _shuffles(own.sampler)

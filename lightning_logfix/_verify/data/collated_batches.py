@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_logfix._batches.sizes import likely_samples, stacked_samples
+from lightning_logfix._batches.sizes import stacked_samples
 from lightning_logfix._lightning.distributed.sampler_padding.restore_outputs import rebuilt
 from lightning_logfix._verify.result import CannotRun
 
@@ -23,6 +23,7 @@ class Collected(NamedTuple):
     loader: DataLoader[Any]
     is_all: bool
     is_split: bool  # its samples were cut out of batches, which may not have been sound
+    is_guess: bool = False  # and those do not show that their first dimension is the samples'
 
 
 def collect(loader: Any, most: int, batches: float) -> Collected:
@@ -54,7 +55,7 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
     with suppress(TypeError, NotImplementedError):  # it has no length
         limit = min(limit, len(loader))  # Lightning reads no further
     for batch in islice(loader, int(min(limit, 2**62))):
-        if (size := stacked_samples(batch)) is None:
+        if (size := stacked_samples(_arrays(batch))) is None:
             raise CannotRun(f"its ready-made batches, of type {type(batch).__name__}, have no tensor to split")
         count += size
         if not (is_all := not batches or count <= most):
@@ -68,25 +69,32 @@ def _of_batches(loader: Any, most: int, limit: float) -> Collected:
         samples_of[shape] += size
     commonest = max(samples_of, key=samples_of.__getitem__, default=None)
     kept = [index for index, shape in enumerate(shapes) if shape == commonest]
-    if kept and not _can_be_split([batches[index] for index in kept], sizes[kept[0]]):
+    first, size = (batches[kept[0]], sizes[kept[0]]) if kept else ((), 0)
+    # A tensor of another length is passed on whole. So a second batch must show that it does not belong to the samples.
+    has_others = any(len(array) != size for array in _arrays(first))
+    if has_others and len(kept) == 1:
         raise CannotRun("its ready-made batches cannot be split, as some tensor does not have one row for each sample")
+    has_labels = any(array.ndim == 1 for array in _arrays(first))
+    is_guess = has_others or not has_labels or _may_list_samples(first, size)
     rows = [(batches[index], sizes[index], row) for index in kept for row in range(sizes[index])]
     bounds = pairwise(accumulate((sizes[index] for index in kept), initial=0))
     own = DataLoader(rows, batch_sampler=[list(range(*pair)) for pair in bounds], collate_fn=_joined)  # type: ignore[arg-type, var-annotated]
-    return Collected(own, is_all and len(kept) == len(batches), True)
+    return Collected(own, is_all and len(kept) == len(batches), True, is_guess)
 
 
-def _can_be_split(alike: list[object], size: int) -> bool:
-    """Tell whether these batches of one `_shape` have their samples along the first dimension. `size` is the first's.
+def _arrays(batch: object) -> list[Any]:
+    return [leaf for leaf in _leaves(batch) if _is_array(leaf) and leaf.ndim]
 
-    A tensor of another length is passed on whole. So a second batch must show that it does not belong to the samples.
-    """
-    has_others = any(_is_array(leaf) and leaf.ndim and len(leaf) != size for leaf in _leaves(alike[0]))
-    return likely_samples(alike[0]) is None and (len(alike) > 1 or not has_others)
+
+def _may_list_samples(part: object, size: int) -> bool:
+    """Tell whether a list inside the batch has `size` entries with tensors, as one of images would."""
+    inner = [child for child in (_children(part) or {}).values() if _children(child) is not None]
+    is_here = any(isinstance(child, list | tuple) and len(child) == size for child in inner)
+    return is_here or any(_may_list_samples(child, size) for child in inner)
 
 
 def _is_array(part: object) -> bool:
-    return type(part) is np.ndarray or (type(part) is Tensor and part.layout is torch.strided)
+    return type(part) is np.ndarray or (type(part) is Tensor and part.layout is torch.strided and not part.is_nested)
 
 
 def _children(part: Any) -> dict[Any, Any] | None:

@@ -35,9 +35,10 @@ def _by_index(loader: Any, subject: Subject) -> Samples:
 
 def _collected(loader: Any, subject: Subject, most: int) -> Samples:
     limit = subject.limit if isinstance(subject.limit, int) else math.inf
-    own, is_all, is_split = collect(loader, min(most, _MOST_OF_A_STREAM), limit)
+    own, is_all, is_split, is_guess = collect(loader, min(most, _MOST_OF_A_STREAM), limit)
     samples = Samples(own, after_ranks=False)
     is_limited = isinstance(subject.limit, float) and subject.limit < 1
     samples.has_more, samples.is_split = not is_all or is_limited or subject.ranks > 1, is_split
+    samples.split_is_guess = is_guess
     samples.left_out *= not samples.has_more
     return samples

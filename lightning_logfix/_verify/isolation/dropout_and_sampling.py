@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset
 
 from lightning_logfix._torchmetrics.state import modules
+from lightning_logfix._utils.access_paths import attributes_of
 from lightning_logfix._utils.random_state import random_state_kept, seed_all
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
@@ -124,7 +125,7 @@ class FreshNoise(TorchFunctionMode):
 
 def with_fixed_noise(dataset: Any) -> object:
     """Return a copy of the data set in which a sample is augmented in the same way in each batch and run."""
-    if getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__) or not hasattr(dataset, "__dict__"):
+    if getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__) or attributes_of(dataset) is None:
         return dataset
     if isinstance(dataset, torch.Tensor | list):
         return dataset

@@ -24,6 +24,7 @@ from torchmetrics import Metric
 
 from lightning_logfix._torchmetrics.state import modules
 from lightning_logfix._user_code.user_or_library import is_installed_module
+from lightning_logfix._utils.access_paths import attributes_of
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (type, ModuleType, FunctionType, MethodType)
@@ -48,7 +49,7 @@ class Snapshot:
         self.copies: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         self._walk(roots, self._note, self._seen)
-        owners = [owner for owner in data if hasattr(owner, "__dict__")]
+        owners = [owner for owner in data if attributes_of(owner) is not None]
         self._datasets = {id(owner.dataset) for owner in owners if isinstance(owner, DataLoader)}
         # What the roots hold of the data was passed over.
         seen = {number: thing for number, thing in self._seen.items() if not isinstance(thing, _DATA)}
@@ -110,7 +111,7 @@ class Snapshot:
         held = entries if len(entries := self._note_entries(thing)) <= _FEW else []
         if isinstance(thing, _DATA) or (_has_own_state(thing) and not _is_installed(thing)):
             return [*held, *self._note_attributes(thing)]
-        for part in list(getattr(thing, "__dict__", {}).values()):  # a transform may have its own
+        for part in list((attributes_of(thing) or {}).values()):  # a transform may have its own
             self._note_generator(part)
         return held
 
@@ -119,11 +120,11 @@ class Snapshot:
 
         Its caches are left alone: their flags could be put back, but not the samples that belong to them.
         """
-        attributes = dict(getattr(dataset, "__dict__", {}))
+        attributes = dict(attributes_of(dataset) or {})
         self._undo.append(partial(_close_again, dataset, attributes))
         parts = [p for a in attributes.values() for p in (a if type(a) is list and len(a) <= _FEW else [a])]
         for part in parts:
-            for held in (part, *getattr(part, "__dict__", {}).values()):  # a transform may have one
+            for held in (part, *(attributes_of(part) or {}).values()):  # a transform may have one
                 if id(held) not in self._seen and self._note_generator(held):
                     self._seen[id(held)] = held
         return [part for part in parts if isinstance(part, Dataset)]
@@ -179,8 +180,8 @@ class Snapshot:
         return list(thing) if isinstance(thing, list | deque | tuple) else []
 
     def _note_attributes(self, thing: object) -> list[object]:
-        attributes = dict(getattr(thing, "__dict__", {}))
-        if hasattr(thing, "__dict__"):
+        attributes = dict(attributes_of(thing) or {})
+        if attributes_of(thing) is not None:
             self._undo.append(partial(_refill_dict, vars(thing), attributes))
         members = (member for base in type(thing).__mro__ for member in vars(base).values())
         slots = [m for m in members if type(m).__name__ == "member_descriptor" and "__slots__" in vars(m.__objclass__)]
@@ -198,7 +199,7 @@ class Snapshot:
 
 def _close_again(dataset: object, before: dict[str, object]) -> None:
     """Drop the files that a data set has opened at its first read, so that workers forked later do not share them."""
-    now = getattr(dataset, "__dict__", {})
+    now = attributes_of(dataset) or {}
     changed = {name: value for name, value in now.items() if value is not before.get(name)}
     is_data = (type(v) in (*_PLAIN, list, dict, set) or hasattr(v, "dtype") for v in changed.values())
     if not any(is_data) and all(before.get(name) is None for name in changed):
@@ -226,7 +227,7 @@ def _has_own_state(thing: object) -> bool:
         return True
     if _package(thing) in sys.stdlib_module_names:
         return False
-    parts = getattr(thing, "__dict__", {}).values()
+    parts = (attributes_of(thing) or {}).values()
     return not (_is_installed(thing) and any(_package(part) in _RESOURCES for part in parts))
 
 

@@ -17,11 +17,14 @@ from torch import Tensor
 from torchmetrics import CatMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
+from lightning_logfix._lightning.distributed.sampler_padding.undo_a_batch import rows_of
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import placed
 from lightning_logfix._types.sampler_padding import Padding
-from lightning_logfix._user_code.held_values import MAX_LIST, held_by
+from lightning_logfix._user_code.held_values import held_by
 from lightning_logfix._utils.access_paths import Path
 from lightning_logfix._utils.nested_values import mapped
+
+_MOST_ENTRIES = 100  # of a list, to look at for the samples
 
 
 class ListSlice(NamedTuple):
@@ -120,7 +123,7 @@ def _refilled(parts: list[Any], first: Any, source: Any, sizes: _Sizes) -> list[
         raise _DoesNotFit  # it may be a count or a sum, which would lack the repeat that its neighbours get
     if any(type(part) is not type(first) for part in (*parts, source)):
         raise _DoesNotFit
-    if type(first) in (Tensor, np.ndarray):
+    if type(first) in (Tensor, np.ndarray) and not getattr(first, "is_nested", False):
         return _refilled_array(parts, first, source, sizes)
     if type(first) in (list, tuple) and (each := _per_sample([len(part) for part in parts], len(first), sizes)):
         joined = [entry for part in parts for entry in part]
@@ -178,10 +181,10 @@ def rebuilt(container: Any, entries: dict[Any, Any]) -> object:
 def _lengths(outputs: Iterable[Any]) -> Iterator[int]:
     for output in outputs:
         if isinstance(output, Tensor | np.ndarray):
-            yield from output.shape[:1]
+            yield from rows_of(output)
         elif isinstance(output, list | tuple | Mapping):
             yield from [len(output)] * isinstance(output, list)
-            yield from _lengths(output.values() if isinstance(output, Mapping) else output[:MAX_LIST])
+            yield from _lengths(output.values() if isinstance(output, Mapping) else output[:_MOST_ENTRIES])
 
 
 def first_rows(metrics: Mapping[str, CatMetric], samples: int) -> dict[str, Tensor]:

@@ -1,6 +1,10 @@
 """Notes what a module, its callbacks and its Metrics hold before a batch, to see its changes or take them back."""
 
+import math
+import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,53 +16,55 @@ from torchmetrics import Metric
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._user_code.held_values import held_by
 from lightning_logfix._user_code.user_or_library import is_helper
+from lightning_logfix._utils.nested_values import copied_tensors
 
-_MAX_TALLY = 1000  # elements of a tensor that is copied, as it may be changed in place
+_MOST_COPIED = 2**22  # elements of tensors and arrays, which a step may add to in place; the smallest come first
 
 
 class AttributeSnapshot:
-    """A snapshot of some objects before a batch: their attributes, and the lists, dicts and small tensors there."""
+    """A snapshot of some objects before a batch: their attributes, and the sequences, dicts and arrays there."""
 
     def __init__(self, owners: Iterable[object]) -> None:
-        self._lists: list[tuple[list[Any], list[Any]]] = []
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._tensors: list[tuple[Tensor, Tensor]] = []
+        held: dict[int, Any] = {}
         for owner in owners:
             buffers = owner._buffers if isinstance(owner, Module) else None
-            for value in (vars(owner), buffers, *(value for _, value in held_by(owner))):
-                self._note(vars(value) if is_helper(value) else value)
-
-    def _note(self, value: object) -> None:
-        if isinstance(value, list):
-            self._lists.append((value, list(value)))
-        elif isinstance(value, dict):
-            self._dicts.append((value, dict(value)))
-        elif type(value) is Tensor and value.numel() <= _MAX_TALLY and value.layout is torch.strided:
-            self._tensors += [(value, value.clone())] if value.is_contiguous() and not value.is_meta else []
+            inside = (vars(value) if is_helper(value) else value for _, value in held_by(owner))
+            held |= {id(value): value for value in (vars(owner), buffers, *inside)}
+        self._lists = [(value, list(value)) for value in held.values() if isinstance(value, list | deque)]
+        self._dicts = [(value, dict(value)) for value in held.values() if isinstance(value, dict)]
+        arrays = sorted(filter(_is_plain_array, held.values()), key=_elements)
+        fitting = zip(arrays, accumulate(map(_elements, arrays)), strict=True)
+        self._arrays = [(array, copied_tensors(array)) for array, total in fitting if total <= _MOST_COPIED]
 
     def _replaced(self) -> Iterator[tuple[object, object]]:
         """Yield each value that is new in a dict or in a list's old places, with the one before it or None."""
         for now, before in self._dicts:
             yield from ((new, before.get(name)) for name, new in now.items() if new is not before.get(name))
         for entries, earlier in self._lists:
-            yield from ((new, old) for new, old in zip(entries, earlier, strict=False) if new is not old)
+            if isinstance(entries, list):  # a full deque moves all its entries
+                yield from ((new, old) for new, old in zip(entries, earlier, strict=False) if new is not old)
+
+    def _changed_arrays(self) -> Iterator[tuple[Any, Any]]:
+        return ((now, old) for now, old in self._arrays if not _is_equal(now, old))
 
     def has_changed(self) -> bool:
         """Tell whether a list has grown, or anything else that may hold the samples has changed."""
         has_grown = any(len(now) > len(before) for now, before in self._lists)
-        has_new_list = any(isinstance(new, list) and new for new, _ in self._replaced())
-        return has_grown or has_new_list or self.has_changed_tally()
+        has_new = any(_is_number(new) or (isinstance(new, list) and new) for new, _ in self._replaced())
+        return has_grown or has_new or any(self._changed_arrays())
 
     def has_changed_tally(self) -> bool:
-        """Tell whether a number, a tensor or an array has changed, or a dict has got one."""
-        return any(_is_tally(new) for new, _ in self._replaced()) or not all(
-            torch.allclose(now, old, 0, 0, equal_nan=True) for now, old in self._tensors
-        )
+        """Tell whether something has changed that adds the batches up, and cannot be given one more sample later.
+
+        A tensor with fewer rows than the one before it is only the latest batch's.
+        """
+        has_sum = any(_is_number(new) and not () < rows_of(new) < rows_of(old) for new, old in self._replaced())
+        has_queue = any(getattr(now, "maxlen", 0) is None and len(now) > len(old) for now, old in self._lists)
+        return has_sum or has_queue or any(self._changed_arrays())
 
     def has_longer_tensor(self) -> bool:
         """Tell whether a tensor or an array has been replaced by one with more rows, as by `torch.cat`."""
-        pairs = ((new, old) for new, old in self._replaced() if _is_tally(new))
-        return any(getattr(new, "shape", ())[:1] > getattr(old, "shape", ())[:1] for new, old in pairs)
+        return any(rows_of(new) > rows_of(old) for new, old in self._replaced())
 
     def has_odd_entry(self) -> bool:
         """Tell whether a list's new tensor has fewer dimensions than the one before.
@@ -71,17 +77,44 @@ class AttributeSnapshot:
     def put_back(self) -> None:
         """Restore the objects to the snapshot."""
         for entries, earlier in self._lists:
-            entries[:] = earlier
+            if len(entries) != len(earlier) or any(map(operator.is_not, entries, earlier)):
+                entries.clear()
+                entries.extend(earlier)
         for now, before in self._dicts:
             for name in now.keys() - before.keys():
                 del now[name]
-            now.update(before)
-        for tensor, old in self._tensors:
-            tensor.data.copy_(old)
+            for name in [name for name, old in before.items() if name not in now or now[name] is not old]:
+                now[name] = before[name]
+        for array, old in self._changed_arrays():
+            if array.shape == old.shape:
+                (array.data if isinstance(array, Tensor) else array)[...] = old
 
 
-def _is_tally(value: object) -> bool:
+def rows_of(value: object) -> tuple[int, ...]:
+    """Return the first dimension of a tensor or an array, as a tuple. It is empty for anything else."""
+    if isinstance(value, Tensor) and value.is_nested:
+        return (value.size(0),)
+    return tuple(value.shape[:1]) if isinstance(value, Tensor | np.ndarray) else ()
+
+
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float | Tensor | np.ndarray | np.number) and not isinstance(value, bool)
+
+
+def _is_plain_array(value: object) -> bool:
+    if type(value) is Tensor:
+        return value.layout is torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def _elements(array: Any) -> int:
+    return math.prod(array.shape)
+
+
+def _is_equal(now: Any, old: Any) -> bool:
+    if isinstance(now, Tensor) and now.equal(old):  # quicker, but it does not match NaN with NaN
+        return True
+    return now.shape == old.shape and bool(((now == old) | ((now != now) & (old != old))).all())
 
 
 def _tensors(entry: object) -> list[Tensor]:

@@ -1,0 +1,42 @@
+"""Tells whether a step changes in place what a Metric returns to it, as with `accuracy *= 100`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_logfix._patch_tools.apply import StandIn
+from lightning_logfix._patch_tools.inventory import Patch
+from lightning_logfix._torchmetrics.value_in_result import tensors_in
+from lightning_logfix._utils.compile_tracing import is_tracing
+
+_MOST_ELEMENTS = 2**16
+_MOST_TENSORS = 64  # of one result
+
+
+class ResultCopies(StandIn):
+    """Keeps some of a Metric's results, each beside a copy.
+
+    They get rarer as the run goes on. The first alone would not do, because a score of 0 hides a factor.
+    """
+
+    def __init__(self, metric: Metric, in_batches: Callable[[], bool], undo: ExitStack) -> None:
+        self._in_batches, self._calls, self._is_changed = in_batches, 0, False
+        self._kept: list[tuple[Tensor, Tensor]] = []
+        super().__init__(Patch.METRIC_CALLS, metric, "compute", undo)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        result = self.method(*args, **kwargs)
+        if not is_tracing() and self._in_batches():
+            self._calls += 1
+            if self._calls.bit_count() <= 2:
+                small = [tensor.detach() for _, tensor in tensors_in(result) if tensor.numel() <= _MOST_ELEMENTS]
+                self._kept += [(tensor, tensor.clone()) for tensor in small[:_MOST_TENSORS]]
+        return result
+
+    def were_changed(self) -> bool:
+        """Tell whether any result so far differs from its copy. Reads the device."""
+        kept, self._kept = self._kept, []
+        self._is_changed = self._is_changed or any(((now != copy) & (copy == copy)).any() for now, copy in kept)
+        return self._is_changed

@@ -65,7 +65,7 @@ class Capture:
         self.traced: Traced | None = None  # calls that compiled code has left
         self.batch: object = None
         self.size: Number | None = None  # inferred from the batch when a call first needs it
-        self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # corrects Lightning's guess
+        self.weight: Callable[[object, Number], Number] = lambda batch, guess: guess  # or `BatchSizes.weight`
         self._unweighed: Number | None = None  # that guess, until `pack` has passed it through `weight`
         self._last_guess: Number | None = None
         self.lock = threading.RLock()  # any thread may log, or read the Trainer's dicts

@@ -239,4 +239,7 @@ def _result(metric: Metric, states: list[MetricState]) -> object:
     if (state := metric_state.merged(metric, states, as_ranks=True)) is None:
         raise TypeError(f"the states of {type(metric).__name__} cannot be merged")
     with random_state_kept(metric.device), torch.no_grad():
-        return metric_state.compute_aside(metric, state)
+        try:
+            return metric_state.compute_aside(metric, state)
+        except RuntimeError:  # it may multiply a state by a buffer in half precision
+            return metric_state.compute_aside(metric, metric_state.in_own_precision(metric, state))

@@ -115,10 +115,18 @@ def has_users_code(metric: Metric) -> bool:
     return any(not type(part).__module__.startswith("torchmetrics.") for part in parts(metric).values())
 
 
-def sums_in_half_precision(metric: Metric) -> bool:
-    """Tell whether it adds its data up in 16 bits, so that rounding moves its result."""
+def rounding_of_sums(metric: Metric) -> float:
+    """Return the relative error of one addition to its states if those have 16 bits, and else 0."""
     states = ((getattr(part, name), how) for part in parts(metric).values() for name, how in part._reductions.items())
-    return any(how is dim_zero_sum and getattr(state, "dtype", None) in _HALF for state, how in states)
+    halves = (state for state, how in states if how is dim_zero_sum and getattr(state, "dtype", None) in _HALF)
+    return max((torch.finfo(state.dtype).eps for state in halves), default=0)
+
+
+def in_own_precision(metric: Metric, state: MetricState) -> MetricState:
+    """Return a single Metric's state with the sums that `of_one_update` has widened in half precision again."""
+    dtypes = {name: getattr(getattr(metric, name), "dtype", None) for name in metric._defaults}
+    states = {name: own.to(dtypes[name]) if dtypes[name] in _HALF else own for name, own in state[""]["states"].items()}
+    return {"": {**state[""], "states": states}}
 
 
 def is_single(metric: Metric) -> bool:

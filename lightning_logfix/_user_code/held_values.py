@@ -13,7 +13,7 @@ from lightning_logfix._user_code.user_or_library import is_helper
 from lightning_logfix._utils.access_paths import Field, Path
 
 _MAX_DEPTH = 4
-_MOST_VALUES = 2048  # inside one attribute, which may hold a whole data set
+_MOST_VALUES = 10_000  # inside one attribute, which may hold a whole data set
 _NOT_HELD = frozenset(vars(Module())) | {"_trainer"}
 
 

@@ -129,6 +129,18 @@ def test_a_change_in_place_is_seen_after_scores_of_zero_and_in_a_used_metric(lab
     assert (outcome.values("v"), outcome.findings) == ([40], [])
 
 
+def test_a_change_in_place_after_the_call_does_not_hide_the_batch_results(lab):
+    source = roots("root", "v = self.m(x)\nself.log('v', v)\nv *= 100", "self.m.reset()")
+    assert numbers(lab, source, "audit") == [("batch-averaged-metric", True, pytest.approx(4), pytest.approx(5))]
+
+
+def test_a_score_from_sums_in_half_precision_is_reported_and_corrected(lab):
+    source = roots("root[None] @ self.one", "self.log('v', self.m(x.bfloat16()))", "self.m.reset()")
+    source = source.replace("Root()", "Root().set_dtype(torch.bfloat16); self.m.one = torch.ones(1).bfloat16()")
+    assert numbers(lab, source, "audit") == [("batch-averaged-metric", True, pytest.approx(4), None)]
+    assert Script(source, "fix")(lab).values("v") == pytest.approx([5])
+
+
 def test_a_change_in_place_at_the_epochs_end_does_not_hide_the_batch_results(lab):
     source = roots("root", "self.log('v', self.m(x))", "self.m.compute().mul_(100)\nself.m.reset()")
     source = source.replace("max_epochs=1", "max_epochs=1, num_sanity_val_steps=2")

@@ -9,7 +9,7 @@ from support import NAMESPACE, RELEASE, callback, fit, logs
 from wandb_files import wandb_records
 
 from lightning_logfix._known_faults.lab import data
-from lightning_logfix._lightning.loggers import wandb_axes
+from lightning_logfix._lightning.loggers import wandb_keep_user_axes
 
 wandb = pytest.importorskip("wandb")
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def service(tmp_path_factory):
 
 @pytest.fixture
 def make_logger(lab, service):
-    wandb_axes.listen()  # as when LogFix is imported after W&B, which pytest's order of imports may not give
+    wandb_keep_user_axes.listen()  # as when LogFix is imported after W&B, which pytest's order of imports may not give
     yield lambda **arguments: lab.loggers.WandbLogger(save_dir=str(lab.folder), offline=True, **arguments)
     wandb.finish()
     wandb.tensorboard.unpatch()  # `sync_tensorboard` patches it for the whole process

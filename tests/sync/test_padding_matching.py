@@ -31,6 +31,12 @@ class Helper:
         self.kept = []
 
 
+class Meter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = []
+
+
 # What a step keeps, and a ratio that is 1 if those outputs match each other.
 BESIDE_A_LIST = {
     "a sum in the list": (
@@ -96,6 +102,8 @@ PLACES = {
     "a list of helpers": (lambda: [Helper()], lambda held: held[0].kept),
     "a deque": (deque, lambda held: held),
     "a list for each class": (lambda: [[] for _ in range(1000)], lambda held: held[999]),
+    "a dict for each class": (lambda: {c: {"p": [], "y": []} for c in range(1000)}, lambda held: held[999]["y"]),
+    "a submodule": (Meter, lambda held: held.kept),
     "beside large data": (lambda: {"data": [[0] * 50] * 5000, "own": {"x": []}}, lambda held: held["own"]["x"]),
 }
 
@@ -112,6 +120,7 @@ def taken_back(lab):
     seen = {}
     for (name, (make, pick)), logfix in itertools.product(PLACES.items(), (False, True)):
         module = lab.module(validation_step=step, held=make(), sums=[0.0, torch.zeros(()), np.zeros(())])
+        module.views = module.sums[1].expand(3), np.broadcast_to(module.sums[2], 3)  # neither can be written to
         module.pick, module.hparams.matrix = pick, torch.zeros(100, 100)
         evaluate(lab, module, data(squares(7), 2), logfix)
         seen.setdefault(name, []).append(
@@ -125,6 +134,28 @@ def test_a_batch_that_runs_again_leaves_nothing_in_nested_lists(on_ranks):
     for rank, seen in enumerate(on_ranks(taken_back, 2)):
         own = padded[rank::2]
         assert seen == {name: [(own, [sum(own)] * 4)] * 2 for name in PLACES}
+
+
+def flushed(lab):
+    written = []
+
+    def step(self, batch, i):
+        if i == 1:
+            written.extend(self.waiting)
+            self.waiting.clear()
+        self.waiting.extend(batch.tolist())
+        batch.view(2)
+
+    modules = [lab.module(validation_step=step, waiting=waiting) for waiting in ([], deque())]
+    for module in modules:
+        evaluate(lab, module, data(squares(7), 2))
+        written.extend(module.waiting)
+    return written
+
+
+def test_what_a_failed_batch_has_written_out_is_not_written_again(on_ranks):
+    padded = [*squares(7), squares(7)[0]]
+    assert on_ranks(flushed, 2) == [padded[::2] * 2, padded[1::2] * 2]
 
 
 def beside_the_outputs(lab):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 from pytest import approx
 from test_padding import STOCK_METHODS, TWO_AND_THREE, Pair, evaluate, functional, keeping, mean, rules, squares
-from torch.distributed import all_gather
+from torch.distributed import all_gather, all_gather_object
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_logfix._known_faults.lab import data
@@ -57,6 +57,7 @@ GATHERS = {
     "autograd": lambda self, outputs: torch.stack(torch.distributed.nn.all_gather(outputs)),
     "functional": lambda self, outputs: functional.all_gather_tensor(outputs, 0, dist.group.WORLD) + 0,
     "list": of_objects(torch.Tensor.tolist, list),
+    "objects, imported by name": of_objects(torch.Tensor.tolist, list, all_gather_object),
     "tensor in a dict": of_objects(lambda outputs: {"a": outputs}, lambda part: part["a"]),
     "array": of_objects(torch.Tensor.numpy, np.array),
     "objects to one rank": of_objects(
@@ -89,6 +90,7 @@ def gathers(lab):
     for _ in range(64):
         modules[1].all_gather(torch.ones(()))
     assert dict(vars(dist.ProcessGroup)) == STOCK_METHODS
+    assert all(cell.cell_contents is all_gather_object.__wrapped__ for cell in all_gather_object.__closure__)
     return seen
 
 

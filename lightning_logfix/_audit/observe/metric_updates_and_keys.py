@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -14,7 +14,7 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Watcher
 from lightning_logfix._audit.observe.metric_behind_value import HookResults
 from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
-from lightning_logfix._audit.observe.results_changed_in_place import ResultCopies
+from lightning_logfix._audit.observe.results_changed_in_place import ResultCopies, has_changed
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._torchmetrics.value_in_result import Entry, number_at
@@ -104,6 +104,7 @@ class MetricHistory(Watcher):
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
         self.batch_origins: dict[Key, Origin] = {}  # by each key's first value
+        self._first_values: dict[Key, tuple[Tensor, Tensor]] = {}  # each beside a copy
         self._copies: dict[int, ResultCopies] = {}  # of those Metrics' results
         self._undo, self._in_hooks = ExitStack(), False
         self._objects: dict[Key, Metric] = {}
@@ -163,7 +164,8 @@ class MetricHistory(Watcher):
             if (span := self.spans[event.at.training].get(id(metric))) is not None:
                 span.end = updates(metric)
         for key, origin in self.batch_origins.items():
-            if self._copies[id(origin.metric)].were_changed():
+            # If the first value has changed since it was logged, the step does that after the call.
+            if self._copies[id(origin.metric)].were_changed() and not has_changed(*self._first_values[key]):
                 self.batch_origins[key] = origin._replace(entry=None)
         self._note_user(event.at.training)
         self._hook_results.listen(self.metrics)
@@ -195,6 +197,8 @@ class MetricHistory(Watcher):
         if not key.hook.endswith("epoch_end"):
             if key.per_batch and (origin := self.origin(value)):
                 self.batch_origins[key] = origin
+                first = cast(Tensor, value).detach()
+                self._first_values[key] = first, first.clone()
                 if id(origin.metric) not in self._copies:
                     self._copies[id(origin.metric)] = ResultCopies(
                         origin.metric, lambda: not self._in_hooks, self._undo
@@ -311,9 +315,8 @@ class MetricHistory(Watcher):
         return None if entry is None else _number(self._compute(metric, state or metric_state.snapshot(metric)), entry)
 
     def _compute(self, metric: Metric, state: MetricState) -> object:
-        """Compute a state's result without changing the Metric. None if that fails, is inexact or may hang."""
-        may_sync = self.trainer.world_size > 1 and metric_state.has_users_code(metric)
-        if may_sync or metric_state.sums_in_half_precision(metric):
+        """Compute a state's result without changing the Metric. None if that fails, or may start a collective."""
+        if self.trainer.world_size > 1 and metric_state.has_users_code(metric):
             return None
         # Some Metrics draw random numbers in `compute`, and some refuse small data.
         with random_state_kept(self.trainer.device.device), warnings.catch_warnings(), suppress(Exception):

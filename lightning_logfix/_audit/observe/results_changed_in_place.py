@@ -38,5 +38,10 @@ class ResultCopies(StandIn):
     def were_changed(self) -> bool:
         """Tell whether any result so far differs from its copy. Reads the device."""
         kept, self._kept = self._kept, []
-        self._is_changed = self._is_changed or any(((now != copy) & (copy == copy)).any() for now, copy in kept)
+        self._is_changed = self._is_changed or any(has_changed(*pair) for pair in kept)
         return self._is_changed
+
+
+def has_changed(tensor: Tensor, copy: Tensor) -> bool:
+    """Tell whether a tensor differs from its copy, apart from NaNs. Reads the device."""
+    return bool(((tensor != copy) & (copy == copy)).any())

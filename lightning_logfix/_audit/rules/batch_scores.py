@@ -7,7 +7,7 @@ from lightning_logfix._audit.observe.base import Findings
 from lightning_logfix._audit.observe.metric_updates_and_keys import Origin
 from lightning_logfix._audit.rule import Rule
 from lightning_logfix._reduce.reductions import REDUCTIONS
-from lightning_logfix._torchmetrics.state import has_only_states, updates
+from lightning_logfix._torchmetrics.state import has_only_states, rounding_of_sums, updates
 from lightning_logfix._types import events
 from lightning_logfix._types.edits import FIX_MODE, Fix
 from lightning_logfix._types.keys import Key
@@ -90,11 +90,13 @@ class BatchAveragedMetric(Rule):
         self._tries[key] += 1
         if origin and key in self._measured and self._calls[key] > 1:
             own = REDUCTIONS["mean"].result(event.totals[key])
-            if differs(own, self._measured[key], tolerance=1e-3):
+            rounding = rounding_of_sums(origin.metric) * (1 + self._calls[key] / 4)
+            if differs(own, self._measured[key], tolerance=max(1e-3, rounding)):
+                correct = None if rounding else self.if_alone(self._measured[key])
                 what = "running results" if origin.computed else "per-batch results"
                 kind = type(origin.metric).__name__
                 message = f"{key.tag!r} is the mean of {kind}'s {what}, not its result over all the data."
-                yield self.finding(key, message, self._fix(key, origin), logged, self.if_alone(self._measured[key]))
+                yield self.finding(key, message, self._fix(key, origin), logged, correct)
         elif score := names.score_of(key.name) or (origin and names.score_of(type(origin.metric).__name__)):
             message = f"{key.tag!r} is likely {score.description}, and its mean over batches is not the data's."
             yield self.hint(key, message)

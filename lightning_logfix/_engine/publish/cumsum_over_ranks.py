@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lightning_logfix._checkpoint.state import Progress
+from lightning_logfix._reduce.counters_in_checkpoints import carried_forward, taken_over
 from lightning_logfix._reduce.cumsum_on_this_rank import OwnCounters
-from lightning_logfix._reduce.rank_counters import carried_forward, members, merged, taken_over
+from lightning_logfix._reduce.rank_counters import members, merged
 from lightning_logfix._types.counters import SAMPLES, Counter, Place, RankCounters, counter_name
 from lightning_logfix._types.keys import Key
 from lightning_logfix._types.keys_across_ranks import KeyTable

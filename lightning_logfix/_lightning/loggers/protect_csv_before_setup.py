@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_logfix._lightning import namespace
 from lightning_logfix._lightning.call_stack import current_frames, module_of
-from lightning_logfix._lightning.loggers import wandb_axes
+from lightning_logfix._lightning.loggers import wandb_keep_user_axes
 from lightning_logfix._lightning.loggers.csv.append_to_existing import CsvWriter, guard
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
@@ -48,7 +48,7 @@ def _around_launch(launch: Callable[..., object], function: object, *args: objec
 def _guard(trainer: Any, loggers: Iterable[object]) -> list[CsvWriter]:
     """Keep these loggers from erasing their CSV files, and start to note what the user defines in W&B."""
     if of_class(loggers, "WandbLogger"):
-        wandb_axes.listen()
+        wandb_keep_user_axes.listen()
     writers = []
     # A spawned worker does not know its global rank yet.
     if trainer.global_rank == trainer.local_rank == trainer.node_rank == 0:

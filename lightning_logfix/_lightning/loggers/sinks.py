@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from lightning_logfix._lightning.loggers import hp_metric
 from lightning_logfix._lightning.loggers.tensorboard_rows import write_row
 from lightning_logfix._lightning.loggers.trainer_at_queue_time import loggers_to_write
-from lightning_logfix._lightning.loggers.wandb_axes import axes_of
+from lightning_logfix._lightning.loggers.wandb_keep_user_axes import axes_of
 from lightning_logfix._lightning.namespace import installed
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._output.place_and_write_rows import Occasion, Row

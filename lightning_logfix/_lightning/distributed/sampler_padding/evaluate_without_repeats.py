@@ -15,9 +15,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from torchmetrics import Metric
+
 from lightning_logfix._engine.fix_mode.evaluation import FixingEvaluation
 from lightning_logfix._engine.stages.epoch_state import IN_BATCH, Phase
 from lightning_logfix._lightning.distributed.sampler_padding import restore_outputs
+from lightning_logfix._lightning.distributed.sampler_padding.detect_and_undo_changes import AttributeSnapshot, restorer
 from lightning_logfix._lightning.distributed.sampler_padding.intercept_collectives import GATHERS, Collective
 from lightning_logfix._lightning.distributed.sampler_padding.loader_pass import LoaderPass, StepNeeds
 from lightning_logfix._lightning.distributed.sampler_padding.sampler_without_repeat import (
@@ -27,13 +30,14 @@ from lightning_logfix._lightning.distributed.sampler_padding.sampler_without_rep
 )
 from lightning_logfix._lightning.distributed.sampler_padding.send_repeat_outputs import Refiller, has_collecting_metrics
 from lightning_logfix._lightning.distributed.sampler_padding.trim_metric_updates import without_last_sample
-from lightning_logfix._lightning.distributed.sampler_padding.undo_a_batch import AttributeSnapshot, restorer
 from lightning_logfix._lightning.trainer.view import TrainerView
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._sync.exchange import Exchange
+from lightning_logfix._torchmetrics.state import modules
 from lightning_logfix._types.events import Changed, Emit, PaddingFound
 from lightning_logfix._types.sampler_padding import Padding, Repeats
+from lightning_logfix._user_code.user_or_library import is_users_module
 
 _GATHERS = "the step has a collective of its batch's shape"
 _FAILS = "the step cannot take a smaller batch"
@@ -163,6 +167,11 @@ class PaddingDropper:
             *(callback for callback in callbacks if type(callback).__module__.partition(".")[0] not in ours),
         ]
 
+    def _users_submodules(self) -> list[object]:
+        """Return the submodules of the user's own classes, which may keep totals too. Metrics are restored apart."""
+        inside = modules(self._view.module).values()
+        return [part for part in inside if is_users_module(part.__module__) and not isinstance(part, Metric)]
+
     def _outputs(self) -> AttributeSnapshot:
         return AttributeSnapshot(self._owners())
 
@@ -232,7 +241,8 @@ class PaddingDropper:
         """
         view, left_out, padding = self._view, GATHERS.uneven.left_out, now.padding
         progress = view.trainer._evaluation_loop.batch_progress
-        outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
+        meters = self._users_submodules()
+        outputs, position, roll_back = AttributeSnapshot([*self._owners(), *meters]), progress.state_dict(), ExitStack()
         self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
         before, remaining, lengths = dict(left_out), padding.samples - 1, self._list_lengths()
         left_out[remaining] = padding.repeats

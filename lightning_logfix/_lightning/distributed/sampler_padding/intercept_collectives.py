@@ -71,8 +71,8 @@ class Gathers:
         if operator := getattr(torch.ops._c10d_functional, "all_gather_into_tensor", None):
             self._replace(operator, "_op", self._operator)
             self._replace(operator.default, "_op", self._operator)  # compiled code calls this one
-        self._replace(dist, "all_gather_object", self._of_objects)
-        self._replace(dist, "gather_object", self._of_objects)
+        for name in ("all_gather_object", "gather_object"):
+            self._replace(*_place_of(name), self._of_objects)
         self._replace(namespace.root.LightningModule, "all_gather", self._of_module)
 
     def release(self, linger: bool) -> None:
@@ -186,6 +186,14 @@ class Gathers:
 
 
 GATHERS = Gathers()
+
+
+def _place_of(name: str) -> tuple[object, str]:
+    """Return the place from which torch's decorator calls this function, so that an import by name is caught too."""
+    function: Any = getattr(dist.distributed_c10d, name)
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    cells = {variable: function.__closure__[at] for at, variable in enumerate(names)}
+    return (cells["func"], "cell_contents") if "func" in cells else (dist, name)
 
 
 def _is_users() -> bool:

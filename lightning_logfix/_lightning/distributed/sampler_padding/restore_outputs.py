@@ -17,7 +17,7 @@ from torch import Tensor
 from torchmetrics import CatMetric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_logfix._lightning.distributed.sampler_padding.undo_a_batch import rows_of
+from lightning_logfix._lightning.distributed.sampler_padding.detect_and_undo_changes import rows_of
 from lightning_logfix._lightning.distributed.sampler_padding.uneven_gathers import placed
 from lightning_logfix._types.sampler_padding import Padding
 from lightning_logfix._user_code.held_values import held_by

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from lightning_logfix._lightning.distributed.sampler_padding.undo_a_batch import restorer
+from lightning_logfix._lightning.distributed.sampler_padding.detect_and_undo_changes import restorer
 from lightning_logfix._patch_tools.apply import wrap
 from lightning_logfix._patch_tools.inventory import Patch
 from lightning_logfix._torchmetrics import state as metric_state

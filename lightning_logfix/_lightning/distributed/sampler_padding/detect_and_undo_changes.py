@@ -18,7 +18,8 @@ from lightning_logfix._user_code.held_values import held_by
 from lightning_logfix._user_code.user_or_library import is_helper
 from lightning_logfix._utils.nested_values import copied_tensors
 
-_MOST_COPIED = 2**22  # elements of tensors and arrays, which a step may add to in place; the smallest come first
+# Of the tensors and arrays, which a step may add to in place. The smallest are copied first.
+_MOST_ARRAYS, _MOST_ELEMENTS = 4096, 2**22
 
 
 class AttributeSnapshot:
@@ -32,9 +33,9 @@ class AttributeSnapshot:
             held |= {id(value): value for value in (vars(owner), buffers, *inside)}
         self._lists = [(value, list(value)) for value in held.values() if isinstance(value, list | deque)]
         self._dicts = [(value, dict(value)) for value in held.values() if isinstance(value, dict)]
-        arrays = sorted(filter(_is_plain_array, held.values()), key=_elements)
+        arrays = sorted(filter(_is_plain_array, held.values()), key=_elements)[:_MOST_ARRAYS]
         fitting = zip(arrays, accumulate(map(_elements, arrays)), strict=True)
-        self._arrays = [(array, copied_tensors(array)) for array, total in fitting if total <= _MOST_COPIED]
+        self._arrays = [(array, copied_tensors(array)) for array, total in fitting if total <= _MOST_ELEMENTS]
 
     def _replaced(self) -> Iterator[tuple[object, object]]:
         """Yield each value that is new in a dict or in a list's old places, with the one before it or None."""
@@ -77,17 +78,29 @@ class AttributeSnapshot:
     def put_back(self) -> None:
         """Restore the objects to the snapshot."""
         for entries, earlier in self._lists:
-            if len(entries) != len(earlier) or any(map(operator.is_not, entries, earlier)):
-                entries.clear()
-                entries.extend(earlier)
+            _put_back(entries, earlier)
         for now, before in self._dicts:
             for name in now.keys() - before.keys():
                 del now[name]
             for name in [name for name, old in before.items() if name not in now or now[name] is not old]:
                 now[name] = before[name]
+            if list(now) != list(before):
+                for name in before:
+                    now[name] = now.pop(name)
         for array, old in self._changed_arrays():
             if array.shape == old.shape:
                 (array.data if isinstance(array, Tensor) else array)[...] = old
+
+
+def _put_back(entries: list[Any] | deque[Any], earlier: list[Any]) -> None:
+    """Restore a sequence. One that may have handed entries on, as to a writer, only loses its new ones."""
+    if len(entries) < len(earlier) or getattr(entries, "maxlen", 0) is None:
+        known = set(map(id, earlier))
+        while entries and (len(entries) > len(earlier) or id(entries[-1]) not in known):
+            entries.pop()
+    elif len(entries) > len(earlier) or any(map(operator.is_not, entries, earlier)):
+        entries.clear()
+        entries.extend(earlier)
 
 
 def rows_of(value: object) -> tuple[int, ...]:
@@ -102,9 +115,11 @@ def _is_number(value: object) -> bool:
 
 
 def _is_plain_array(value: object) -> bool:
+    """Tell whether it is a dense tensor or array that can be written to, which an expanded one cannot."""
     if type(value) is Tensor:
-        return value.layout is torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
-    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+        is_dense = value.layout is torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
+        return is_dense and all(step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True))
+    return type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.writeable
 
 
 def _elements(array: Any) -> int:

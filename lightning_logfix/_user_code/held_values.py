@@ -23,9 +23,14 @@ def held_by(owner: object) -> Iterator[tuple[Path, object]]:
     Each comes with its path, and after what contains it. Submodules are not looked into.
     """
     seen = {id(owner)}
-    for name, value in (vars(owner) | (owner._buffers if isinstance(owner, Module) else {})).items():
+    for name, value in (vars(owner) | buffers_of(owner)).items():
         if name not in _NOT_HELD:
             yield from _with_contents((Field(name),), value, seen)
+
+
+def buffers_of(owner: object) -> dict[str, Any]:
+    """Return a module's own dict of buffers. A scripted module has none, nor has a callback."""
+    return buffers if isinstance(buffers := vars(owner).get("_buffers"), dict) else {}
 
 
 def _with_contents(path: Path, root: object, seen: set[int]) -> Iterator[tuple[Path, object]]:

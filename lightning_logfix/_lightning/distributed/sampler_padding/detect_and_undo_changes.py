@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torchmetrics import Metric
 
 from lightning_logfix._torchmetrics import state as metric_state
-from lightning_logfix._user_code.held_values import held_by
+from lightning_logfix._user_code.held_values import buffers_of, held_by
 from lightning_logfix._user_code.user_or_library import is_helper
 from lightning_logfix._utils.nested_values import copied_tensors
 
@@ -28,9 +27,8 @@ class AttributeSnapshot:
     def __init__(self, owners: Iterable[object]) -> None:
         held: dict[int, Any] = {}
         for owner in owners:
-            buffers = owner._buffers if isinstance(owner, Module) else None
             inside = (vars(value) if is_helper(value) else value for _, value in held_by(owner))
-            held |= {id(value): value for value in (vars(owner), buffers, *inside)}
+            held |= {id(value): value for value in (vars(owner), buffers_of(owner), *inside)}
         self._lists = [(value, list(value)) for value in held.values() if isinstance(value, list | deque)]
         self._dicts = [(value, dict(value)) for value in held.values() if isinstance(value, dict)]
         arrays = sorted(filter(_is_plain_array, held.values()), key=_elements)[:_MOST_ARRAYS]

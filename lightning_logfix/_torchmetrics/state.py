@@ -313,8 +313,9 @@ def preserved(metric: Metric) -> Iterator[None]:
         yield
     finally:
         for part, attributes in before:
-            vars(part).clear()
-            vars(part).update(attributes)
+            vars(part).update(attributes)  # never empty, as a signal handler may save a checkpoint at any line
+            for name in vars(part).keys() - attributes.keys():
+                del vars(part)[name]
 
 
 def compute_aside(metric: Metric, state: MetricState | None = None, sync: bool = False) -> object:

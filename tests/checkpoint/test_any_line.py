@@ -5,6 +5,7 @@ each test. LOGFIX_TEST_SEED picks other lines, and other passages through them. 
 """
 
 import gc
+import inspect
 import math
 import os
 import random
@@ -25,6 +26,7 @@ from torchmetrics import MeanMetric, SumMetric
 from lightning_logfix import LogFixWarning
 from lightning_logfix._known_faults.lab import data
 from lightning_logfix._lightning.callbacks import timed_bar
+from lightning_logfix._torchmetrics import state as metric_state
 
 LINES = os.environ.get("LOGFIX_TEST_LINES", "16")
 SEED = os.environ.get("LOGFIX_TEST_SEED", "0")
@@ -266,3 +268,15 @@ def test_ctrl_c_at_any_line_writes_no_wrong_row_and_resumes(lab, accumulate):
             search.judge(line, "last.ckpt", search.wrong_points(lab.rows, cut_step))
             os.remove("last.ckpt")
     search.conclude("ctrl-c", lines)
+
+
+def test_checkpoint_at_each_line_that_puts_a_metric_back(lab):
+    search, (source, first) = Search(lab, 2), inspect.getsourcelines(metric_state.preserved)
+    injector = Injector(also=__name__)
+    search.fit(injector)
+    own = [line for line in injector.seen if line.module == metric_state.__name__ and line.passage == 1]
+    lines = [line for line in own if first <= line.number < first + len(source)]
+    for line in lines:
+        rows = search.fit(Injector([line], lambda _: search.trainer.save_checkpoint("any.ckpt")))
+        assert rows == search.undisturbed and "LogFix" in torch.load("any.ckpt", weights_only=True)["callbacks"]
+    assert len(lines) > 4

@@ -117,6 +117,7 @@ def test_a_csv_folder_on_a_token_axis_is_rewound_and_goes_on(lab, folder):
 
 
 @in_each_version
+@needs_torchmetrics_1
 def test_two_ranks_resume_as_if_never_stopped(on_ranks, folder):
     first, second = on_ranks(partial(resume, "two_ranks", folder))
     assert_whole("two_ranks", 8, *first)

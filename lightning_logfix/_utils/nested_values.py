@@ -7,7 +7,13 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Tell whether a tensor has plain numbers in memory: it is not sparse, nested, quantized or on the meta device."""
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 def copied_tensors(value: Any) -> Any:

@@ -61,6 +61,7 @@ class HookResults:
     def listen(self, metrics: Mapping[str, Metric]) -> None:
         """Start to record the results of these Metrics, and forget the earlier ones."""
         self.close()
+        self.is_listening = True
         for metric in metrics.values():
             if "compute" in vars(metric):
                 wrap(Patch.METRIC_CALLS, metric, "compute", partial(self._around_compute, metric), self._undo)
@@ -75,6 +76,7 @@ class HookResults:
 
     def close(self) -> None:
         self._undo.close()
+        self.is_listening = False
         self.all: list[Result] = []
         self._index: ResultIndex[Result] = ResultIndex()
         self._by_number: dict[str, deque[tuple[float, bool, Result]]] = {}

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -14,7 +14,7 @@ from lightning_logfix._audit import names
 from lightning_logfix._audit.observe.base import Watcher
 from lightning_logfix._audit.observe.metric_behind_value import HookResults
 from lightning_logfix._audit.observe.metric_paths import python_path, route, unit
-from lightning_logfix._audit.observe.results_changed_in_place import ResultCopies, has_changed
+from lightning_logfix._audit.observe.results_changed_in_place import InPlaceChanges
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._torchmetrics.state import updates
 from lightning_logfix._torchmetrics.value_in_result import Entry, number_at
@@ -104,9 +104,7 @@ class MetricHistory(Watcher):
         self.before_validation: dict[int, MetricState | None] = {}
         self._uses: list[Use] = []
         self.batch_origins: dict[Key, Origin] = {}  # by each key's first value
-        self._first_values: dict[Key, tuple[Tensor, Tensor]] = {}  # each beside a copy
-        self._copies: dict[int, ResultCopies] = {}  # of those Metrics' results
-        self._undo, self._in_hooks = ExitStack(), False
+        self._in_place = InPlaceChanges(lambda: self._hook_results.is_listening)
         self._objects: dict[Key, Metric] = {}
         self.logged_as_objects: set[int] = set()
         self._measured: Counter[Key] = Counter()
@@ -164,12 +162,10 @@ class MetricHistory(Watcher):
             if (span := self.spans[event.at.training].get(id(metric))) is not None:
                 span.end = updates(metric)
         for key, origin in self.batch_origins.items():
-            # If the first value has changed since it was logged, the step does that after the call.
-            if self._copies[id(origin.metric)].were_changed() and not has_changed(*self._first_values[key]):
+            if self._in_place.is_changed_before_logging(key):
                 self.batch_origins[key] = origin._replace(entry=None)
         self._note_user(event.at.training)
         self._hook_results.listen(self.metrics)
-        self._in_hooks = True
 
     def _note_user(self, training: bool) -> None:
         for metric in self.metrics.values():
@@ -197,12 +193,7 @@ class MetricHistory(Watcher):
         if not key.hook.endswith("epoch_end"):
             if key.per_batch and (origin := self.origin(value)):
                 self.batch_origins[key] = origin
-                first = cast(Tensor, value).detach()
-                self._first_values[key] = first, first.clone()
-                if id(origin.metric) not in self._copies:
-                    self._copies[id(origin.metric)] = ResultCopies(
-                        origin.metric, lambda: not self._in_hooks, self._undo
-                    )
+                self._in_place.watch(key, origin.metric, cast(Tensor, value))
             return
         found = self._hook_results.by_identity(value)
         if found is None and (origin := self.origin(value, all_of_them=False)) and origin.computed:
@@ -253,12 +244,11 @@ class MetricHistory(Watcher):
 
     def close(self) -> None:
         self._forget_results()
-        self._undo.close()
+        self._in_place.close()
 
     def _forget_results(self) -> None:
         self._hook_results.close()
         self._aside.clear()
-        self._in_hooks = False
 
     def uses(self, training: bool) -> list[Use]:
         """Return the Metric results that this stage's epoch-end hooks have logged as plain values."""
@@ -305,9 +295,12 @@ class MetricHistory(Watcher):
             return None
         since = span if span.carries else None
         if (known := self._aside.get(id(metric))) is None or known[1] is not since or not known[0].is_current():
-            state = metric_state.snapshot(metric) if since is None else since.state
-            state = state if since is None or state is None else metric_state.since(metric, state)
-            known = self._aside[id(metric)] = metric_state.Mark(metric), since, state and self._compute(metric, state)
+            if since is None:
+                state: MetricState | None = metric_state.snapshot(metric)
+            else:
+                state = None if since.state is None else metric_state.since(metric, since.state)
+            result = None if state is None else self._compute(metric, state)
+            known = self._aside[id(metric)] = metric_state.Mark(metric), since, result
         return _number(known[2], entry)
 
     def result(self, metric: Metric, state: MetricState | None, entry: Entry | None = ()) -> float | None:

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from lightning_logfix._audit.observe.module_attributes import is_scalar, lists_and_numbers
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._utils.access_paths import Field, Path, code_for, part_at
+from lightning_logfix._utils.nested_values import is_dense
 
 _MOST_ENTRIES = 2**20
 
@@ -69,8 +70,7 @@ class Leftovers:
 def _can_add_up(value: Any) -> bool:
     """Tell whether a hook may accumulate in this value: a number, a deque, or an array like a confusion matrix."""
     if type(value) is Tensor:
-        is_plain = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
-        return is_plain and value.dtype != torch.bool and value.numel() <= _MOST_ENTRIES
+        return is_dense(value) and value.dtype != torch.bool and value.numel() <= _MOST_ENTRIES
     if type(value).__name__ == "ndarray":
         return value.dtype.kind in "iuf" and value.size <= _MOST_ENTRIES
     return isinstance(value, deque) or is_scalar(value)

@@ -8,14 +8,13 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_logfix._torchmetrics import state as metric_state
 from lightning_logfix._user_code.held_values import buffers_of, held_by
 from lightning_logfix._user_code.user_or_library import is_helper
-from lightning_logfix._utils.nested_values import copied_tensors
+from lightning_logfix._utils.nested_values import copied_tensors, is_dense
 
 # Of the tensors and arrays, which a step may add to in place. The smallest are copied first.
 _MOST_ARRAYS, _MOST_ELEMENTS = 4096, 2**22
@@ -115,8 +114,7 @@ def _is_number(value: object) -> bool:
 def _is_plain_array(value: object) -> bool:
     """Tell whether it is a dense tensor or array that can be written to, which an expanded one cannot."""
     if type(value) is Tensor:
-        is_dense = value.layout is torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
-        return is_dense and all(step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True))
+        return is_dense(value) and all(step or size < 2 for step, size in zip(value.stride(), value.shape, strict=True))
     return type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.writeable
 
 

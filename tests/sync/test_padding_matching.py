@@ -37,6 +37,12 @@ class Meter(torch.nn.Module):
         self.kept = []
 
 
+def with_a_list():
+    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.LSTM(2, 2))
+    layers[0].kept = []
+    return layers
+
+
 # What a step keeps, and a ratio that is 1 if those outputs match each other.
 BESIDE_A_LIST = {
     "a sum in the list": (
@@ -104,6 +110,7 @@ PLACES = {
     "a list for each class": (lambda: [[] for _ in range(1000)], lambda held: held[999]),
     "a dict for each class": (lambda: {c: {"p": [], "y": []} for c in range(1000)}, lambda held: held[999]["y"]),
     "a submodule": (Meter, lambda held: held.kept),
+    "a submodule of torch's": (with_a_list, lambda held: held[0].kept),
     "beside large data": (lambda: {"data": [[0] * 50] * 5000, "own": {"x": []}}, lambda held: held["own"]["x"]),
 }
 

@@ -37,7 +37,6 @@ from lightning_logfix._sync.exchange import Exchange
 from lightning_logfix._torchmetrics.state import modules
 from lightning_logfix._types.events import Changed, Emit, PaddingFound
 from lightning_logfix._types.sampler_padding import Padding, Repeats
-from lightning_logfix._user_code.user_or_library import is_users_module
 
 _GATHERS = "the step has a collective of its batch's shape"
 _FAILS = "the step cannot take a smaller batch"
@@ -167,10 +166,10 @@ class PaddingDropper:
             *(callback for callback in callbacks if type(callback).__module__.partition(".")[0] not in ours),
         ]
 
-    def _users_submodules(self) -> list[object]:
-        """Return the submodules of the user's own classes, which may keep totals too. Metrics are restored apart."""
-        inside = modules(self._view.module).values()
-        return [part for part in inside if is_users_module(part.__module__) and not isinstance(part, Metric)]
+    def _submodules(self) -> list[object]:
+        """Return the submodules, which may keep totals too. Metrics are restored apart."""
+        root = self._view.module
+        return [part for part in modules(root).values() if part is not root and not isinstance(part, Metric)]
 
     def _outputs(self) -> AttributeSnapshot:
         return AttributeSnapshot(self._owners())
@@ -241,8 +240,8 @@ class PaddingDropper:
         """
         view, left_out, padding = self._view, GATHERS.uneven.left_out, now.padding
         progress = view.trainer._evaluation_loop.batch_progress
-        meters = self._users_submodules()
-        outputs, position, roll_back = AttributeSnapshot([*self._owners(), *meters]), progress.state_dict(), ExitStack()
+        outputs, position, roll_back = self._outputs(), progress.state_dict(), ExitStack()
+        roll_back.callback(AttributeSnapshot(self._submodules()).put_back)  # with limits of its own, for their buffers
         self._on_open = [lambda: roll_back.callback(restorer(view.all_metrics().values()))]
         before, remaining, lengths = dict(left_out), padding.samples - 1, self._list_lengths()
         left_out[remaining] = padding.repeats
